@@ -1,0 +1,121 @@
+"""The table product and its gradient on bare table indices."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..multipliers.base import BaseMultiplier
+from ..multipliers.tables import MAX_OUTPUT_BITS, bits_of_shape, integer_entries
+from ..ops import registry
+from ..ops.formats import INT32_DEPTH, SCALE, TableFormat, code_range
+from ..ops.geometry import Geometry, Padding, Size2d, checked_output_shape, is_channels_last, resolve
+
+
+def _check_operands(x: Tensor, w: Tensor) -> None:
+    for name, operand, layout in (("x", x, "NCHW"), ("w", w, "OIHW")):
+        if operand.dtype != torch.uint8 or operand.dim() != 4:
+            raise ValueError(
+                f"{name} must hold uint8 table indices as {layout}, not {operand.dtype} of shape {tuple(operand.shape)}"
+            )
+    if x.device != w.device:
+        raise ValueError(f"x is on the device {x.device}, but w is on {w.device}")
+
+
+def _as_kernels_read(x: Tensor, w: Tensor, shape: Sequence[int], pad: Padding, pad_index: int) -> tuple[Tensor, Tensor]:
+    """Padded NHWC and OHWI indices, all inside a table of this shape."""
+    if not 0 <= pad_index < shape[0]:
+        raise ValueError(f"pad_index {pad_index} is outside the table's {shape[0]} rows")
+    for name, operand, side, what in (("x", x, shape[0], "rows"), ("w", w, shape[1], "columns")):
+        if side < 256 and operand.numel() and (largest := int(operand.max())) >= side:
+            raise ValueError(f"{name} holds the index {largest}, which is outside the table's {side} {what}")
+    x = torch.nn.functional.pad(x.permute(0, 2, 3, 1), (0, 0, *pad.sides), value=pad_index)
+    return x, w.permute(0, 2, 3, 1)
+
+
+def _entries(table: Tensor | BaseMultiplier) -> tuple[Tensor, TableFormat]:
+    if isinstance(table, BaseMultiplier):
+        return table.table, table._table_format()
+    entries = integer_entries(table)
+    least, most = int(entries.min()), int(entries.max())
+    low, high = code_range(MAX_OUTPUT_BITS, least < 0)
+    if least < low or most > high:
+        raise ValueError(f"the table's entries run from {least} to {most}, which does not fit {MAX_OUTPUT_BITS} bits")
+    return entries, TableFormat(0, 0, low, high)
+
+
+def integer_sums(
+    x: Tensor, w: Tensor, table: Tensor, form: TableFormat, geometry: Geometry, channels_last: bool, kernel: str
+) -> Tensor:
+    """For indices as kernels read them."""
+    dtype = torch.int32 if w[0].numel() <= INT32_DEPTH else torch.int64
+    return registry.table_conv(x, w, table, geometry, form, None, None, None, None, None, dtype, channels_last, kernel)
+
+
+def lut_conv2d(
+    x: Tensor,
+    w: Tensor,
+    table: Tensor | BaseMultiplier,
+    stride: Size2d = 1,
+    padding: str | Size2d = 0,
+    dilation: Size2d = 1,
+    groups: int = 1,
+    pad_index: int = 0,
+) -> Tensor:
+    """The sum of `table[x, w]` over each window: int32, or int64 for more than 32,768 products per output.
+
+    `x` (NCHW) and `w` (OIHW) hold uint8 table indices, that is codes less the lowest code. Padded taps have the index
+    `pad_index`. Indices and entries are checked, which on a GPU waits for the device.
+    """
+    _check_operands(x, w)
+    if isinstance(table, Tensor) and table.device not in (x.device, torch.device("cpu")):
+        raise ValueError(f"x is on the device {x.device}, but the table is on {table.device}")
+    geometry, pad = resolve(w.shape[2:], stride, padding, dilation, groups)
+    checked_output_shape(x.shape, w.shape, geometry, pad)
+    entries, form = _entries(table)
+    operands = _as_kernels_read(x, w, entries.shape, pad, pad_index)
+    return integer_sums(*operands, entries.to(x.device), form, geometry, is_channels_last(x), "auto")
+
+
+def _scale_grids(weight_scale: Tensor | float, w: Tensor) -> Tensor:
+    scale = torch.as_tensor(weight_scale).detach().to(w.device, torch.float32)
+    shape = (*scale.shape, 1, 1, 1, 1)[:4]
+    if scale.dim() > 4 or shape[0] not in (1, w.shape[0]) or shape[1] not in (1, w.shape[1]) or shape[2:] != (1, 1):
+        raise ValueError(
+            f"weight_scale must be one value, or have the shape {(w.shape[0],)} or {tuple(w.shape[:2])}, "
+            f"not {tuple(scale.shape)}"
+        )
+    grids = scale.new_zeros(w.shape[0], shape[1], 4)
+    grids[..., SCALE] = scale.reshape(shape[:2])
+    return grids
+
+
+def table_gradient(
+    x: Tensor,
+    w: Tensor,
+    grad: Tensor,
+    shape: Sequence[int],
+    stride: Size2d = 1,
+    padding: str | Size2d = 0,
+    dilation: Size2d = 1,
+    groups: int = 1,
+    pad_index: int = 0,
+    *,
+    weight_scale: Tensor | float | None = None,
+) -> Tensor:
+    """The float32 gradient of `lut_conv2d` for a table of this `shape`, given the gradient `grad` of its output.
+
+    `weight_scale` (one value, one per output, or one per output and input channel) multiplies each tap's share.
+    If `grad` is not finite, the result is all NaN.
+    """
+    _check_operands(x, w)
+    bits_of_shape(shape)
+    geometry, pad = resolve(w.shape[2:], stride, padding, dilation, groups)
+    expected = checked_output_shape(x.shape, w.shape, geometry, pad)
+    if grad.shape != expected or not grad.is_floating_point():
+        raise ValueError(f"grad must be floats of the output's shape {expected}, not {grad.dtype} {tuple(grad.shape)}")
+    if grad.device != x.device:
+        raise ValueError(f"x is on the device {x.device}, but grad is on {grad.device}")
+    grids = None if weight_scale is None else _scale_grids(weight_scale, w)
+    operands = _as_kernels_read(x, w, shape, pad, pad_index)
+    return registry.table_gradient(*operands, grad.detach(), shape, geometry, False, None, grids, pad_index)

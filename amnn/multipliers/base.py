@@ -1,0 +1,123 @@
+"""What fixed and learned multipliers have in common."""
+
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops.formats import TableFormat, code_range
+from ..quantization.state import FixedDtypeModule
+from . import formats
+from .metrics import Metrics, measure
+from .tables import Signedness, operand_codes
+
+STATE_VERSION = 1
+
+
+class BaseMultiplier(FixedDtypeModule):
+    """An integer table T[activation, weight], with both operands in ascending order of value.
+
+    In a state_dict, `format` holds the version, both operands' signedness and the output width.
+    """
+
+    format: Tensor
+
+    def __init__(self, bits: tuple[int, int], signed: Signedness, output_bits: int) -> None:
+        super().__init__()
+        self._bits, self._signed, self._output_bits = bits, tuple(signed), output_bits
+        self.register_buffer("format", torch.tensor([STATE_VERSION, *signed, output_bits], dtype=torch.int32))
+        self._loading: tuple[list[str], str, dict[str, Tensor]] | None = None
+
+    @property
+    def bits(self) -> tuple[int, int]:
+        """The widths of the activation and the weight."""
+        return self._bits
+
+    @property
+    def signed(self) -> Signedness:
+        """(activation, weight); true if either is signed."""
+        return Signedness(*self._signed)
+
+    @property
+    def output_bits(self) -> int:
+        return self._output_bits
+
+    @property
+    def table(self) -> Tensor:
+        """An int32 copy of the table that layers multiply with."""
+        entries = self._entries().detach()
+        if not entries.is_floating_point():
+            return entries.clone()
+        if not entries.isfinite().all():
+            raise ValueError("the learned table has NaN or infinite entries; training has diverged")
+        return entries.round().clamp(*code_range(self._output_bits, any(self._signed))).int()
+
+    def metrics(self, weights: Any = None) -> Metrics:
+        """Errors against the exact product; `weights`, of the table's shape, says how often each pair occurs."""
+        return measure(self.table, torch.mul(*operand_codes(self.bits, self.signed)), self.output_bits, weights)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes the table in the format that the suffix names."""
+        formats.write(path, formats.Stored(self.table.cpu(), self.signed, self.output_bits))
+
+    def _entries(self) -> Tensor:
+        """What kernels read: int32, or float32 that they round and clamp."""
+        raise NotImplementedError
+
+    def _table_format(self, skip_zeros: bool = False) -> TableFormat:
+        x, w = (code_range(self._bits[i], self._signed[i])[0] for i in range(2))
+        return TableFormat(x, w, *code_range(self._output_bits, any(self._signed)), int(skip_zeros))
+
+    def _check_state(self, state: dict[str, Tensor], output_bits: int) -> None:
+        """Raises a ValueError if these values must not be loaded."""
+
+    def _state_changed(self) -> None:
+        self._output_bits = int(self.format[3])
+
+    def _refusal(self, state: dict[str, Tensor]) -> str | None:
+        found = [int(value) for value in state.get("format", self.format).flatten().tolist()]
+        if len(found) != 4 or found[0] != STATE_VERSION:
+            return f"its format is {found}, and this release reads version {STATE_VERSION}; upgrade amnn"
+        if tuple(found[1:3]) != self._signed:
+            return f"it has signed={tuple(map(bool, found[1:3]))}, but the model's has signed={self._signed}"
+        try:
+            self._check_state(state, found[3])
+        except ValueError as error:
+            return str(error)
+        return None
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        errors, own = arguments[-1], self.state_dict()
+        state = {name: state_dict[prefix + name] for name in own if prefix + name in state_dict}
+        # A shared table is visited once for each of its layers; `errors` is the same list throughout one load.
+        if state and self._loading and self._loading[0] is errors:
+            _, first, before = self._loading
+            if not all(_same(own[name], value) for name, value in state.items()):
+                errors.append(
+                    f"{first[:-1]} and {prefix[:-1]} are one shared table, but the checkpoint holds different "
+                    "values for them; convert the model with share=False"
+                )
+                for name, value in before.items():
+                    own[name].copy_(value)
+                self._state_changed()
+            return
+        if refusal := self._refusal(state):
+            errors.append(f"cannot load the multiplier {prefix[:-1]}: {refusal}")
+            return
+        if state:
+            self._loading = errors, prefix, {name: value.clone() for name, value in own.items()}
+        self._keep_dtypes(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        self._state_changed()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_loading": None}
+
+    def extra_repr(self) -> str:
+        x, w = (f"{'int' if signed else 'uint'}{bits}" for bits, signed in zip(self.bits, self.signed, strict=True))
+        return f"{x} x {w} -> {self.output_bits} bits"
+
+
+def _same(own: Tensor, other: Tensor) -> bool:
+    return own.shape == other.shape and torch.allclose(own, other.to(own), rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,56 @@
+"""NumPy's files: .npz with everything about a multiplier, and .npy with the table alone."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ...storage import DAMAGED_ARRAY, read_arrays
+from ..tables import bits_of_shape, checked_signed
+from .records import MAX_FILE_BYTES, Found, Stored, check_version
+
+NPZ_VERSION = 1
+
+
+def _integers(arrays: dict[str, np.ndarray], name: str, count: int) -> list[int]:
+    if name not in arrays or arrays[name].size != count or arrays[name].dtype.kind not in "biu":
+        raise ValueError(f"the array {name!r} is missing or is not {count} integer(s)")
+    return [int(value) for value in arrays[name].flat]
+
+
+def read_npz(path: Path) -> Found:
+    arrays = read_arrays(path, MAX_FILE_BYTES)
+    if "version" not in arrays:
+        if len(arrays) != 1:
+            raise ValueError(f"expected a saved multiplier or a single array, found the arrays {list(arrays)[:8]}")
+        return Found(*arrays.values())
+    check_version(_integers(arrays, "version", 1)[0], NPZ_VERSION)
+    if "table" not in arrays:
+        raise ValueError("the array 'table' is missing")
+    bits = tuple(_integers(arrays, "bits", 2))
+    if bits != bits_of_shape(arrays["table"].shape):
+        raise ValueError(f"it states {bits} bits, but its table has the shape {arrays['table'].shape}")
+    signed = checked_signed([bool(value) for value in _integers(arrays, "signed", 2)])
+    return Found(arrays["table"], signed, _integers(arrays, "output_bits", 1)[0])
+
+
+def write_npz(path: Path, stored: Stored) -> None:
+    np.savez_compressed(
+        path,
+        version=NPZ_VERSION,
+        table=stored.table.numpy(),
+        bits=bits_of_shape(stored.table.shape),
+        signed=tuple(stored.signed),
+        output_bits=stored.output_bits,
+    )
+
+
+def read_npy(path: Path) -> Found:
+    with path.open("rb") as file:
+        try:
+            return Found(np.lib.format.read_array(file, allow_pickle=False))
+        except DAMAGED_ARRAY as error:
+            raise ValueError(f"not a readable .npy file of plain numbers: {error}") from error
+
+
+def write_npy(path: Path, stored: Stored) -> None:
+    np.save(path, stored.table.numpy())

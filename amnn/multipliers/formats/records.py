@@ -1,0 +1,34 @@
+"""What readers return and writers receive."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ..tables import Signedness
+
+MAX_FILE_BYTES = 16 << 20
+
+
+class Stored(NamedTuple):
+    """A whole multiplier. `table` is int32, on the CPU."""
+
+    table: Tensor
+    signed: Signedness
+    output_bits: int
+
+
+@dataclass
+class Found:
+    """A file's numbers, and what it says about them. None stands for what it leaves open."""
+
+    values: np.ndarray  # a matrix, or its rows in one run
+    signed: tuple[bool | None, bool | None] = (None, None)  # where stated, that operand is in ascending order
+    output_bits: int | None = None
+    by_bit_pattern: bool = False  # whether this format usually lists a signed operand as 0, 1, ..., -2, -1
+
+
+def check_version(found: int, newest: int) -> None:
+    if not 1 <= found <= newest:
+        raise ValueError(f"the file has format version {found}, and this release reads up to {newest}; upgrade amnn")

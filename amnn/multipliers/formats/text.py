@@ -1,0 +1,144 @@
+"""Text tables: a matrix with or without labels, one value per line, or `activation weight value` triples."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..tables import MAX_BITS, MIN_BITS, bits_of_shape
+from .cells import Row, integers, is_number, read_text, split_rows
+from .records import Found, Stored, check_version
+
+TEXT_VERSION = 1
+
+_SIDES = [1 << bits for bits in range(MIN_BITS, MAX_BITS + 1)]
+_STAMP = re.compile(r"amnn\W+table\W+version\W+(\d+)(?:\W+(u?)int(\d)\W+x\W+(u?)int(\d)\W+(\d+)\W+bits)?")
+_LABEL = re.compile(r"[^-\d]*(-?\d{1,4})(?:[.,]0*)?\D*")
+
+
+def stamp(stored: Stored) -> str:
+    """A comment that says what a bare list of numbers cannot."""
+    widths = bits_of_shape(stored.table.shape)
+    x, w = (f"{'int' if signed else 'uint'}{bits}" for bits, signed in zip(widths, stored.signed, strict=True))
+    return f"amnn table version {TEXT_VERSION}: {x} x {w} -> {stored.output_bits} bits"
+
+
+def with_stamp(found: Found, text: str) -> Found:
+    """Adds what the stamp in `text` says, if there is one."""
+    match = _STAMP.search(text)
+    if match is None:
+        return found
+    check_version(int(match[1]), TEXT_VERSION)
+    if match[2] is None:
+        raise ValueError("the comment that starts with 'amnn table version' is damaged; remove it or save again")
+    shape = 1 << int(match[3]), 1 << int(match[5])
+    if found.values.shape not in (shape, (shape[0] * shape[1],)):
+        raise ValueError(f"its comment promises {shape[0]} x {shape[1]} values, but it holds {found.values.shape}")
+    signed = not match[2], not match[4]
+    return replace(found, values=found.values.reshape(shape), signed=signed, output_bits=int(match[6]))
+
+
+def _holds_data(row: Row) -> bool:
+    numbers = sum(map(is_number, row.cells))
+    return numbers == len(row.cells) or (numbers >= 3 and 2 * numbers > len(row.cells))
+
+
+def _body(rows: list[Row]) -> tuple[Row | None, list[Row]]:
+    """The row just above the data, and the data: equally long rows, between any title and any closing words."""
+    data = [position for position, row in enumerate(rows) if _holds_data(row)]
+    if not data:
+        raise ValueError("found no rows of numbers")
+    width = Counter(len(rows[position].cells) for position in reversed(data)).most_common(1)[0][0]
+    while len(rows[data[0]].cells) != width and len(rows[data[0]].cells) <= 2:
+        data.pop(0)  # a year in a title, or the table's size
+    first, last = data[0], data[-1]
+    if width - 1 in _SIDES and len(rows[first].cells) == width - 1:
+        first += 1  # column labels under an empty corner
+    for row in rows[first : last + 1]:
+        if len(row.cells) != width:
+            raise ValueError(f"line {row.line} has {len(row.cells)} values, but most lines have {width}")
+    return rows[first - 1] if first else None, rows[first : last + 1]
+
+
+def _labels(cells: list[str]) -> np.ndarray | None:
+    matches = [_LABEL.fullmatch(cell) for cell in cells]
+    return np.array([int(match[1]) for match in matches if match]) if all(matches) else None
+
+
+def _in_label_order(values: np.ndarray, labels: np.ndarray | None, axis: int) -> tuple[np.ndarray, bool | None]:
+    """Sorts by label. Negative labels show a signed operand; others may be mere positions."""
+    if labels is None:
+        return values, None
+    side, first = values.shape[axis], int(labels.min())
+    if first not in (0, 1, -side // 2) or not np.array_equal(np.sort(labels), first + np.arange(side)):
+        raise ValueError(
+            f"the {'column' if axis else 'row'} labels, which start {labels[:4].tolist()}, are not {side} "
+            "consecutive codes; is a row missing, repeated or one too many?"
+        )
+    return values.take(labels.argsort(), axis), True if first < 0 else None
+
+
+def _matrix(above: Row | None, rows: list[Row]) -> Found:
+    width = len(rows[0].cells)
+    side = width - 1 if width - 1 in _SIDES else width
+    row_labels = column_labels = None
+    if len(rows) - 1 in _SIDES and (column_labels := _labels(rows[0].cells[-side:])) is not None:
+        rows = rows[1:]
+    elif above is not None and len(above.cells) in (side, width):
+        column_labels = _labels(above.cells[-side:])
+    if side not in _SIDES or len(rows) not in _SIDES:
+        raise ValueError(
+            f"lines {rows[0].line} to {rows[-1].line} hold {len(rows)} rows of {width} values, but a table for "
+            f"operands of {MIN_BITS} to {MAX_BITS} bits has sides from {_SIDES}; is the file cut short?"
+        )
+    if side != width:
+        row_labels = _labels([row.cells[0] for row in rows])
+    values = integers([Row(row.line, row.cells[-side:]) for row in rows])
+    values, x_signed = _in_label_order(values, row_labels, 0)
+    values, w_signed = _in_label_order(values, column_labels, 1)
+    return Found(values, (x_signed, w_signed))
+
+
+def triples(rows: list[Row]) -> Found:
+    """Operands are values or, where none is negative, bit patterns."""
+    numbers = integers(rows)
+    firsts, sides = [], []
+    for codes in numbers.T[:2]:
+        needed = max(-2 * codes.min(), 2 * codes.max() + 2) if codes.min() < 0 else codes.max() + 1
+        if needed > _SIDES[-1]:
+            worst = int(np.abs(codes).argmax())
+            raise ValueError(f"line {rows[worst].line}: the operand {codes[worst]} needs more than {MAX_BITS} bits")
+        sides.append(next(side for side in _SIDES if side >= needed))
+        firsts.append(-sides[-1] // 2 if codes.min() < 0 else 0)
+    values, lines = np.zeros(sides, dtype=np.int64), np.zeros(sides, dtype=np.int64)
+    for row, (x, w, value) in zip(rows, numbers.tolist(), strict=True):
+        place = x - firsts[0], w - firsts[1]
+        if lines[place]:
+            raise ValueError(f"line {row.line} repeats the pair ({x}, {w}) of line {lines[place]}")
+        values[place], lines[place] = value, row.line
+    if not lines.all():
+        x, w = np.argwhere(lines == 0)[0] + firsts
+        raise ValueError(f"the pair ({x}, {w}) is missing, of {(lines == 0).sum()} in all, by line {rows[-1].line}")
+    return Found(values, (True if firsts[0] else None, True if firsts[1] else None), by_bit_pattern=True)
+
+
+def parse(text: str) -> Found:
+    above, rows = _body(split_rows(text))
+    if len(rows) == 1 or len(rows[0].cells) == 1:
+        return Found(integers(rows).flatten())
+    if len(rows[0].cells) != 3:
+        return _matrix(above, rows)
+    if above and [cell.lower() for cell in above.cells[:2]] in (["w", "x"], ["b", "a"], ["weight", "activation"]):
+        rows = [Row(row.line, [row.cells[1], row.cells[0], row.cells[2]]) for row in rows]
+    return triples(rows)
+
+
+def read(path: Path) -> Found:
+    text = read_text(path)
+    return with_stamp(parse(text), text)
+
+
+def write_csv(path: Path, stored: Stored) -> None:
+    np.savetxt(path, stored.table.numpy(), fmt="%d", delimiter=",", header=stamp(stored))

@@ -1,0 +1,51 @@
+"""Error metrics of a table, as EvoApproxLib defines them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """The error is the table less the exact product. Rates are fractions."""
+
+    mae: float  # mean absolute error
+    nmed: float  # mae / (2^output_bits - 1)
+    wce: int  # largest absolute error
+    mse: float  # mean squared error
+    error_rate: float  # share of pairs with an error
+    mre: float  # mean relative error, over pairs whose exact product is not 0
+    bias: float  # mean error
+    rank: int  # of the table
+
+
+def table_rank(table: Tensor) -> int:
+    return int(np.linalg.matrix_rank(table.cpu().numpy().astype(np.float64)))
+
+
+def measure(table: Tensor, exact: Tensor, output_bits: int, weights: Any = None) -> Metrics:
+    """`weights` says how often each pair occurs; pairs that never do are left out, of `wce` too."""
+    error = (table.cpu() - exact).double()
+    share = torch.ones_like(error) if weights is None else torch.as_tensor(weights).detach().cpu().double()
+    if share.shape != error.shape:
+        raise ValueError(f"weights must have the table's shape {tuple(error.shape)}, not {tuple(share.shape)}")
+    if not (share.isfinite().all() and share.min() >= 0 and share.sum() > 0):
+        raise ValueError("weights must be finite, not negative and not all zero")
+
+    def mean(values: Tensor, counts: Tensor = share) -> float:
+        return float((values * counts).sum() / counts.sum()) if counts.any() else 0.0
+
+    size = error.abs()
+    return Metrics(
+        mae=mean(size),
+        nmed=mean(size) / (2**output_bits - 1),
+        wce=int(size[share > 0].max()),
+        mse=mean(error.square()),
+        error_rate=mean(error != 0),
+        mre=mean(size / exact.abs().clamp(min=1), share * (exact != 0)),
+        bias=mean(error),
+        rank=table_rank(table),
+    )

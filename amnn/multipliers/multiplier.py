@@ -1,0 +1,83 @@
+"""The fixed multiplier."""
+
+from collections.abc import Callable
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import formats
+from .base import BaseMultiplier
+from .tables import (
+    BitsLike,
+    SignedLike,
+    bits_of_shape,
+    checked_bits,
+    checked_output_bits,
+    checked_signed,
+    integer_entries,
+    operand_codes,
+)
+
+
+class Multiplier(BaseMultiplier):
+    """A fixed table. It changes only through `load_state_dict`.
+
+    Args:
+        table: integers T[activation, weight], both operands in ascending order; the widths follow from its shape.
+        signed: one value, or an (activation, weight) pair.
+        output_bits: by default the sum of the widths, and more if the table needs it; at most 16.
+    """
+
+    _table: Tensor
+
+    def __init__(self, table: Any, signed: SignedLike = False, *, output_bits: int | None = None) -> None:
+        entries, signs = integer_entries(table), checked_signed(signed)
+        super().__init__(bits_of_shape(entries.shape), signs, checked_output_bits(entries, signs, output_bits))
+        self.register_buffer("_table", entries)
+
+    @staticmethod
+    def from_function(
+        function: Callable[[Tensor, Tensor], Any],
+        bits: BitsLike = 8,
+        signed: SignedLike = False,
+        *,
+        output_bits: int | None = None,
+    ) -> "Multiplier":
+        """Tabulates `function(x, w)`. It gets int64 tensors of all pairs, or Python integers if it fails on those."""
+        widths, signs = checked_bits(bits), checked_signed(signed)
+        try:
+            table = function(*operand_codes(widths, signs))
+        except (RuntimeError, TypeError, ValueError, AttributeError):
+            rows = torch.stack(operand_codes(widths, signs), -1).tolist()
+            table = [[function(x, w) for x, w in row] for row in rows]
+        multiplier = Multiplier(table, signs, output_bits=output_bits)
+        if multiplier.bits != widths:
+            raise ValueError(f"the function gave a table for {multiplier.bits} bits, not for {widths}")
+        return multiplier
+
+    @staticmethod
+    def load(
+        path: str | PathLike[str],
+        *,
+        signed: SignedLike | None = None,
+        bits: BitsLike | None = None,
+        transpose: bool = False,
+    ) -> "Multiplier":
+        """Reads a file in the format that its suffix names.
+
+        `signed` and `bits` settle what the file leaves open; `transpose` swaps the file's operands. The hints
+        describe the result, so after any swap.
+        """
+        stored = formats.read(path, signed, bits, transpose)
+        return Multiplier(stored.table, stored.signed, output_bits=stored.output_bits)
+
+    def _entries(self) -> Tensor:
+        return self._table
+
+    def _check_state(self, state: dict[str, Tensor], output_bits: int) -> None:
+        table = integer_entries(state.get("_table", self._table))
+        if table.shape != self._table.shape:
+            raise ValueError(f"it has {bits_of_shape(table.shape)} bits, but the model's has {self.bits}")
+        checked_output_bits(table, self.signed, output_bits)

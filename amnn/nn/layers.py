@@ -1,0 +1,91 @@
+"""Drop-in replacements for torch's convolution and linear layers."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..multipliers.base import BaseMultiplier
+from ..ops.geometry import Geometry, Padding, resolve
+from ..quantization.config import QuantConfig
+from .approximate import ApproximateLayer
+
+
+class AMConv2d(ApproximateLayer, nn.Conv2d):
+    """An `nn.Conv2d` that multiplies quantized operands through a table.
+
+    Args:
+        multiplier: the table. Layers that are given the same object share it.
+        quant: how operands are quantized.
+        gradient: the estimator for the input's and the weight's gradients.
+        kernel: "auto" picks the fastest; the others give the same integers.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int, int],
+        stride: int | tuple[int, int] = 1,
+        padding: str | int | tuple[int, int] = 0,
+        dilation: int | tuple[int, int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: Any = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        multiplier: BaseMultiplier,
+        quant: QuantConfig | None = None,
+        gradient: str = "ste",
+        kernel: str = "auto",
+    ) -> None:
+        sliding = kernel_size, stride, padding, dilation, groups
+        super().__init__(in_channels, out_channels, *sliding, bias, padding_mode, device, dtype)
+        self._attach(multiplier, quant, gradient, kernel)
+
+    def _geometry(self) -> tuple[Geometry, Padding]:
+        return resolve(self.kernel_size, self.stride, self.padding, self.dilation, self.groups, self.padding_mode)
+
+    def _conv_forward(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None
+    ) -> Tensor:
+        if input.dim() == 3:
+            return self._product(input[None], weight, bias, None if residual is None else residual[None])[0]
+        if input.dim() != 4:
+            raise self._error(f"expected an input of 3 (unbatched) or 4 dimensions, got {tuple(input.shape)}")
+        return self._product(input, weight, bias, residual)
+
+    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        """`residual`, of the output's shape, is added in the same pass as the bias."""
+        return self._conv_forward(input, self.weight, self.bias, residual)
+
+
+class AMLinear(ApproximateLayer, nn.Linear):
+    """An `nn.Linear` that multiplies quantized operands through a table. The options are those of `AMConv2d`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        multiplier: BaseMultiplier,
+        quant: QuantConfig | None = None,
+        gradient: str = "ste",
+        kernel: str = "auto",
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._attach(multiplier, quant, gradient, kernel)
+
+    def _linear_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if input.dim() == 0 or input.shape[-1] != weight.shape[1]:
+            raise self._error(
+                f"expected {weight.shape[1]} input features (channels), got the shape {tuple(input.shape)}"
+            )
+        out = self._product(input.reshape(-1, weight.shape[1], 1, 1), weight[:, :, None, None], bias)
+        return out.reshape(*input.shape[:-1], weight.shape[0])
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._linear_forward(input, self.weight, self.bias)

@@ -1,0 +1,1 @@
+"""Registered operators, the choice of kernel behind them, their plain reference and the build. Internal."""

@@ -1,0 +1,117 @@
+"""Builds the kernels in csrc/ into a shared library, on first use.
+
+The kernels include no torch header, so one build serves every torch version. A library's name holds a hash of its
+sources, compiler and flags. It is built in a folder of its own and then renamed, so a killed build leaves nothing
+that could be mistaken for a result, and the lock is the operating system's, so it dies with its holder.
+"""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import ninja
+from filelock import FileLock
+
+from ..resources import shipped_folder
+
+_HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fwrapv"]
+_ISA_FLAGS = {
+    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"],
+    "avx2": ["-mavx2"],
+    "portable": [],
+}
+
+
+class BuildError(RuntimeError):
+    """The kernels could not be built."""
+
+
+class Recipe(NamedTuple):
+    name: str
+    compiler: list[str]
+    flags: list[str]
+    sources: list[Path]
+
+
+def _find_compiler(candidates: list[str], advice: str) -> list[str]:
+    for candidate in candidates:
+        if program := shutil.which(candidate):
+            return [program]
+        words = shlex.split(candidate)  # such as "ccache g++"
+        if words and (program := shutil.which(words[0])):
+            return [program, *words[1:]]
+    raise BuildError(f"found no compiler (tried {', '.join(candidates)}); {advice}")
+
+
+def cpu_recipe(isa: str) -> Recipe:
+    candidates = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "c++", "clang++"]
+    compiler = _find_compiler(candidates, "install g++, or point CXX at a C++17 compiler")
+    threads = [] if sys.platform == "darwin" else ["-fopenmp"]  # Apple's clang comes without OpenMP
+    flags = ["-O3", "-std=c++17", "-fno-math-errno", "-fno-trapping-math", *_HOST_FLAGS, *threads, *_ISA_FLAGS[isa]]
+    return Recipe(isa, compiler, flags, sorted(shipped_folder("csrc").glob("cpu/*.cpp")))
+
+
+def cuda_recipe(major: int, minor: int) -> Recipe:
+    home = os.environ.get("CUDA_HOME")
+    candidates = [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
+    compiler = _find_compiler(candidates, "install the CUDA toolkit, or point CUDA_HOME at it")
+    target = f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}"
+    flags = ["-O3", "-std=c++17", "-fmad=false", "-lineinfo", target, "-Xcompiler=" + ",".join(_HOST_FLAGS)]
+    return Recipe(f"sm{major}{minor}", compiler, flags, sorted(shipped_folder("csrc").glob("cuda/*.cu")))
+
+
+def _cache_folder() -> Path:
+    if chosen := os.environ.get("AMNN_CACHE_DIR"):
+        return Path(chosen).resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "amnn"
+
+
+def _fingerprint(recipe: Recipe) -> str:
+    version = subprocess.run([*recipe.compiler, "--version"], capture_output=True, check=False).stdout
+    digest = hashlib.sha256(repr((version, recipe.flags, platform.machine(), platform.libc_ver())).encode())
+    folder = recipe.sources[0].parent
+    for path in [*recipe.sources, *sorted([*folder.glob("*.h"), *folder.glob("*.cuh"), *folder.parent.glob("*.h")])]:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _run_ninja(recipe: Recipe, folder: Path) -> Path:
+    command = ninja.escape(shlex.join(recipe.compiler + recipe.flags))
+    objects = [f"{source.stem}.o" for source in recipe.sources]
+    with (folder / "build.ninja").open("w", encoding="utf-8") as file:
+        writer = ninja.Writer(file)
+        writer.rule("compile", f"{command} -c $in -o $out")
+        writer.rule("link", f"{command} -shared $in -o $out")
+        for source, target in zip(recipe.sources, objects, strict=True):
+            writer.build(target, "compile", str(source))
+        writer.build("kernels.so", "link", objects)
+    program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
+    result = subprocess.run([program], cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode:
+        raise BuildError(f"{recipe.compiler[0]} failed:\n{(result.stdout + result.stderr)[-2000:]}")
+    return folder / "kernels.so"
+
+
+def build(recipe: Recipe) -> Path:
+    """The path of the finished library."""
+    try:
+        cache = _cache_folder()
+        library = cache / f"{recipe.name}-{_fingerprint(recipe)}.so"
+        if not library.exists():
+            cache.mkdir(parents=True, exist_ok=True)
+            with FileLock(library.with_suffix(".lock")):
+                for abandoned in cache.glob(f"{library.stem}.build-*"):
+                    shutil.rmtree(abandoned, ignore_errors=True)
+                if not library.exists():
+                    with tempfile.TemporaryDirectory(prefix=f"{library.stem}.build-", dir=cache) as folder:
+                        _run_ninja(recipe, Path(folder)).replace(library)
+    except OSError as error:
+        raise BuildError(f"{error}; AMNN_CACHE_DIR chooses the build folder") from error
+    return library

@@ -1,0 +1,189 @@
+"""Every operator in plain PyTorch: the specification of the kernels, and the backend of any device without them.
+
+All backends have these functions. They write into tensors that `registry` has allocated. Activation indices are
+padded and NHWC, weight indices OHWI.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .formats import SCALE, SCHEMES, ZERO, CodeFormat, Epilogue, TableFormat
+from .geometry import Geometry, Padding
+
+name = "reference"
+
+_PRODUCTS_AT_ONCE = 1 << 22
+
+
+def fit_grids(values: Tensor, codes: CodeFormat, grids: Tensor) -> None:
+    """Fits each grid to the extremes of its equal share of the flat `values`."""
+    low, high = (bound.float() for bound in values.view(grids.shape[0] * grids.shape[1], -1).aminmax(dim=1))
+    poison = low * 0 + high * 0
+    low, high = low.where(poison == 0, 0), high.where(poison == 0, 0)
+    scheme, levels = SCHEMES[codes.scheme], codes.highest - codes.lowest
+    widen = (low == high) | (scheme != "offset")
+    low, high = low.clamp(max=0).where(widen, low), high.clamp(min=0).where(widen, high)
+    span, steps = (torch.maximum(-low, high), codes.highest) if scheme == "symmetric" else (high - low, levels)
+    scale = span / torch.full_like(span, steps)  # a GPU would multiply by the reciprocal of a Python number
+    scale = scale.where(scale != 0, 1)
+    base = low - scale * codes.lowest
+    if scheme == "affine":
+        zero = -(low / scale).round()
+    elif scheme == "offset":
+        zero = (-base / scale).round() - codes.lowest
+    else:
+        zero = torch.full_like(scale, -codes.lowest)
+    zero = zero.clamp(0, levels)
+    zero_value = scale * (zero + codes.lowest)
+    offset = base if scheme == "offset" else -zero_value
+    grids.copy_(torch.stack([scale, zero, offset, zero_value + offset + poison], 1).view_as(grids))
+
+
+def track_range(
+    values: Tensor, bounds: Tensor, shrink: Tensor, momentum: float, holds_zero: bool, seen: Tensor
+) -> None:
+    """Moves `bounds` towards the shrunk extremes of `values`, if those are finite; `seen` gets both."""
+    low, high = (bound.float() for bound in values.aminmax())
+    poison = low * 0 + high * 0
+    batch = torch.stack([low.clamp(max=0), high.clamp(min=0)] if holds_zero else [low, high])
+    target = batch * shrink
+    moved = torch.where(bounds[0] <= bounds[1], bounds + momentum * (target - bounds), target)
+    bounds.copy_(moved.where(poison == 0, bounds))
+    seen.copy_(torch.cat([bounds, batch + poison]))
+
+
+def _bit_values(device: torch.device) -> Tensor:
+    return 1 << torch.arange(8, dtype=torch.uint8, device=device)
+
+
+def quantize(x: Tensor, padding: Padding, codes: CodeFormat, grids: Tensor, index: Tensor, clipped: Tensor) -> None:
+    """`clipped` gets one bit per unpadded value, eight channels to a byte."""
+    scale, zero, offset, residual = grids[:, :, None, None].unbind(-1)
+    padded = padding.apply(x.float())
+    if SCHEMES[codes.scheme] == "offset":
+        position = ((padded - offset) / scale).round() - codes.lowest
+    else:
+        position = (padded / scale).round() + zero
+    clamped = position.nan_to_num(0).clamp(0, codes.highest - codes.lowest)
+    index.copy_(clamped.permute(0, 2, 3, 1))
+    flags = (clamped != position).permute(0, 2, 3, 1).narrow(1, padding.top, x.shape[2])
+    flags = torch.nn.functional.pad(flags.narrow(2, padding.left, x.shape[3]), (0, -x.shape[1] % 8))
+    clipped.copy_((flags.unflatten(3, (-1, 8)) * _bit_values(x.device)).sum(-1))
+    if grids.shape[0] == 1:
+        residual.masked_fill_(~x.float().isfinite().all(), torch.nan)
+
+
+def dequantize(index: Tensor, crop: Padding, grids: Tensor, out: Tensor) -> None:
+    scale, zero, _, residual = grids[:, :, None, None].unbind(-1)
+    inner = index.narrow(1, crop.top, out.shape[2]).narrow(2, crop.left, out.shape[3]).permute(0, 3, 1, 2)
+    out.copy_(scale * (inner - zero) + residual)
+
+
+def zero_clipped(grad: Tensor, clipped: Tensor) -> None:
+    flags = (clipped[..., None] & _bit_values(grad.device)).flatten(3)[..., : grad.shape[1]]
+    grad.masked_fill_(flags.permute(0, 3, 1, 2) != 0, 0)
+
+
+def windows(x: Tensor, w: Tensor, geometry: Geometry, channels: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Slices of the operands of all products, at most `channels` channels of each group at a time.
+
+    Yields the first channel, activations [pixel, group, 1, channel, tap] and weights [group, output, channel, tap].
+    """
+    for dim, size, stride, dilation in zip((1, 2), w.shape[1:3], geometry.stride, geometry.dilation, strict=True):
+        x = x.unfold(dim, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    x = x.unflatten(3, (geometry.groups, 1, -1))
+    w = w.permute(0, 3, 1, 2).flatten(2).unflatten(0, (geometry.groups, -1))
+    for first in range(0, w.shape[2], channels):
+        part = slice(first, first + channels)
+        yield first, x[:, :, :, :, :, part].flatten(0, 2).flatten(-2).long(), w[:, :, part].long()
+
+
+def _batches(x: Tensor, w: Tensor, out: Tensor) -> tuple[list[slice], int]:
+    """Slices of the batch, and a number of channels, that keep the temporaries small."""
+    per_channel = out[0].numel() * w.shape[1] * w.shape[2]
+    images = max(1, _PRODUCTS_AT_ONCE // per_channel)
+    channels = max(1, _PRODUCTS_AT_ONCE // (per_channel * min(images, len(x))))
+    return [slice(first, first + images) for first in range(0, len(x), images)], channels
+
+
+def _entries(table: Tensor, form: TableFormat, x_grid: Tensor | None) -> Tensor:
+    """With `skip_zeros` the row of 0.0 holds exact products, which the zero-point terms then cancel."""
+    entries = (table.nan_to_num(form.low).round() if table.is_floating_point() else table).clamp(form.low, form.high)
+    if form.skip_zeros and x_grid is not None:
+        rows, columns = (torch.arange(size, device=table.device) for size in table.shape)
+        exact = torch.outer(rows + form.x_lowest, columns + form.w_lowest)
+        return exact.where(rows[:, None] == x_grid[0, 0, ZERO], entries.long())
+    return entries.long()
+
+
+def _value(sums: Tensor, x_sums: Tensor, w_sums: Tensor, depth: int, form: TableFormat, x: Tensor, w: Tensor) -> Tensor:
+    """The value of `depth` taps with the grids `x` and `w`, from their sums of entries and of indices."""
+    (x_scale, x_zero, _, x_residual), (w_scale, w_zero, _, w_residual) = x.unbind(-1), w.unbind(-1)
+    x_sums, w_sums = x_sums - depth * x_zero.long(), w_sums - depth * w_zero.long()
+    x_code, w_code = x_zero.long() + form.x_lowest, w_zero.long() + form.w_lowest
+    centred = sums - w_code * x_sums - x_code * (w_sums + depth * w_code)
+    constant = w_scale * x_residual * w_sums + depth * x_residual * w_residual
+    return x_scale * w_scale * centred + x_scale * w_residual * x_sums + constant
+
+
+def table_conv(
+    x: Tensor, w: Tensor, table: Tensor, geometry: Geometry, form: TableFormat, epilogue: Epilogue | None, out: Tensor
+) -> None:
+    """Without an epilogue, `out` gets the integer sums."""
+    entries = _entries(table, form, epilogue.x_grid if epilogue else None)
+    grids = epilogue.w_grids.expand(len(w), -1, -1).unflatten(0, (geometry.groups, -1)) if epilogue else None
+    per_kernel = grids is not None and grids.shape[2] > 1
+    batches, channels = _batches(x, w, out)
+    for batch in batches:
+        sums = x_sums = w_sums = total = torch.zeros((), dtype=torch.int64, device=x.device)
+        for channel, a, b in windows(x[batch], w, geometry, 1 if per_kernel else channels):
+            parts = entries[a, b].sum((-2, -1)), a.sum((-2, -1)), b.sum((-2, -1))
+            if per_kernel and epilogue and grids is not None:
+                total = total + _value(*parts, b.shape[-1], form, epilogue.x_grid[0, 0], grids[:, :, channel])
+            else:
+                sums, x_sums, w_sums = sums + parts[0], x_sums + parts[1], w_sums + parts[2]
+        if epilogue is None or grids is None:
+            total = sums
+        elif not per_kernel:
+            total = _value(sums, x_sums, w_sums, w[0].numel(), form, epilogue.x_grid[0, 0], grids[:, :, 0])
+        total = total.view(-1, *out.shape[2:], len(w))
+        if epilogue and epilogue.bias is not None:
+            total = total + epilogue.bias
+        if epilogue and epilogue.check is not None:
+            total = total + epilogue.check * 0
+        if epilogue and epilogue.residual is not None:
+            total = total + epilogue.residual[batch].permute(0, 2, 3, 1)
+        out[batch] = total.permute(0, 3, 1, 2)
+
+
+def table_gradient(
+    x: Tensor,
+    w: Tensor,
+    grad: Tensor,
+    geometry: Geometry,
+    skip_zeros: bool,
+    x_grid: Tensor | None,
+    w_grids: Tensor | None,
+    common: int,
+    out: Tensor,
+) -> None:
+    """Bins `grad`, times the scales, by pair of indices. `common` tells kernels which activation to expect most."""
+    wide = torch.float32 if x.device.type == "mps" else torch.float64
+    scales = torch.ones((), device=x.device) if w_grids is None else w_grids[..., SCALE]
+    scales = scales.to(wide).expand(len(w), w.shape[3]).unflatten(0, (geometry.groups, -1))
+    total = torch.zeros(out.numel(), dtype=wide, device=x.device)
+    batches, channels = _batches(x, w, grad)
+    for batch in batches:
+        incoming = grad[batch].permute(0, 2, 3, 1).reshape(-1, *scales.shape[:2], 1, 1).to(wide)
+        for channel, a, b in windows(x[batch], w, geometry, channels):
+            pairs = a * out.shape[1] + b
+            values = incoming * scales[:, :, channel : channel + channels, None]
+            total.index_add_(0, pairs.flatten(), values.expand_as(pairs).flatten())
+    total = total.view_as(out)
+    if x_grid is not None:
+        total *= x_grid[0, 0, SCALE]
+        if skip_zeros:
+            total.index_fill_(0, x_grid[0, :, ZERO].long(), 0)
+    out.copy_(total.where(grad.isfinite().all() & scales.isfinite().all(), torch.nan))

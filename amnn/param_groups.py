@@ -1,0 +1,35 @@
+"""`amnn.param_groups`."""
+
+from typing import Any
+
+from torch import nn
+
+from .multipliers.base import BaseMultiplier
+
+_RATE_PER_OUTPUT_RANGE = 1e-4
+
+
+def param_groups(
+    model: nn.Module, lr: float, *, table_lr: float | None = None, weight_decay: float | None = None
+) -> list[dict[str, Any]]:
+    """Optimizer groups for the parameters that require a gradient: the weights, then the learned tables.
+
+    Tables get no weight decay and a rate of their own. The default suits Adam: a ten-thousandth of the table's
+    output range, so 6.6 for 16 output bits and 0.026 for 8. Without `weight_decay` the optimizer's own applies.
+    """
+    for name, value in (("lr", lr), ("table_lr", table_lr), ("weight_decay", weight_decay)):
+        if value is not None and not value >= 0:
+            raise ValueError(f"{name} must not be negative, but is {value}")
+    rates = {
+        parameter: _RATE_PER_OUTPUT_RANGE * 2**module.output_bits if table_lr is None else table_lr
+        for module in model.modules()
+        if isinstance(module, BaseMultiplier)
+        for parameter in module.parameters()
+        if parameter.requires_grad
+    }
+    weights = [parameter for parameter in model.parameters() if parameter.requires_grad and parameter not in rates]
+    decay = {} if weight_decay is None else {"weight_decay": weight_decay}
+    groups: list[dict[str, Any]] = [{"params": weights, "lr": lr, **decay}] if weights else []
+    for rate in dict.fromkeys(rates.values()):
+        groups.append({"params": [p for p in rates if rates[p] == rate], "lr": rate, "weight_decay": 0.0})
+    return groups

@@ -1,0 +1,1 @@
+"""Ranges and schemes: how real values become codes."""

@@ -1,0 +1,69 @@
+"""The user's choices about quantization."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..ops.formats import GRANULARITIES, SCHEMES, CodeFormat, code_range
+
+
+def operand_pair(name: str, value: Any) -> tuple[Any, Any]:
+    """One value for both operands, or an (activation, weight) pair."""
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        return value, value
+    if len(value) != 2:
+        raise ValueError(f"{name} takes one value or an (activation, weight) pair, not {value!r}")
+    return value[0], value[1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantConfig:
+    """How a layer quantizes its operands. Widths and signedness come from its multiplier.
+
+    Args:
+        scheme: "affine", "symmetric" or "offset", or an (activation, weight) pair. None picks affine for an
+            unsigned operand and symmetric for a signed one.
+        granularity: one weight scale per "tensor", per output "channel" or per "kernel".
+        skip_zeros: whether a tap whose activation is the code of 0.0 contributes nothing.
+        momentum: the share of each training batch in the activation range. 0 holds a calibrated range still.
+    """
+
+    scheme: str | Sequence[str | None] | None = None
+    granularity: str = "channel"
+    skip_zeros: bool = False
+    momentum: float = 0.05
+
+    def __post_init__(self) -> None:
+        schemes = operand_pair("scheme", self.scheme)
+        if any(scheme is not None and scheme not in SCHEMES for scheme in schemes):
+            raise ValueError(f"unknown scheme {self.scheme!r}; choose from {', '.join(SCHEMES)}")
+        if self.scheme is not None and not isinstance(self.scheme, str):
+            object.__setattr__(self, "scheme", schemes)
+        if self.granularity not in GRANULARITIES:
+            raise ValueError(f"unknown granularity {self.granularity!r}; choose from {', '.join(GRANULARITIES)}")
+        if self.skip_zeros not in (False, True):
+            raise ValueError(f"skip_zeros must be True or False, not {self.skip_zeros!r}")
+        if not isinstance(self.momentum, int | float) or not 0 <= self.momentum <= 1:
+            raise ValueError(f"momentum must be a number from 0 to 1, not {self.momentum!r}")
+
+
+def code_formats(quant: QuantConfig, bits: Sequence[int], signed: Sequence[bool]) -> tuple[CodeFormat, CodeFormat]:
+    """The formats of the activation and the weight."""
+    schemes = operand_pair("scheme", quant.scheme)
+    if schemes[1] == "symmetric" and not signed[1]:
+        raise ValueError(
+            "the symmetric scheme cannot hold negative weights in unsigned codes; "
+            "use 'affine' or 'offset' for the weights, or a signed multiplier"
+        )
+    x, w = (
+        CodeFormat(
+            *code_range(bits[i], signed[i]), SCHEMES.index(schemes[i] or ("symmetric" if signed[i] else "affine"))
+        )
+        for i in range(2)
+    )
+    return x, w
+
+
+def weight_granularity(quant: QuantConfig, shape: Sequence[int]) -> str:
+    """A scale for a kernel of one tap would hold the whole weight and bypass the multiplier."""
+    return "channel" if quant.granularity == "kernel" and shape[2] * shape[3] == 1 else quant.granularity

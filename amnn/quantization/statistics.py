@@ -1,0 +1,100 @@
+"""From observed activations to a range: by their extremes, a percentile or the least squared error."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..ops import reference
+from ..ops.formats import CodeFormat
+
+METHODS = ("minmax", "percentile", "mse")
+
+_BINS = 1 << 14
+_CANDIDATES = 100
+
+
+class Statistics:
+    """Extremes and, if wanted, a histogram that doubles its bins' width whenever a batch does not fit.
+
+    Exact zeros are counted apart: they are half of all values after a ReLU, and padding adds more.
+    """
+
+    def __init__(self, histogram: bool) -> None:
+        self.extremes: list[tuple[float, float]] = []
+        self._counts = torch.zeros(_BINS, dtype=torch.float64) if histogram else None
+        self._start = self._width = 0.0
+        self._zeros = 0
+
+    def add(self, x: Tensor, padding_zeros: int) -> None:
+        if x.numel() == 0:
+            return
+        x = x.detach().float()
+        low, high = (bound.item() for bound in x.aminmax())
+        if not math.isfinite(high - low):
+            raise ValueError("a calibration batch gives NaN or infinite activations")
+        self.extremes.append((min(low, 0.0), max(high, 0.0)) if padding_zeros else (low, high))
+        if self._counts is None:
+            return
+        values = x[x != 0]
+        self._zeros += padding_zeros + x.numel() - values.numel()
+        if values.numel():
+            self._counts = self._grown(self._counts, low, high)
+            bins = ((values - self._start) / self._width).long().clamp_(0, _BINS - 1)
+            self._counts += torch.bincount(bins, minlength=_BINS).cpu()
+
+    def _grown(self, counts: Tensor, low: float, high: float) -> Tensor:
+        if self._width == 0:
+            self._start, self._width = low, max((high - low or abs(high)) / _BINS, 1e-37)
+        while low < self._start or high > self._start + self._width * _BINS:
+            halves = [counts.view(-1, 2).sum(1), counts.new_zeros(_BINS // 2)]
+            if low < self._start:
+                self._start -= self._width * _BINS
+                halves.reverse()
+            counts, self._width = torch.cat(halves), 2 * self._width
+        return counts
+
+    def _distribution(self) -> tuple[Tensor, Tensor]:
+        """Ascending values and how often each occurred."""
+        assert self._counts is not None
+        centres = self._start + (torch.arange(_BINS, dtype=torch.float64) + 0.5) * self._width
+        values, order = torch.cat([centres, centres.new_zeros(1)]).sort()
+        counts = torch.cat([self._counts, centres.new_tensor([self._zeros])])[order]
+        return values[counts > 0], counts[counts > 0]
+
+    def _percentile(self, percentile: float) -> tuple[float, float]:
+        values, counts = self._distribution()
+        tail = counts.sum() * (1 - percentile / 100)
+        below, above = int((counts.cumsum(0) <= tail).sum()), int((counts.flip(0).cumsum(0) <= tail).sum())
+        return values[below].item(), values[-1 - above].item()
+
+    def _least_error(self, low: float, high: float, codes: CodeFormat) -> tuple[float, float]:
+        """Moves one end at a time towards the mean, or both together, for as long as the error falls."""
+        values, counts = self._distribution()
+        mean = (values @ counts / counts.sum()).item()
+        steps = torch.linspace(1, 1 / _CANDIDATES, _CANDIDATES, dtype=torch.float64)[:, None]
+        best = full = torch.tensor([low, high], dtype=torch.float64)
+        grids = torch.empty(_CANDIDATES + 1, 1, 4, dtype=torch.float32)
+        for moved in ([True, True], [False, True], [True, False], [False, True]):
+            candidates = torch.cat([best[None], (mean + (full - mean) * steps).where(torch.tensor(moved), best)])
+            reference.fit_grids(candidates.flatten(), codes, grids)
+            scale, zero, _, residual = grids.double().unbind(-1)
+            index = (((values - residual) / scale).round() + zero).clamp(0, codes.highest - codes.lowest)
+            best = candidates[((scale * (index - zero) + residual - values).square() @ counts).argmin()]
+        return best[0].item(), best[1].item()
+
+    def choose(
+        self, method: str, percentile: float, codes: CodeFormat
+    ) -> tuple[tuple[float, float], tuple[float, float]]:
+        """The bounds, and their ratio to a typical batch's extremes where they clip."""
+        lows, highs = zip(*self.extremes, strict=True)
+        low, high = min(lows), max(highs)
+        if method == "minmax" or low == high or (method == "percentile" and percentile == 100):
+            return (low, high), (1.0, 1.0)
+        chosen = self._percentile(percentile) if method == "percentile" else self._least_error(low, high, codes)
+        if chosen[0] >= chosen[1]:  # nearly all values are equal; clipping the others would erase the signal
+            return (low, high), (1.0, 1.0)
+        bounds = max(chosen[0], low), min(chosen[1], high)
+        typical = sum(lows) / len(lows), sum(highs) / len(highs)
+        ratios = [min(max(b / t, 0.0), 1.0) if t else 1.0 for b, t in zip(bounds, typical, strict=True)]
+        return bounds, (ratios[0], ratios[1])

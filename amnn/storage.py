@@ -1,0 +1,44 @@
+"""Safe reading and writing of files."""
+
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+# What NumPy raises on a damaged file.
+DAMAGED_ARRAY = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, TokenError, NotImplementedError, MemoryError)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary path that becomes `path` once it is whole, so a failed write destroys nothing."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex[:12]}.partial{path.suffix.lower()}")
+    try:
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read_arrays(path: Path, max_bytes: int | None = None) -> dict[str, np.ndarray]:
+    """The arrays of an .npz file. Nothing is unpickled."""
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                size = sum(member.file_size for member in archive.infolist())
+            if max_bytes is not None and size > max_bytes:
+                raise ValueError(f"it unpacks to {size} bytes, and the limit is {max_bytes}")
+            file.seek(0)
+            with np.load(file, allow_pickle=False) as arrays:
+                return {name: np.asarray(arrays[name]) for name in arrays.files}
+        except DAMAGED_ARRAY as error:
+            raise ValueError(f"not a readable .npz file of plain arrays: {error}") from error

@@ -1,0 +1,117 @@
+// Float32 images to padded NHWC indices and back, and the gradient mask of clipped values.
+// `clipped` holds one bit per unpadded value: [pixel][ceil(channels / 8)] bytes.
+// Threads take image rows, as flat [width][channels] runs that the compiler vectorizes. Memory bounds the speed.
+#include "vectors.h"
+
+namespace amnn {
+namespace {
+
+constexpr int64_t kParallelValues = 1 << 15;  // smaller tensors are not worth waking threads for
+
+// Returns whether every value was finite.
+bool quantize_run(const float* __restrict values, int64_t count, const Grid grid, const CodeFormat format,
+                  uint8_t* __restrict index, uint8_t* __restrict flags) {
+  int bad = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const Quantized q = quantize_value(values[i], grid, format);
+    index[i] = uint8_t(int(q.index));
+    flags[i] = q.clipped();
+    bad |= !(fabsf(values[i]) < INFINITY);
+  }
+  return !bad;
+}
+
+// Eight flag bytes, each 0 or 1, as the bits of one byte.
+uint8_t pack_flags(const uint8_t* flags, int count) {
+  uint64_t bytes;
+  std::memcpy(&bytes, flags, 8);
+  return uint8_t((bytes * 0x0102040810204080ull) >> 56) & ((1 << lesser(count, 8)) - 1);
+}
+
+}  // namespace
+
+AMNN_EXPORT void quantize(const int& threads, const Image& x, const Padding& pad, const CodeFormat& format,
+                          const Grids& grids, uint8_t* index, uint8_t* clipped) {
+  const int channels = x.channels, octets = ceil_div(channels, 8);
+  const int height = x.height + pad.top + pad.bottom, width = x.width + pad.left + pad.right;
+  const int64_t run = int64_t(x.width) * channels, plane = x.plane();
+  bool finite = true;
+#pragma omp parallel num_threads(threads) if (x.pixels() * channels > kParallelValues) reduction(&& : finite)
+  {
+    std::vector<float> gathered(x.channels_last ? 0 : run);
+    std::vector<uint8_t> flags(run + 8);
+#pragma omp for
+    for (int64_t row = 0; row < int64_t(x.batch) * height; ++row) {
+      const int64_t image = row / height;
+      const int h = int(row % height) - pad.top, source = pad.source(h, x.height);
+      const int zero = int(grids.at(image, 0).zero);
+      uint8_t* out = index + (row * width + pad.left) * channels;
+      if (source < 0) {
+        std::memset(out - int64_t(pad.left) * channels, zero, int64_t(width) * channels);
+        continue;
+      }
+      const int64_t pixel = (image * x.height + source) * x.width;
+      const float* values = static_cast<const float*>(x.data) + x.at(pixel, 0);
+      if (!x.channels_last) {
+        for (int c = 0; c < channels; ++c)
+          for (int64_t w = 0; w < x.width; ++w) gathered[w * channels + c] = values[c * plane + w];
+        values = gathered.data();
+      }
+      if (grids.channel_stride == 0) {
+        finite &= quantize_run(values, run, grids.at(image, 0), format, out, flags.data());
+      } else {
+        for (int64_t i = 0; i < run; ++i)
+          finite &= quantize_run(values + i, 1, grids.at(image, i % channels), format, out + i, &flags[i]);
+      }
+      const auto pad_column = [&](int64_t w) {
+        const int64_t from = pad.source(int(w), x.width);
+        if (from < 0) std::memset(out + w * channels, zero, channels);
+        else std::memcpy(out + w * channels, out + from * channels, channels);
+      };
+      for (int w = -pad.left; w < 0; ++w) pad_column(w);
+      for (int w = x.width; w < x.width + pad.right; ++w) pad_column(w);
+      if (source != h) continue;
+      for (int64_t w = 0; w < x.width; ++w)
+        for (int i = 0; i < octets; ++i)
+          clipped[(pixel + w) * octets + i] = pack_flags(&flags[w * channels + 8 * i], channels - 8 * i);
+    }
+  }
+  // Grids that were fitted to the values themselves are marked already.
+  if (!finite && grids.image_stride == 0) grids.data->residual = NAN;
+}
+
+// `crop` is the border of `index` that `out` leaves away.
+AMNN_EXPORT void dequantize(const int& threads, const uint8_t* index, const Padding& crop, const Grids& grids,
+                            const Image& out) {
+  const int channels = out.channels;
+  const int height = out.height + crop.top + crop.bottom, width = out.width + crop.left + crop.right;
+#pragma omp parallel for num_threads(threads) if (out.pixels() * channels > kParallelValues)
+  for (int64_t row = 0; row < int64_t(out.batch) * out.height; ++row) {
+    const int64_t image = row / out.height, count = out.width;
+    const uint8_t* __restrict in = index + ((image * height + row % out.height + crop.top) * width + crop.left) * channels;
+    float* __restrict values = static_cast<float*>(out.data) + out.at(row * count, 0);
+    if (out.channels_last && grids.channel_stride == 0) {
+      const Grid grid = grids.at(image, 0);
+      for (int64_t i = 0; i < count * channels; ++i) values[i] = dequantize_index(in[i], grid);
+      continue;
+    }
+    const int64_t step = out.channels_last ? channels : 1, channel_stride = out.channel_stride();
+    for (int c = 0; c < channels; ++c) {
+      const Grid grid = grids.at(image, c);
+      for (int64_t w = 0; w < count; ++w) values[c * channel_stride + w * step] = dequantize_index(in[w * channels + c], grid);
+    }
+  }
+}
+
+AMNN_EXPORT void zero_clipped(const int& threads, const Image& grad, const uint8_t* clipped) {
+  const int octets = ceil_div(grad.channels, 8), bytes = grad.dtype == kFloat32 ? 4 : 2;
+  const int64_t count = grad.pixels() * octets;
+#pragma omp parallel for num_threads(threads) if (count > kParallelValues)
+  for (int64_t i = 0; i < count; ++i)
+    for (int bits = clipped[i]; bits; bits &= bits - 1) {
+      const int channel = int(i % octets) * 8 + __builtin_ctz(bits);
+      std::memset(static_cast<char*>(grad.data) + grad.at(i / octets, channel) * bytes, 0, bytes);
+    }
+}
+
+}  // namespace amnn

@@ -1,0 +1,148 @@
+// Launching, and loads and stores of every float type. Exported functions return 0 or a CUDA error code.
+#pragma once
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "../numerics.h"
+
+#define AMNN_TRY(call) \
+  if (const int error = (call)) return error
+
+namespace amnn {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+constexpr int kThreads = 256;  // of every kernel that memory bounds
+
+struct Device {
+  cudaStream_t stream;
+  int index, multiprocessors, shared_bytes;
+};
+
+template <typename... Parameters, typename... Arguments>
+int launch(const Device& device, void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes,
+           Arguments... arguments) {
+  if (blocks == 0) return 0;
+  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  AMNN_TRY(cudaSetDevice(device.index));
+  if (shared_bytes > 47 * 1024) AMNN_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  kernel<<<unsigned(blocks), threads, shared_bytes, device.stream>>>(arguments...);
+  return cudaGetLastError();
+}
+
+// One thread per item.
+template <typename Kernel, typename... Arguments>
+int launch_items(const Device& device, Kernel kernel, int64_t items, Arguments... arguments) {
+  return launch(device, kernel, ceil_div<int64_t>(items, kThreads), kThreads, 0, arguments...);
+}
+
+__device__ __forceinline__ int64_t item_index() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+template <typename T>
+__device__ __forceinline__ T* dynamic_shared() {
+  extern __shared__ uint4 shared_memory[];
+  return reinterpret_cast<T*>(shared_memory);
+}
+
+// Spreads (pixel, slice of channels) pairs over threads so that both an NHWC and an NCHW tensor are
+// touched in whole sectors: `inner` neighbouring slices, then pixels, then the remaining slices.
+struct PixelSlices {
+  int64_t pixels;
+  int slices, inner;
+
+  PixelSlices(int64_t pixel_count, int channels, int slice_channels, bool channels_last)
+      : pixels(pixel_count), slices(ceil_div(channels, slice_channels)),
+        inner(channels_last ? slices : lesser(slices, slice_channels / 2)) {}
+  int64_t items() const { return pixels * ceil_div(slices, inner) * inner; }
+
+  __device__ __forceinline__ bool locate(int64_t& pixel, int& slice) const {
+    const int64_t item = item_index(), rest = item / inner;
+    const int64_t outer = inner == slices ? rest >= pixels : rest / pixels;
+    pixel = rest - outer * pixels;
+    slice = int(outer * inner + item - rest * inner);
+    return slice < slices;
+  }
+};
+
+template <typename T, int N>
+struct alignas(lesser<int>(sizeof(T) * N, 16)) Pack {
+  T at[N];
+};
+
+// Calls body with a null pointer to the float type that `dtype` names.
+template <typename Body>
+__device__ __forceinline__ void with_float_type(int dtype, Body body) {
+  if (dtype == kFloat32) body(static_cast<float*>(nullptr));
+  else if (dtype == kFloat16) body(static_cast<__half*>(nullptr));
+  else body(static_cast<__nv_bfloat16*>(nullptr));
+}
+
+template <typename T, int N>
+__device__ __forceinline__ bool is_whole_pack(const T* data, int64_t stride, int count) {
+  return stride == 1 && count >= N && reinterpret_cast<uintptr_t>(data) % alignof(Pack<T, N>) == 0;
+}
+
+// The first `count` of N values that lie `stride` apart, as one access where possible. The rest read as 0.
+template <typename T, typename Value, int N>
+__device__ __forceinline__ void load(const T* data, int64_t stride, int count, Value (&values)[N]) {
+  if (is_whole_pack<T, N>(data, stride, count)) {
+    const Pack<T, N> pack = *reinterpret_cast<const Pack<T, N>*>(data);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = Value(pack.at[i]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = i < count ? Value(data[i * stride]) : Value(0);
+  }
+}
+
+template <typename T, typename Value, int N>
+__device__ __forceinline__ void store(T* data, int64_t stride, int count, const Value (&values)[N]) {
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack.at[i] = T(values[i]);
+  if (is_whole_pack<T, N>(data, stride, count)) {
+    *reinterpret_cast<Pack<T, N>*>(data) = pack;
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      if (i < count) data[i * stride] = pack.at[i];
+  }
+}
+
+template <int N>
+__device__ __forceinline__ void load_floats(const void* data, int dtype, int64_t at, int64_t stride, int count, float (&values)[N]) {
+  with_float_type(dtype, [&](auto* type) { load(static_cast<decltype(type)>(const_cast<void*>(data)) + at, stride, count, values); });
+}
+
+template <int N>
+__device__ __forceinline__ void store_floats(void* data, int dtype, int64_t at, int64_t stride, int count, const float (&values)[N]) {
+  with_float_type(dtype, [&](auto* type) { store(static_cast<decltype(type)>(data) + at, stride, count, values); });
+}
+
+// Reduces over aligned groups of `lanes` lanes, a power of two. Every lane gets the result.
+template <typename T, typename Combine>
+__device__ __forceinline__ T warp_reduce(T value, Combine combine, int lanes = kWarp) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
+
+template <typename T>
+__device__ __forceinline__ T warp_sum(T value, int lanes = kWarp) {
+  return warp_reduce(value, [](T a, T b) { return a + b; }, lanes);
+}
+
+// Carves aligned arrays out of one allocation. Without memory it only adds up their sizes.
+struct Workspace {
+  char* memory;
+  int64_t bytes = 0;
+
+  template <typename T>
+  T* take(int64_t count) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(memory) + bytes;
+    bytes += ceil_div<int64_t>(count * sizeof(T), 256) * 256;
+    return reinterpret_cast<T*>(address);
+  }
+};
+
+}  // namespace amnn

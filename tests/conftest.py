@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from amnn.ops import reference
+from amnn.ops.backends import backend_for, cpu_backends, forced_backend
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+CUDA = pytest.param("cuda", marks=needs_gpu)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def full_precision():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request, full_precision):
+    return request.param
+
+
+@pytest.fixture
+def gpu(full_precision):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return "cuda"
+
+
+@pytest.fixture(params=[*cpu_backends(), CUDA])
+def backend_device(request, full_precision):
+    """Runs a test on every backend of this machine, and gives it the device to use."""
+    device = "cuda" if request.param == "cuda" else "cpu"
+    with forced_backend("auto" if device == "cuda" else request.param):
+        assert (backend_for(torch.device(device)) is reference) == (request.param == "reference")
+        yield device

@@ -1,0 +1,61 @@
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from amnn.ops import backends, build, reference
+
+ROOT = Path(__file__).parents[2]
+PRODUCT = """
+import torch, amnn
+from amnn.ops.backends import backend_for
+x = torch.full((1, 2, 1, 1), 3, dtype=torch.uint8)
+for _ in range(2):
+    out = amnn.functional.lut_conv2d(x, x, amnn.multipliers.exact())
+print(backend_for(x.device).name, out.item())
+"""
+
+
+def start(cache, **variables):
+    env = {**os.environ, "AMNN_CACHE_DIR": str(cache), "AMNN_BACKEND": "portable", **variables}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-c", PRODUCT], cwd=ROOT, env=env, start_new_session=True, **pipes)
+
+
+def test_processes_that_start_together_after_a_killed_build(tmp_path):
+    cache = tmp_path / "a $folder: with spaces"
+    victim = start(cache)
+    while not list(cache.glob("*/build.ninja")):
+        assert victim.poll() is None, victim.communicate()
+        time.sleep(0.01)
+    os.killpg(victim.pid, signal.SIGKILL)
+    victim.communicate()
+    assert not list(cache.glob("*.so"))
+    processes = [start(cache) for _ in range(3)]
+    assert [process.communicate(timeout=600)[0] for process in processes] == ["portable 18\n"] * 3
+    assert len(list(cache.glob("*.so"))) == 1 and not list(cache.glob("*.build-*"))
+
+
+@pytest.mark.parametrize(("compiler", "cause"), [("/missing/g++", "found no compiler"), ("false", "failed")])
+def test_without_a_compiler_the_reference_runs_after_one_warning(tmp_path, compiler, cause):
+    out, errors = start(tmp_path, CXX=compiler).communicate(timeout=600)
+    assert out == "reference 18\n"
+    assert errors.count("plain reference") == 1 and cause in errors
+
+
+def test_unknown_backend():
+    with backends.forced_backend("fast"), pytest.raises(ValueError, match="AMNN_BACKEND is 'fast'"):
+        backends.backend_for(torch.device("cpu"))
+    assert backends.backend_for(torch.device("meta")) is reference
+
+
+@pytest.mark.skipif(not shutil.which("nvcc") or torch.cuda.is_available(), reason="for machines with nvcc and no GPU")
+def test_cuda_sources_compile():
+    assert ctypes.CDLL(str(build.build(build.cuda_recipe(9, 0)))).slab_conv
