@@ -1,0 +1,1 @@
+"""The application behind `train.py` and `amnn-train`. Its interface is the configs; the code is internal."""

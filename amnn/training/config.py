@@ -1,0 +1,102 @@
+"""The schema of a run's configuration. configs/train.yaml holds the defaults."""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+Target = dict[str, Any]  # `_target_` and its arguments
+
+
+@dataclass
+class Pretrain:
+    epochs: int
+    always: bool
+    optimizer: Target
+
+
+@dataclass
+class Convert:
+    skip: list[str]
+    overrides: dict[str, Any]
+    kinds: list[str]
+    share: bool
+    gradient: str
+    kernel: str
+
+
+@dataclass
+class Calibration:
+    method: str
+    percentile: float
+    batches: int
+
+
+@dataclass
+class Retrain:
+    epochs: int
+    learn: str
+    table_lr: float | None
+
+
+@dataclass
+class Config:
+    model: Target
+    data: Target
+    multiplier: Target
+    quant: dict[str, Any]
+    optimizer: Target
+    output_dir: str
+    overwrite: bool
+    seed: int
+    device: str
+    execution: str
+    bf16: bool
+    batch_size: int
+    eval_batch_size: int
+    pretrain: Pretrain
+    convert: Convert
+    calibration: Calibration
+    retrain: Retrain
+
+
+_CHOICES = {"execution": ("auto", "eager", "graph", "compile"), "retrain.learn": ("weights", "tables", "both")}
+_AT_LEAST = {
+    "batch_size": 1,
+    "eval_batch_size": 1,
+    "calibration.batches": 1,
+    "pretrain.epochs": 0,
+    "retrain.epochs": 0,
+    "seed": 0,
+}
+
+
+def validated(raw: DictConfig) -> Config:
+    """Rejects unknown keys, also those added with `+` or in a file, and values of the wrong kind."""
+    try:
+        merged = OmegaConf.merge(
+            OmegaConf.structured(Config), OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
+        )
+        config = cast(Config, OmegaConf.to_object(merged))
+    except OmegaConfBaseException as error:
+        raise ValueError(f"config key {error.full_key!r}: {str(error).splitlines()[0]}") from error
+    for key, choices in _CHOICES.items():
+        if (value := OmegaConf.select(merged, key)) not in choices:
+            raise ValueError(f"{key} is {value!r}; choose from {', '.join(choices)}")
+    for key, least in _AT_LEAST.items():
+        if (value := OmegaConf.select(merged, key)) < least:
+            raise ValueError(f"{key} must be at least {least}, not {value}")
+    return config
+
+
+def build(key: str, target: Target, *arguments: Any, **options: Any) -> Any:
+    """Calls a `_target_`. An error names the config key and the cause."""
+    if not isinstance(target, dict) or "_target_" not in target:
+        raise ValueError(f"{key} needs a _target_, but is {target!r}")
+    try:
+        return instantiate(target, _partial_=True, _convert_="all")(*arguments, **options)
+    except (InstantiationException, TypeError, ValueError, OSError) as error:
+        raise ValueError(f"{key}: {error}") from error

@@ -1,0 +1,40 @@
+"""What a run tells its user: the console, train.log and TensorBoard."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from ..multipliers.base import BaseMultiplier
+from ..multipliers.tables import operand_codes
+
+
+def error_heat_map(multiplier: BaseMultiplier) -> Tensor:
+    """An RGB image [3, 256, 256] of the table less the exact product: red above, blue below, rows activations."""
+    error = (multiplier.table.cpu() - torch.mul(*operand_codes(multiplier.bits, multiplier.signed))).float()
+    error = error / error.abs().max().clamp(min=1)
+    image = torch.stack([1 + error.clamp(max=0), 1 - error.abs(), 1 - error.clamp(min=0)])
+    return torch.nn.functional.interpolate(image[None], size=(256, 256))[0]
+
+
+class Monitor:
+    def __init__(self, folder: Path) -> None:
+        self._log, self._events = folder / "train.log", SummaryWriter(folder)
+
+    def say(self, text: str) -> None:
+        tqdm.write(text)
+        with self._log.open("a", encoding="utf-8") as file:
+            file.write(text + "\n")
+
+    def scalar(self, name: str, value: float, step: int) -> None:
+        self._events.add_scalar(name, value, step)
+
+    def tables(self, multipliers: dict[str, BaseMultiplier], step: int) -> None:
+        for name, multiplier in multipliers.items():
+            self._events.add_image(f"table_error/{name}", error_heat_map(multiplier), step)
+            self.scalar(f"table_mae/{name}", multiplier.metrics().mae, step)
+
+    def close(self) -> None:
+        self._events.close()

@@ -1,0 +1,91 @@
+"""From a configuration to the objects of a run."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.utils import get_object
+from torch import nn
+from torch.optim import Optimizer
+
+from ..calibrate import calibrate
+from ..convert import convert
+from ..multipliers import LearnedMultiplier
+from ..multipliers.base import BaseMultiplier
+from ..param_groups import param_groups
+from ..quantization.config import QuantConfig
+from .checkpoints import load_weights
+from .config import Config, Target, build
+from .data import Data, shuffled
+
+
+def choose_device(name: str) -> torch.device:
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+        device = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"device={name} cannot be used: {error}") from error
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def float_model(config: Config, data: Data) -> nn.Module:
+    options = dict(config.model)
+    weights = options.pop("weights", None)
+    model = build("model", options, channels=len(data.mean), classes=data.classes)
+    if weights is not None:
+        load_weights(model, Path(weights))
+    return model.to(data.mean.device, memory_format=torch.channels_last)
+
+
+def comes_with_weights(config: Config) -> bool:
+    return bool(config.model.get("weights") or config.model.get("pretrained"))
+
+
+def approximate(model: nn.Module, config: Config) -> nn.Module:
+    """Converts the model, and freezes what `retrain.learn` leaves out."""
+
+    def multiplier(key: str, target: Target) -> BaseMultiplier:
+        fixed = build(key, target)
+        return fixed if config.retrain.learn == "weights" else LearnedMultiplier(fixed)
+
+    if config.retrain.learn == "tables":
+        model.requires_grad_(False)
+    options = config.convert
+    try:
+        quant = QuantConfig(**config.quant)
+    except TypeError as error:
+        raise ValueError(f"quant: {error}") from error
+    return convert(
+        model,
+        multiplier("multiplier", config.multiplier),
+        skip=options.skip,
+        overrides={name: multiplier(f"convert.overrides.{name}", t) for name, t in options.overrides.items()},
+        quant=quant,
+        gradient=options.gradient,
+        kinds=options.kinds,
+        share=options.share,
+        kernel=options.kernel,
+    )
+
+
+def calibrate_on(model: nn.Module, config: Config, data: Data, batches: int) -> None:
+    order = shuffled(data.train, config.batch_size, config.seed)[:batches]
+    inputs = (data.normalized(images) for images, _ in data.train.batches(order))
+    calibrate(model, inputs, method=config.calibration.method, percentile=config.calibration.percentile)
+
+
+def optimizers(model: nn.Module, key: str, target: Target, table_lr: float | None = None) -> list[Optimizer]:
+    """The configured optimizer for the weights, and Adam for the tables, whose gradients span many magnitudes."""
+    tables = {p for module in model.modules() if isinstance(module, BaseMultiplier) for p in module.parameters()}
+    weights = [p for p in model.parameters() if p.requires_grad and p not in tables]
+    fused: dict[str, Any] = {"fused": True} if next(model.parameters()).is_cuda else {}
+    result = []
+    if weights:
+        takes_fused = "fused" in inspect.signature(get_object(target["_target_"])).parameters
+        result.append(build(key, {**fused, **target} if takes_fused else target, weights))
+    if groups := [group for group in param_groups(model, 0, table_lr=table_lr) if group["params"][0] in tables]:
+        result.append(torch.optim.Adam(groups, eps=1e-15, **fused))
+    return result

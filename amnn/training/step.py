@@ -1,0 +1,82 @@
+"""One training step: eager, replayed from a CUDA graph, or compiled."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+_WARM_UP_STEPS = 2  # real steps before a capture, in which kernels are built and cuDNN chooses its own
+
+
+def logits(output: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """Some models add auxiliary outputs in training."""
+    return output[0] if isinstance(output, tuple) else output
+
+
+def classification_loss(model: nn.Module, prepare: Callable[[Tensor], Tensor], bf16: bool) -> Loss:
+    def loss(images: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
+            return nn.functional.cross_entropy(logits(model(prepare(images))).float(), labels)
+
+    return loss
+
+
+def resolve_execution(execution: str, device: torch.device) -> str:
+    if execution == "graph" and device.type != "cuda":
+        raise ValueError(f"execution=graph needs a CUDA device, but the device is {device}")
+    return execution if execution != "auto" else "graph" if device.type == "cuda" else "eager"
+
+
+class Step:
+    """Called with a batch, it updates the parameters and returns the loss. It never waits for the device.
+
+    A graph holds the forward and backward passes. The optimizers stay outside, so their rates remain plain numbers.
+    """
+
+    def __init__(self, loss: Loss, optimizers: Sequence[Optimizer], execution: str, device: torch.device) -> None:
+        self._loss = torch.compile(loss, fullgraph=True, dynamic=False) if execution == "compile" else loss
+        self._optimizers = optimizers
+        self._stream = torch.cuda.Stream(device) if execution != "eager" and device.type == "cuda" else None
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._calls = 0
+
+    def _gradients(self, images: Tensor, labels: Tensor) -> Tensor:
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
+        loss = self._loss(images, labels)
+        loss.backward()
+        return loss.detach()
+
+    def _warm_up(self, stream: torch.cuda.Stream, images: Tensor, labels: Tensor) -> Tensor:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            loss = self._gradients(images, labels)
+        torch.cuda.current_stream().wait_stream(stream)
+        return loss
+
+    def _replay(self, images: Tensor, labels: Tensor) -> Tensor:
+        if self._graph is None:
+            self._inputs, self._graph = (images.clone(), labels.clone()), torch.cuda.CUDAGraph()
+            for optimizer in self._optimizers:
+                optimizer.zero_grad()
+            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+                self._result = self._gradients(*self._inputs)
+        self._inputs[0].copy_(images)
+        self._inputs[1].copy_(labels)
+        self._graph.replay()
+        return self._result
+
+    def __call__(self, images: Tensor, labels: Tensor) -> Tensor:
+        if self._stream is None:
+            loss = self._gradients(images, labels)
+        elif self._calls < _WARM_UP_STEPS:
+            loss = self._warm_up(self._stream, images, labels)
+        else:
+            loss = self._replay(images, labels)
+        self._calls += 1
+        for optimizer in self._optimizers:
+            optimizer.step()
+        return loss

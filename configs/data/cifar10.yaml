@@ -1,0 +1,9 @@
+_target_: amnn.training.datasets.from_torchvision
+name: CIFAR10
+root: data
+download: true
+validation: 0.02
+shift: 4
+flip: true
+mean: null
+std: null

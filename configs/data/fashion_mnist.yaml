@@ -1,0 +1,9 @@
+_target_: amnn.training.datasets.from_torchvision
+name: FashionMNIST
+root: data
+download: true
+validation: 0.05
+shift: 2
+flip: true
+mean: null
+std: null

@@ -1,0 +1,2 @@
+_target_: amnn.training.models.resnet18
+weights: null

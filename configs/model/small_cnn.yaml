@@ -1,0 +1,3 @@
+_target_: amnn.training.models.small_cnn
+width: 16
+weights: null

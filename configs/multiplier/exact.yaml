@@ -1,0 +1,3 @@
+_target_: amnn.multipliers.exact
+bits: 8
+signed: false

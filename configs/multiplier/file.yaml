@@ -1,0 +1,5 @@
+_target_: amnn.Multiplier.load
+path: ???
+signed: null
+bits: null
+transpose: false

@@ -1,0 +1,4 @@
+_target_: amnn.multipliers.truncated
+bits: 4
+columns: 3
+signed: false

@@ -1,0 +1,63 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import amnn
+from amnn.multipliers import exact, truncated
+from tests.cases import random_multiplier, small_model
+from tests.replay import check_sums, layers, replay
+
+
+@pytest.mark.parametrize("scheme", ["affine", "symmetric", "offset"])
+@pytest.mark.parametrize("granularity", ["tensor", "channel", "kernel"])
+@pytest.mark.parametrize("skip_zeros", [False, True])
+def test_numpy_replays_every_layer(tmp_path, device, scheme, granularity, skip_zeros):
+    quant = amnn.QuantConfig(scheme=scheme, granularity=granularity, skip_zeros=skip_zeros)
+    lut = amnn.LearnedMultiplier(random_multiplier((5, 4), (False, True), 9))
+    model = amnn.convert(small_model().to(device), lut, overrides={"6": truncated(signed=True)}, quant=quant)
+    x, outputs = torch.randn(2, 3, 7, 8), {}
+    amnn.calibrate(model, [x])
+    for name in ("0", "3.0", "6"):
+        model.get_submodule(name).register_forward_hook(lambda _, __, out, name=name: outputs.update({name: out.cpu()}))
+    amnn.export(model, tmp_path, x)
+    assert check_sums(tmp_path) == 3 and model.training
+    for entry, arrays, stored in layers(tmp_path):
+        expected = outputs[entry["name"]].numpy().flatten()
+        np.testing.assert_allclose(
+            replay(entry, arrays, stored)[1].flatten(), expected, atol=2e-5 * abs(expected).max()
+        )
+
+
+def test_stored_version_replays():
+    assert check_sums(Path(__file__).parent / "fixtures" / "export_v1") == 3
+
+
+@pytest.mark.parametrize(("signed", "bits"), [(False, 10), (True, 9)])
+def test_accumulator_bits(tmp_path, signed, bits):
+    linear = amnn.AMLinear(4, 1, multiplier=exact(4, signed))
+    linear.weight.data.fill_(1)  # sums reach 4 * 15 * 15, or 4 * -8 * 7
+    linear(torch.ones(4))
+    assert json.loads(amnn.export(linear, tmp_path).read_text())["layers"][0]["accumulator_bits"] == bits
+
+
+def test_each_distinct_table_once_and_a_new_export_replaces_the_old(tmp_path):
+    model = amnn.convert(small_model(), exact(4), overrides={"6": exact(3)}, share=False)
+    model(torch.randn(2, 3, 8, 8))
+    (tmp_path / "notes.txt").write_text("mine")
+    amnn.export(model, tmp_path)
+    assert [amnn.Multiplier.load(path).bits for path in sorted(tmp_path.glob("*.npz"))] == [(4, 4), (3, 3)]
+    manifest = amnn.export(amnn.convert(model, exact(5)), tmp_path).read_text()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["layers", "manifest.json", "notes.txt", "table_0.npz"]
+    with pytest.raises(ValueError, match="'0'.*calibrate"):
+        amnn.export(amnn.convert(small_model(), exact()), tmp_path)
+    assert (tmp_path / "manifest.json").read_text() == manifest
+    assert amnn.Multiplier.load(tmp_path / "table_0.npz").bits == (5, 5)
+
+
+def test_a_foreign_manifest_is_not_overwritten(tmp_path):
+    (tmp_path / "manifest.json").write_text("{}")
+    with pytest.raises(ValueError, match="not from an amnn export"):
+        amnn.export(amnn.convert(small_model(), exact()), tmp_path)

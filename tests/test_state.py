@@ -1,0 +1,80 @@
+"""A converted model as a torch module: copies, checkpoints and casts."""
+
+import copy
+import io
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import amnn
+from amnn.multipliers import exact, truncated
+from tests.cases import small_model
+
+X = torch.linspace(-2, 2, 2 * 3 * 8 * 8).view(2, 3, 8, 8).sin()
+
+
+def converted(multiplier, **options):
+    model = amnn.convert(small_model(), multiplier, **options)
+    model(X)
+    return model.eval()
+
+
+def saved(model):
+    file = io.BytesIO()
+    torch.save(model.state_dict(), file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize("kind", [lambda m: m, amnn.LearnedMultiplier])
+def test_copies_give_the_same_output_and_keep_sharing(kind):
+    model = converted(kind(amnn.Multiplier(truncated(4, 3).table, output_bits=10)))
+    fresh, assigned = (amnn.convert(small_model(), kind(exact(4))).eval() for _ in range(2))
+    fresh.load_state_dict(saved(model))
+    assigned.load_state_dict(saved(model), assign=True)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), fresh, assigned):
+        assert torch.equal(other(X), model(X))
+        assert other[0].multiplier is other[6].multiplier is not model[0].multiplier
+        assert other[0].multiplier.output_bits == 10
+
+
+def test_stored_version_opens():
+    stored = torch.load(Path(__file__).parent / "fixtures" / "state_v1.pt", weights_only=True)
+    model = amnn.convert(small_model(), amnn.LearnedMultiplier(exact(4)), overrides={"6": exact(4)}).eval()
+    model.load_state_dict(stored["state"])
+    torch.testing.assert_close(model(X), stored["output"])
+
+
+def test_float_checkpoint_loads_and_resets_calibration():
+    source, model = small_model(), converted(amnn.LearnedMultiplier(truncated(4, 3)))
+    model.load_state_dict(source.state_dict())
+    assert torch.equal(model[0].weight, source[0].weight)
+    assert torch.equal(model[0].multiplier.table, truncated(4, 3).table)
+    with pytest.raises(ValueError, match="calibrate"):
+        model(X)
+
+
+def test_tables_that_do_not_fit_are_refused_and_nothing_is_lost():
+    model = converted(exact(4))
+    future, oversized = saved(model), saved(model)
+    future["0.multiplier.format"][0] = 2
+    oversized["0.multiplier._table"][0, 0] = 256
+    for state, message in [
+        (saved(converted(truncated(4, 3), overrides={"6": truncated(4, 2)})), "one shared table.*share=False"),
+        (saved(converted(exact(4, signed=True))), "signed"),
+        (saved(converted(exact(5))), "bits"),
+        (future, "upgrade amnn"),
+        (oversized, "holds only 0 to 255"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            model.load_state_dict(state)
+        assert torch.equal(model[0].multiplier.table, exact(4).table)
+
+
+@pytest.mark.parametrize("cast", [lambda m: m.half(), lambda m: m.to(torch.bfloat16), lambda m: m.type(torch.float64)])
+def test_casts_spare_tables_and_ranges(cast):
+    model = converted(amnn.LearnedMultiplier(truncated()), overrides={"6": truncated()})
+    before = {key: value for key, value in saved(model).items() if "multiplier" in key or "range" in key}
+    after = cast(model).state_dict()
+    torch.testing.assert_close({key: after[key] for key in before}, before, rtol=0, atol=0)
