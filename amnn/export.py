@@ -15,7 +15,7 @@ from .functional.convolution import Operand, Settings, quantize_input, quantize_
 from .functional.lookup import integer_sums
 from .multipliers.base import BaseMultiplier
 from .nn.approximate import ApproximateLayer, approximate_layers
-from .ops.formats import OFFSET, SCALE, SCHEMES, ZERO, CodeFormat
+from .ops.formats import OFFSET, SCALE, SCHEMES, ZERO, CodeFormat, Plan
 from .ops.geometry import PAD_MODES
 from .running import run_example
 
@@ -48,7 +48,7 @@ def _test_vectors(layer: ApproximateLayer, x: Tensor, weight: Tensor, settings: 
         table[int(qx.grids[0, 0, ZERO])] = 0
 
     def sums(x_index: Tensor, w_index: Tensor) -> Tensor:
-        return integer_sums(x_index, w_index, table, form, settings.geometry, False, "auto")
+        return integer_sums(x_index, w_index, table, form, settings.geometry, False, Plan("auto", None, ()))
 
     if settings.granularity == "kernel":
         channels = weight.shape[1]

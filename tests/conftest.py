@@ -38,3 +38,11 @@ def backend_device(request, full_precision):
     with forced_backend("auto" if device == "cuda" else request.param):
         assert (backend_for(torch.device(device)) is reference) == (request.param == "reference")
         yield device
+
+
+def pytest_collection_modifyitems(items):
+    """`-m gpu` selects the tests that need one."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "gpu" in item.fixturenames or "cuda" in (parameters.get("device"), parameters.get("backend_device")):
+            item.add_marker(pytest.mark.gpu)

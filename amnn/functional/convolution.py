@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     granularity: str
     table: TableFormat
     kernel: str
+    factor_layout: tuple[int, ...]
 
 
 class Operand(NamedTuple):
@@ -125,18 +126,21 @@ def _forward(
     entries: Tensor,
     residual: Tensor | None,
     bounds: Tensor,
+    planes: Tensor | None,
+    check: Tensor | None,
     settings: Settings,
     dtype: torch.dtype,
     channels_last: bool,
 ) -> tuple[Tensor, Operand, Operand]:
     qx, qw = quantize_input(x, bounds, settings), quantize_weight(weight, settings)
-    geometry, check = settings.geometry, entries.sum() if entries.is_floating_point() else None
+    geometry, check = settings.geometry, entries.sum() if entries.is_floating_point() else check
     if (skipped := _skipped_values(qx, settings)) is not None:
         w_values = _values(qw, NO_PADDING, torch.float32, True)
         excess = torch.conv2d(skipped, w_values, None, geometry.stride, 0, geometry.dilation, geometry.groups)
         residual = -excess if residual is None else residual - excess
     operands = qx.index, qw.index, entries, list(geometry), list(settings.table), qx.grids, qw.grids
-    return registry.table_conv(*operands, bias, residual, check, dtype, channels_last, settings.kernel), qx, qw
+    plan = settings.kernel, planes, list(settings.factor_layout)
+    return registry.table_conv(*operands, bias, residual, check, dtype, channels_last, *plan), qx, qw
 
 
 class TableConvolution(torch.autograd.Function):
@@ -151,11 +155,15 @@ class TableConvolution(torch.autograd.Function):
         entries: Tensor,
         residual: Tensor | None,
         bounds: Tensor,
+        planes: Tensor | None,
+        check: Tensor | None,
         settings: Settings,
         dtype: torch.dtype,
         channels_last: bool,
     ) -> Tensor:
-        out, qx, qw = _forward(x, weight, bias, entries, residual, bounds, settings, dtype, channels_last)
+        out, qx, qw = _forward(
+            x, weight, bias, entries, residual, bounds, planes, check, settings, dtype, channels_last
+        )
         ctx.save_for_backward(*qx, *qw)
         ctx.settings, ctx.table_shape, ctx.channels_last = settings, list(entries.shape), channels_last
         return out
@@ -171,7 +179,7 @@ class TableConvolution(torch.autograd.Function):
         if needs[3]:
             options = ctx.table_shape, list(settings.geometry), bool(settings.table.skip_zeros), x.grids, w.grids, 0
             grad_table = registry.table_gradient(x.index, w.index, grad, *options)
-        return grad_x, grad_w, grad_bias, grad_table, grad if needs[4] else None, None, None, None, None
+        return grad_x, grad_w, grad_bias, grad_table, grad if needs[4] else None, *[None] * 6
 
 
 def output_dtype(x: Tensor) -> torch.dtype:
@@ -189,11 +197,18 @@ def table_convolution(
     entries: Tensor,
     residual: Tensor | None,
     bounds: Tensor,
+    planes: Tensor | None,
+    check: Tensor | None,
     settings: Settings,
 ) -> Tensor:
-    """The output is channels-last if the input or the weight is, as in torch."""
+    """The output is channels-last if the input or the weight is, as in torch.
+
+    `planes` are those of a fixed table's factors, and `check` is NaN if they are stale.
+    """
     dtype = output_dtype(x)
     channels_last = is_channels_last(x) or (is_channels_last(weight) and weight.stride(3) > 1)
     narrow = torch.float32 if dtype == torch.float64 else dtype
-    out = TableConvolution.apply(x, weight, bias, entries, residual, bounds, settings, narrow, channels_last)
+    out = TableConvolution.apply(
+        x, weight, bias, entries, residual, bounds, planes, check, settings, narrow, channels_last
+    )
     return out if dtype == narrow else out.to(dtype)

@@ -8,7 +8,8 @@ from torch import Tensor
 from ..multipliers.base import BaseMultiplier
 from ..multipliers.tables import MAX_OUTPUT_BITS, bits_of_shape, integer_entries
 from ..ops import registry
-from ..ops.formats import INT32_DEPTH, SCALE, TableFormat, code_range
+from ..ops.factorization import factorize
+from ..ops.formats import INT32_DEPTH, SCALE, Plan, TableFormat, code_range
 from ..ops.geometry import Geometry, Padding, Size2d, checked_output_shape, is_channels_last, resolve
 
 
@@ -45,11 +46,11 @@ def _entries(table: Tensor | BaseMultiplier) -> tuple[Tensor, TableFormat]:
 
 
 def integer_sums(
-    x: Tensor, w: Tensor, table: Tensor, form: TableFormat, geometry: Geometry, channels_last: bool, kernel: str
+    x: Tensor, w: Tensor, table: Tensor, form: TableFormat, geometry: Geometry, channels_last: bool, plan: Plan
 ) -> Tensor:
     """For indices as kernels read them."""
     dtype = torch.int32 if w[0].numel() <= INT32_DEPTH else torch.int64
-    return registry.table_conv(x, w, table, geometry, form, None, None, None, None, None, dtype, channels_last, kernel)
+    return registry.table_conv(x, w, table, geometry, form, None, None, None, None, None, dtype, channels_last, *plan)
 
 
 def lut_conv2d(
@@ -61,11 +62,14 @@ def lut_conv2d(
     dilation: Size2d = 1,
     groups: int = 1,
     pad_index: int = 0,
+    *,
+    kernel: str = "auto",
 ) -> Tensor:
     """The sum of `table[x, w]` over each window: int32, or int64 for more than 32,768 products per output.
 
     `x` (NCHW) and `w` (OIHW) hold uint8 table indices, that is codes less the lowest code. Padded taps have the index
-    `pad_index`. Indices and entries are checked, which on a GPU waits for the device.
+    `pad_index`. Indices and entries are checked, which on a GPU waits for the device. A `Multiplier` brings its
+    factors along; a bare table is factored only for `kernel="factored"`.
     """
     _check_operands(x, w)
     if isinstance(table, Tensor) and table.device not in (x.device, torch.device("cpu")):
@@ -74,7 +78,11 @@ def lut_conv2d(
     checked_output_shape(x.shape, w.shape, geometry, pad)
     entries, form = _entries(table)
     operands = _as_kernels_read(x, w, entries.shape, pad, pad_index)
-    return integer_sums(*operands, entries.to(x.device), form, geometry, is_channels_last(x), "auto")
+    if isinstance(table, BaseMultiplier):
+        factors = table._factors()[:2]
+    else:
+        factors = (factorize(entries, 0, 0) if kernel == "factored" else None) or (None, ())
+    return integer_sums(*operands, entries.to(x.device), form, geometry, is_channels_last(x), Plan(kernel, *factors))
 
 
 def _scale_grids(weight_scale: Tensor | float, w: Tensor) -> Tensor:

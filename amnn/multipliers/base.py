@@ -65,6 +65,10 @@ class BaseMultiplier(FixedDtypeModule):
         """What kernels read: int32, or float32 that they round and clamp."""
         raise NotImplementedError
 
+    def _factors(self) -> tuple[Tensor | None, tuple[int, ...], Tensor | None]:
+        """The planes and layout of the table's factors, if it has any, and a number that is NaN once they are stale."""
+        return None, (), None
+
     def _table_format(self, skip_zeros: bool = False) -> TableFormat:
         x, w = (code_range(self._bits[i], self._signed[i])[0] for i in range(2))
         return TableFormat(x, w, *code_range(self._output_bits, any(self._signed)), int(skip_zeros))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.factorization import factorize
 from . import formats
 from .base import BaseMultiplier
 from .tables import (
@@ -31,11 +32,18 @@ class Multiplier(BaseMultiplier):
     """
 
     _table: Tensor
+    _planes: Tensor | None
+    _current: Tensor | None
 
     def __init__(self, table: Any, signed: SignedLike = False, *, output_bits: int | None = None) -> None:
         entries, signs = integer_entries(table), checked_signed(signed)
         super().__init__(bits_of_shape(entries.shape), signs, checked_output_bits(entries, signs, output_bits))
         self.register_buffer("_table", entries)
+        self.register_buffer("_planes", None, persistent=False)
+        self.register_buffer("_current", None, persistent=False)
+        self._layout: tuple[int, ...] = ()
+        self._retired: list[tuple[Tensor, Tensor]] = []
+        self._state_changed()
 
     @staticmethod
     def from_function(
@@ -75,6 +83,26 @@ class Multiplier(BaseMultiplier):
 
     def _entries(self) -> Tensor:
         return self._table
+
+    def _factors(self) -> tuple[Tensor | None, tuple[int, ...], Tensor | None]:
+        return self._planes, self._layout, self._current
+
+    def _state_changed(self) -> None:
+        """Plans anew. A CUDA graph that captured the old factors gets the new ones if they fit, and NaN if not."""
+        super()._state_changed()
+        factors = factorize(self._table, *self._table_format()[:2])
+        if self._planes is not None and self._current is not None:
+            if factors is not None and factors.layout == self._layout and self._planes.device == self._table.device:
+                self._planes.copy_(factors.planes)
+                self._current.zero_()
+                return
+            if self._planes.is_cuda:
+                self._retired.append((self._planes, self._current.fill_(torch.nan)))
+        self._planes, self._layout = factors or (None, ())
+        self._current = None if factors is None else self._table.new_zeros((), dtype=torch.float32)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_retired": []}
 
     def _check_state(self, state: dict[str, Tensor], output_bits: int) -> None:
         table = integer_entries(state.get("_table", self._table))

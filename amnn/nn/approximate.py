@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from ..functional.convolution import Settings, table_convolution
 from ..multipliers.base import BaseMultiplier
-from ..ops.backends import KERNELS
+from ..ops.choice import KERNELS
+from ..ops.formats import Plan
 from ..ops.geometry import Geometry, Padding, checked_output_shape
+from ..ops.registry import make_plan
 from ..quantization.config import QuantConfig, code_formats, weight_granularity
 from ..quantization.ranges import ActivationRange
 
@@ -61,7 +63,26 @@ class ApproximateLayer(nn.Module):
         multiplier, quant = self.multiplier, self.quant
         codes = code_formats(quant, multiplier._bits, multiplier._signed)
         table = multiplier._table_format(quant.skip_zeros)
-        return Settings(*(sliding or self._geometry()), *codes, weight_granularity(quant, w_shape), table, self.kernel)
+        plan = self.kernel, multiplier._factors()[1]
+        return Settings(*(sliding or self._geometry()), *codes, weight_granularity(quant, w_shape), table, *plan)
+
+    def _kernel_for(self, x: Tensor, weight: Tensor, settings: Settings) -> str:
+        """For an NCHW input and an OIHW weight."""
+        x_shape = x.shape[0], *settings.padding.padded(*x.shape[2:]), x.shape[1]
+        w_shape = weight.shape[0], *weight.shape[2:], weight.shape[1]
+        per_kernel = settings.granularity == "kernel" and weight.shape[1] > 1
+        wanted = Plan(settings.kernel, *self.multiplier._factors()[:2])
+        shapes = x_shape, w_shape, self.multiplier._entries().shape
+        return make_plan(x.device, *shapes, settings.geometry, settings.table, per_kernel, wanted).kernel
+
+    def _as_image(self, input: Tensor) -> Tensor:
+        """The layer's input as NCHW."""
+        raise NotImplementedError
+
+    def kernel_for(self, input: Tensor) -> str:
+        """The kernel that a call with this input would run. Setting the attribute `kernel` forces one."""
+        weight = self._kernel_weight()
+        return self._kernel_for(self._as_image(input), weight, self._settings(weight.shape))
 
     def _error(self, cause: object) -> ValueError:
         return ValueError(f"{type(self).__name__}{f' {self._name!r}' if self._name else ''}: {cause}")
@@ -108,7 +129,9 @@ class ApproximateLayer(nn.Module):
             bounds = ranges.current(x, self.quant.momentum, padding.adds_zeros)
             if self._listener is not None:
                 self._listener(x, weight, settings)
-            return table_convolution(x, weight, bias, entries, residual, bounds, settings)
+            planes, _, check = self.multiplier._factors()
+            check = None if check is None else check.to(x.device)
+            return table_convolution(x, weight, bias, entries, residual, bounds, planes, check, settings)
         except ValueError as error:
             raise self._error(error) from None
 

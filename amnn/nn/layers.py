@@ -51,9 +51,12 @@ class AMConv2d(ApproximateLayer, nn.Conv2d):
     ) -> Tensor:
         if input.dim() == 3:
             return self._product(input[None], weight, bias, None if residual is None else residual[None])[0]
-        if input.dim() != 4:
+        return self._product(self._as_image(input), weight, bias, residual)
+
+    def _as_image(self, input: Tensor) -> Tensor:
+        if input.dim() not in (3, 4):
             raise self._error(f"expected an input of 3 (unbatched) or 4 dimensions, got {tuple(input.shape)}")
-        return self._product(input, weight, bias, residual)
+        return input if input.dim() == 4 else input[None]
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
         """`residual`, of the output's shape, is added in the same pass as the bias."""
@@ -79,12 +82,15 @@ class AMLinear(ApproximateLayer, nn.Linear):
         super().__init__(in_features, out_features, bias, device, dtype)
         self._attach(multiplier, quant, gradient, kernel)
 
-    def _linear_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if input.dim() == 0 or input.shape[-1] != weight.shape[1]:
+    def _as_image(self, input: Tensor) -> Tensor:
+        if input.dim() == 0 or input.shape[-1] != self.in_features:
             raise self._error(
-                f"expected {weight.shape[1]} input features (channels), got the shape {tuple(input.shape)}"
+                f"expected {self.in_features} input features (channels), got the shape {tuple(input.shape)}"
             )
-        out = self._product(input.reshape(-1, weight.shape[1], 1, 1), weight[:, :, None, None], bias)
+        return input.reshape(-1, self.in_features, 1, 1)
+
+    def _linear_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        out = self._product(self._as_image(input), weight[:, :, None, None], bias)
         return out.reshape(*input.shape[:-1], weight.shape[0])
 
     def forward(self, input: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""Which backend serves a device, and which of its kernels a convolution."""
+"""Which backend serves a device."""
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -13,13 +13,8 @@ from . import reference
 from .build import BuildError
 from .cpu import CpuBackend
 from .cuda import CudaBackend
-from .formats import NARROW_DEPTH
-
-KERNELS = ("auto", "slab", "direct", "reference")
 
 _CPU_BACKENDS = ("reference", "portable", "avx2", "avx512")
-_SLAB_GROUP_OUTPUTS = 4  # in narrower groups most of a slab would go unread
-_SLAB_CPU_PIXELS = 48  # with fewer pixels, filling a slab costs more than direct lookups
 
 _forced = os.environ.get("AMNN_BACKEND") or "auto"
 
@@ -59,25 +54,3 @@ def forced_backend(name: str) -> Iterator[None]:
         yield
     finally:
         _forced = previous
-
-
-def choose_kernel(
-    device: torch.device, w_shape: Sequence[int], groups: int, pixels: int, per_kernel: bool, wanted: str
-) -> str:
-    """The fastest kernel for OHWI weights of this shape, or `wanted` if that one can run."""
-    outputs, height, width, channels = w_shape
-    obstacles = {}
-    if backend_for(device) is reference:
-        obstacles = dict.fromkeys(("slab", "direct"), f"no kernels are built for {device}")
-    elif device.type == "cuda":
-        if per_kernel:
-            obstacles["slab"] = "on a GPU it takes no per-kernel scales"
-        if height * width * (1 if per_kernel else channels) > NARROW_DEPTH:
-            obstacles["direct"] = f"on a GPU it sums at most {NARROW_DEPTH} products with one scale"
-    if wanted in obstacles:
-        raise ValueError(f"the {wanted} kernel cannot run this layer: {obstacles[wanted]}; use kernel='auto'")
-    if wanted != "auto":
-        return wanted
-    narrow = outputs // groups < _SLAB_GROUP_OUTPUTS or (device.type == "cpu" and pixels < _SLAB_CPU_PIXELS)
-    order = ("direct", "slab") if narrow else ("slab", "direct")
-    return next((kernel for kernel in order if kernel not in obstacles), "reference")

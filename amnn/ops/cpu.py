@@ -9,7 +9,8 @@ from torch import Tensor
 
 from . import reference
 from .build import build, cpu_recipe
-from .formats import CodeFormat, Epilogue, TableFormat
+from .choice import Machine
+from .formats import CodeFormat, Epilogue, Plan, TableFormat
 from .geometry import Geometry, Padding
 from .native import (
     Argument,
@@ -36,6 +37,8 @@ def _as_float32(out: Tensor) -> Iterator[Tensor]:
 
 
 class CpuBackend:
+    machine = Machine("cpu")
+
     # torch's own reductions are threaded and vectorized already.
     fit_grids = staticmethod(reference.fit_grids)
     track_range = staticmethod(reference.track_range)
@@ -71,13 +74,13 @@ class CpuBackend:
         form: TableFormat,
         epilogue: Epilogue | None,
         out: Tensor,
-        kernel: str,
+        plan: Plan,
     ) -> None:
         if epilogue and epilogue.residual is not None:
             epilogue = epilogue._replace(residual=epilogue.residual.float())
         with _as_float32(out) as wide:
             shape, ending = pack_geometry(x, w, geometry, out), pack_epilogue(epilogue, wide)
-            self._run("table_conv", shape, x, w, pack_table(table, form), ending, kernel == "slab")
+            self._run("table_conv", shape, x, w, pack_table(table, form), ending, plan.kernel == "slab")
 
     def table_gradient(
         self,

@@ -44,6 +44,14 @@ class Epilogue(NamedTuple):
     check: torch.Tensor | None = None
 
 
+class Plan(NamedTuple):
+    """A kernel and, for the factored one, the fields of `Factors`. Without planes it makes one-hot ones."""
+
+    kernel: str
+    planes: torch.Tensor | None
+    layout: tuple[int, ...]
+
+
 def grid_shape(shape: torch.Size, granularity: str) -> tuple[int, int, int]:
     return (1 if granularity == "tensor" else shape[0]), (shape[1] if granularity == "kernel" else 1), 4
 

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .choice import Machine
 from .formats import SCALE, SCHEMES, ZERO, CodeFormat, Epilogue, TableFormat
 from .geometry import Geometry, Padding
 
 name = "reference"
+machine = Machine("reference")
 
 _PRODUCTS_AT_ONCE = 1 << 22
 

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from . import reference
-from .backends import backend_for, choose_kernel
-from .formats import CodeFormat, Epilogue, TableFormat, grid_shape
+from .backends import backend_for
+from .choice import choose_kernel, work_of
+from .factorization import one_hot_layout
+from .formats import CodeFormat, Epilogue, Plan, TableFormat, grid_shape
 from .geometry import Geometry, Padding, is_channels_last, memory_format
 
 # `torch.library.custom_op` would cost several times as much per call, and a layer makes up to eight calls.
@@ -94,9 +96,30 @@ def zero_clipped(real: bool, grad: Tensor, clipped: Tensor) -> None:
             grad.copy_(work)
 
 
+def make_plan(
+    device: torch.device,
+    x: Sequence[int],
+    w: Sequence[int],
+    table: Sequence[int],
+    geometry: Geometry,
+    form: TableFormat,
+    per_kernel: bool,
+    wanted: Plan,
+) -> Plan:
+    """How to run a convolution of these shapes. Planned factors do not know which row `skip_zeros` replaces."""
+    planes, layout = wanted.planes, one_hot_layout(tuple(table), form.low, form.high, bool(form.skip_zeros))
+    if planes is not None and not form.skip_zeros and (layout is None or sum(wanted.layout[1:]) <= sum(layout[1:])):
+        planes, layout = planes.to(device).contiguous(), wanted.layout
+    else:
+        planes = None
+    kernel = choose_kernel(work_of(x, w, geometry), per_kernel, layout, backend_for(device).machine, wanted.kernel)
+    return Plan(kernel, planes, layout or ())
+
+
 @operator(
     "(Tensor x, Tensor w, Tensor table, int[] geometry, int[] form, Tensor? x_grid, Tensor? w_grids, Tensor? bias, "
-    "Tensor? residual, Tensor? check, ScalarType dtype, bool channels_last, str kernel) -> Tensor"
+    "Tensor? residual, Tensor? check, ScalarType dtype, bool channels_last, str kernel, Tensor? planes, "
+    "int[] layout) -> Tensor"
 )
 def table_conv(
     real: bool,
@@ -113,24 +136,30 @@ def table_conv(
     dtype: torch.dtype,
     channels_last: bool,
     kernel: str,
+    planes: Tensor | None,
+    layout: Sequence[int],
 ) -> Tensor:
-    """A layer's output from padded NHWC and OHWI indices; without grids, its integer sums."""
-    sliding, layout = Geometry(*geometry), memory_format(channels_last)
-    out = torch.empty(sliding.output_shape(x, w), dtype=dtype, device=x.device, memory_format=layout)
+    """A layer's output from padded NHWC and OHWI indices; without grids, its integer sums.
+
+    `planes` and `layout` are the table's `Factors`, if it has any.
+    """
+    sliding, order = Geometry(*geometry), memory_format(channels_last)
+    out = torch.empty(sliding.output_shape(x, w), dtype=dtype, device=x.device, memory_format=order)
     if not (real and out.numel()):
         return out
     epilogue = None
     if x_grid is not None and w_grids is not None:
         bias = None if bias is None else bias.float().contiguous()
-        residual = None if residual is None else residual.to(dtype).contiguous(memory_format=layout)
+        residual = None if residual is None else residual.to(dtype).contiguous(memory_format=order)
         epilogue = Epilogue(x_grid.contiguous(), w_grids.contiguous(), bias, residual, check)
     per_kernel = w_grids is not None and w_grids.shape[1] > 1
-    kernel = choose_kernel(x.device, w.shape, sliding.groups, out.numel() // w.shape[0], per_kernel, kernel)
-    arguments = x.contiguous(), w.contiguous(), table.contiguous(), sliding, TableFormat(*form), epilogue, out
-    if kernel == "reference":
+    entries, wanted = TableFormat(*form), Plan(kernel, planes, tuple(layout))
+    plan = make_plan(x.device, x.shape, w.shape, table.shape, sliding, entries, per_kernel, wanted)
+    arguments = x.contiguous(), w.contiguous(), table.contiguous(), sliding, entries, epilogue, out
+    if plan.kernel == "reference":
         reference.table_conv(*arguments)
     else:
-        backend_for(x.device).table_conv(*arguments, kernel)
+        backend_for(x.device).table_conv(*arguments, plan)
     return out
 
 

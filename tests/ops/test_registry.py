@@ -21,8 +21,11 @@ def test_opcheck(device, layout):
         (registry.quantize, (weight, None, "kernel", codes, [0] * 5)),
         (registry.dequantize, (index, grid, pad, torch.bfloat16, last)),
         (registry.zero_clipped, (x, clipped)),
-        (registry.table_conv, (*operands, None, None, None, None, None, torch.int32, last, "auto")),
-        (registry.table_conv, (*operands, grid, grids, grad[0, :, 0, 0], grad, None, torch.float32, last, "auto")),
+        (registry.table_conv, (*operands, None, None, None, None, None, torch.int32, last, "auto", None, [])),
+        (
+            registry.table_conv,
+            (*operands, grid, grids, grad[0, :, 0, 0], grad, None, torch.float32, last, "auto", None, []),
+        ),
         (registry.table_gradient, (index, w, grad, [16, 16], geometry, False, grid, grids, 0)),
     ]:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}

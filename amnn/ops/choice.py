@@ -1,0 +1,125 @@
+"""Which kernel runs a convolution, and with which tiles. The rates were measured on an H100."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from importlib.util import find_spec
+from math import ceil
+from typing import NamedTuple
+
+from .formats import NARROW_DEPTH
+from .geometry import Geometry
+
+KERNELS = ("auto", "factored", "slab", "direct", "reference")
+
+_SLAB_GROUP_OUTPUTS = 4  # in narrower groups most of a slab would go unread
+_SLAB_CPU_PIXELS = 48  # with fewer pixels, filling a slab costs more than direct lookups
+
+# Per microsecond.
+_SLAB_PRODUCTS = 13e6
+_FEATURE_BYTES = 1.5e6
+_TILE_BYTES = 6e6
+_FACTORED_START = 4  # microseconds
+
+
+class Work(NamedTuple):
+    """The size of a convolution; `channels` and `outputs` are those of one group."""
+
+    in_pixels: int
+    pixels: int
+    groups: int
+    channels: int
+    outputs: int
+    taps: int
+
+
+class Machine(NamedTuple):
+    """`kind` is "cuda", "cpu" or, without kernels, "reference"."""
+
+    kind: str
+    tensor_cores: bool = False
+    multiprocessors: int = 1
+    shared_bytes: int = 0
+
+
+class Tiling(NamedTuple):
+    """For the factored kernel. `chunks` counts, for each level, the `chunk` bytes that one tap's features take."""
+
+    pixels: int
+    outputs: int
+    chunk: int
+    chunks: tuple[int, ...]
+    parts: int
+    warps: int
+    stages: int
+
+
+def work_of(x: Sequence[int], w: Sequence[int], geometry: Geometry) -> Work:
+    """For the shapes of padded NHWC and OHWI indices."""
+    height, width = geometry.output_size(x[1:3], w[1:3])
+    return Work(x[0] * x[1] * x[2], x[0] * height * width, geometry.groups, w[3], w[0] // geometry.groups, w[1] * w[2])
+
+
+def has_tensor_cores(major: int) -> bool:
+    return major >= 8 and find_spec("triton") is not None
+
+
+@lru_cache(maxsize=4096)
+def choose_tiling(work: Work, widths: tuple[int, ...], machine: Machine) -> Tiling:
+    depths = [width * ceil(work.channels / 4) * 4 for width in widths]
+    overhead = {128: 1.0, 64: 1.15, 32: 1.6}  # of shorter chunks, against the padding of longer ones
+    chunk = min(overhead, key=lambda size: overhead[size] * size * sum(ceil(depth / size) for depth in depths))
+    chunks = tuple(ceil(depth / chunk) for depth in depths)
+    outputs = 128 if work.outputs > 64 else 64 if work.outputs > 32 else 32
+    pixels = 128 if work.pixels > 64 else 64
+    tiles = ceil(work.pixels / pixels) * ceil(work.outputs / outputs) * work.groups
+    parts = max(1, min(2 * machine.multiprocessors // tiles, work.taps * sum(chunks) // 16, 16))
+    stages = max(2, min(3, machine.shared_bytes // ((pixels + outputs) * chunk)))
+    return Tiling(pixels, outputs, chunk, chunks, parts, 4, stages)
+
+
+def _factored_is_faster(work: Work, widths: tuple[int, ...], machine: Machine) -> bool:
+    tiling = choose_tiling(work, widths, machine)
+    run = tiling.chunk * sum(tiling.chunks)
+    tiles = ceil(work.pixels / tiling.pixels) * ceil(work.outputs / tiling.outputs)
+    features = (work.in_pixels + work.outputs * work.taps) * run
+    factored = features / _FEATURE_BYTES + tiles * (tiling.pixels + tiling.outputs) * work.taps * run / _TILE_BYTES
+    slabs = ceil(work.outputs / 16) * ceil(work.channels / 4) * work.taps
+    slab = 64 * slabs * (work.pixels + 512 * ceil(work.pixels / 2048)) / _SLAB_PRODUCTS
+    return factored * work.groups + _FACTORED_START < slab * work.groups
+
+
+def _obstacles(work: Work, per_kernel: bool, layout: tuple[int, ...] | None, machine: Machine) -> dict[str, str]:
+    """Why kernels cannot run."""
+    if machine.kind == "reference":
+        return dict.fromkeys(("factored", "slab", "direct"), "no kernels are built for this device")
+    found, depth = {}, work.taps * work.channels
+    if machine.kind == "cuda" and per_kernel:
+        found = dict.fromkeys(("factored", "slab"), "on a GPU it takes no per-kernel scales")
+    if machine.kind == "cuda" and (work.taps if per_kernel else depth) > NARROW_DEPTH:
+        found["direct"] = f"on a GPU it sums at most {NARROW_DEPTH} products with one scale"
+    if not machine.tensor_cores:
+        found["factored"] = "it needs Triton and a GPU of compute capability 8.0 or later"
+    elif layout is None:
+        found["factored"] = "it needs an operand of at most 4 bits, or a fixed table of low rank without skip_zeros"
+    elif max(layout[0], 65535) * depth >= 2**31 or work.pixels >= 2**30:
+        found["factored"] = "the layer is too large for its 32-bit sums"
+    return found
+
+
+@lru_cache(maxsize=4096)
+def choose_kernel(work: Work, per_kernel: bool, layout: tuple[int, ...] | None, machine: Machine, wanted: str) -> str:
+    """The fastest kernel, or `wanted` if that one can run. `layout` is that of the table's factors, if it has any."""
+    if wanted not in KERNELS:
+        raise ValueError(f"unknown kernel {wanted!r}; choose from {', '.join(KERNELS)}")
+    obstacles = _obstacles(work, per_kernel, layout, machine)
+    if wanted in obstacles:
+        raise ValueError(f"the {wanted} kernel cannot run this layer: {obstacles[wanted]}; use kernel='auto'")
+    if wanted != "auto":
+        return wanted
+    if work.outputs < _SLAB_GROUP_OUTPUTS or (machine.kind == "cpu" and work.pixels < _SLAB_CPU_PIXELS):
+        order = ["direct", "slab"]
+    elif layout is not None and "factored" not in obstacles and _factored_is_faster(work, layout[1:], machine):
+        order = ["factored"]
+    else:
+        order = ["slab", "direct"]
+    return next((kernel for kernel in order if kernel not in obstacles), "reference")

@@ -1,0 +1,68 @@
+"""Timing, and the printed table."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+_ROUNDS = 5
+
+
+def _seconds(calls: Sequence[Callable[[], Any]], count: int) -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    for number in range(count):
+        calls[number % len(calls)]()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count
+
+
+def milliseconds(*calls: Callable[[], Any], budget: float = 0.06) -> float:
+    """Wall time per call, host included: the median over rounds of back-to-back calls, taken in turn."""
+    _seconds(calls, max(3, len(calls)))
+    count = max(1, round(budget / _ROUNDS / _seconds(calls, len(calls))))
+    return 1e3 * statistics.median(_seconds(calls, count) for _ in range(_ROUNDS))
+
+
+def graph_milliseconds(*calls: Callable[[], Any]) -> float:
+    """The same without the host: the calls are replayed from a CUDA graph."""
+    calls[0]()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+    return milliseconds(graph.replay, budget=0.03) / len(calls)
+
+
+def require(condition: Any, what: str) -> None:
+    if not condition:
+        raise SystemExit(f"wrong result, so nothing is timed: {what}")
+
+
+class Report:
+    def __init__(self) -> None:
+        self.rows: list[dict[str, Any]] = []
+        self._suite = ""
+
+    def start(self, suite: str) -> None:
+        self._suite = suite
+        print(f"\n[{suite}]")
+
+    def add(self, name: str, values: dict[str, Any]) -> None:
+        self.rows.append({"suite": self._suite, "name": name, **values})
+        cells = (
+            f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in values.items()
+        )
+        print(f"{name:<30}{' | '.join(cells)}", flush=True)
+
+
+def geometric_means(rows: Sequence[dict[str, Any]]) -> dict[str, float]:
+    keys = [key for key in rows[0] if all(isinstance(row.get(key), float) for row in rows)]
+    return {key: statistics.geometric_mean(row[key] for row in rows) for key in keys}
