@@ -15,7 +15,10 @@ from .quantization.config import QuantConfig
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_KINDS = {"conv": (nn.Conv2d, AMConv2d), "linear": (nn.Linear, AMLinear)}
+_KINDS: dict[str, tuple[type[nn.Module], type[nn.Module]]] = {
+    "conv": (nn.Conv2d, AMConv2d),
+    "linear": (nn.Linear, AMLinear),
+}
 
 
 def _as_list(values: str | Iterable[str]) -> list[str]:

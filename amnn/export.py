@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .functional.convolution import Operand, Settings, quantize_input, quantize_weight
+from .functional.convolution import Operand, quantize_input, quantize_weight
 from .functional.lookup import integer_sums
+from .functional.settings import Settings
 from .multipliers.base import BaseMultiplier
 from .nn.approximate import ApproximateLayer, approximate_layers
 from .ops.formats import OFFSET, SCALE, SCHEMES, ZERO, CodeFormat, Plan
@@ -33,7 +34,7 @@ def _codes(index: Tensor, codes: CodeFormat) -> np.ndarray:
 def _accumulator_bits(table: Tensor, w: Operand, settings: Settings) -> int:
     """Holds every partial sum of entries, for these weights and any input; two's complement if it can be negative."""
     within = (1, 2) if settings.granularity == "kernel" else (1, 2, 3)
-    index, table = w.index.cpu().long(), table.cpu().long()
+    index, table = w.indices.cpu().long(), table.cpu().long()
     least = int(table.amin(0).clamp(max=0)[index].sum(within).min())
     most = int(table.amax(0).clamp(min=0)[index].sum(within).max())
     return max(most, -least - 1).bit_length() + 1 if least < 0 else max(most.bit_length(), 1)
@@ -52,10 +53,10 @@ def _test_vectors(layer: ApproximateLayer, x: Tensor, weight: Tensor, settings: 
 
     if settings.granularity == "kernel":
         channels = weight.shape[1]
-        total = torch.stack([sums(qx.index[..., c::channels], qw.index[..., c, None]) for c in range(channels)], 2)
+        total = torch.stack([sums(qx.indices[..., c::channels], qw.indices[..., c, None]) for c in range(channels)], 2)
     else:
-        total = sums(qx.index, qw.index)
-    return {"input_codes": _codes(qx.index, settings.x_codes), "sums": total.cpu().numpy()}
+        total = sums(qx.indices, qw.indices)
+    return {"input_codes": _codes(qx.indices, settings.x_codes), "sums": total.cpu().numpy()}
 
 
 def _describe(
@@ -87,7 +88,7 @@ def _describe(
         "weight": {"scheme": SCHEMES[w_codes.scheme], "granularity": settings.granularity},
     }
     arrays = {
-        "weight_codes": _codes(w.index, w_codes),
+        "weight_codes": _codes(w.indices, w_codes),
         "weight_scale": w_grids[..., SCALE],
         "weight_offset": w_grids[..., OFFSET],
         "weight_zero_point": w_grids[..., ZERO].astype(np.int32) + w_codes.lowest,

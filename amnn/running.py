@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from .functional.convolution import Settings
+from .functional.settings import Settings
 from .nn.approximate import approximate_layers
 
 

@@ -60,7 +60,7 @@ class Report:
         cells = (
             f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in values.items()
         )
-        print(f"{name:<30}{' | '.join(cells)}", flush=True)
+        print(f"{name:<40} {' | '.join(cells)}", flush=True)
 
 
 def geometric_means(rows: Sequence[dict[str, Any]]) -> dict[str, float]:

@@ -38,7 +38,9 @@ struct Quantized {
 
 AMNN_INLINE Quantized quantize_value(float value, const Grid& grid, const CodeFormat& format) {
   const bool offset = format.scheme == kOffset;
-  const float position = rintf((value - (offset ? grid.offset : 0.f)) / grid.scale) +
+  const float distance = value - (offset ? grid.offset : 0.f);
+  // A GPU divides 0 on a slow path. A quarter of a step rounds to 0 as well.
+  const float position = rintf((distance == 0.f ? 0.25f * grid.scale : distance) / grid.scale) +
                          (offset ? float(-format.lowest) : grid.zero);
   const float index = lesser(greater(position, 0.f), float(format.highest - format.lowest));
   return {index, position};

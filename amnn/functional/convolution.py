@@ -8,30 +8,27 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..ops import registry
-from ..ops.formats import RESIDUAL, SCHEMES, ZERO, CodeFormat, TableFormat
+from ..ops.formats import RESIDUAL, ZERO
 from ..ops.geometry import PAD_MODES, Geometry, Padding, is_channels_last
+from .prepared import PreparedForward
+from .settings import Inputs, Settings
 
 NO_PADDING = Padding()
-_OFFSET = SCHEMES.index("offset")
 
 
-class Settings(NamedTuple):
-    """Everything about one call that is no tensor."""
+class Call(NamedTuple):
+    """`dtype` is the output's. With `prepared`, the forward pass skips the operators."""
 
-    geometry: Geometry
-    padding: Padding
-    x_codes: CodeFormat
-    w_codes: CodeFormat
-    granularity: str
-    table: TableFormat
-    kernel: str
-    factor_layout: tuple[int, ...]
+    settings: Settings
+    dtype: torch.dtype
+    channels_last: bool
+    prepared: PreparedForward | None = None
 
 
 class Operand(NamedTuple):
     """What `registry.quantize` returns."""
 
-    index: Tensor
+    indices: Tensor
     clipped: Tensor
     grids: Tensor
 
@@ -46,14 +43,14 @@ def quantize_weight(weight: Tensor, settings: Settings) -> Operand:
 
 
 def _values(operand: Operand, crop: Padding, dtype: torch.dtype, channels_last: bool) -> Tensor:
-    return registry.dequantize(operand.index, operand.grids, list(crop), dtype, channels_last)
+    return registry.dequantize(operand.indices, operand.grids, list(crop), dtype, channels_last)
 
 
 def _skipped_values(x: Operand, settings: Settings) -> Tensor | None:
-    """Under the offset scheme the code of 0.0 is not worth exactly 0: this is its value, wherever it is skipped."""
-    if not (settings.table.skip_zeros and settings.x_codes.scheme == _OFFSET):
+    """The value of the code of 0.0 wherever that is skipped, if it is not exactly 0."""
+    if not settings.skips_inexact_zero:
         return None
-    return (x.index == x.grids[0, 0, ZERO]).permute(0, 3, 1, 2) * x.grids[0, 0, RESIDUAL]
+    return (x.indices == x.grids[0, 0, ZERO]).permute(0, 3, 1, 2) * x.grids[0, 0, RESIDUAL]
 
 
 def _fold_padding(grad: Tensor, padding: Padding) -> Tensor:
@@ -96,13 +93,13 @@ def _operand_gradients(
     """Straight through: the convolution's backward on the dequantized operands, zeroed where they were clipped."""
     pad = settings.padding
     # torch can supply the padding itself if that is symmetric and worth exactly 0.
-    implicit = pad.mode == 0 and pad.left == pad.right and pad.top == pad.bottom and settings.x_codes.scheme != _OFFSET
+    implicit = pad.mode == 0 and pad.left == pad.right and pad.top == pad.bottom and settings.zero_is_exact
     crop = pad if implicit else NO_PADDING
 
     def values(operand: Operand, border: Padding, needed: bool) -> Tensor:
         if needed:
             return _values(operand, border, grad.dtype, channels_last)
-        batch, height, width, channels = operand.index.shape
+        batch, height, width, channels = operand.indices.shape
         return grad.new_empty(1).expand(batch, channels, height - 2 * border.top, width - 2 * border.left)
 
     x_values, w_values = values(x, crop, needs[1]), values(w, NO_PADDING, needs[0])
@@ -119,28 +116,21 @@ def _operand_gradients(
     return grad_x if needs[0] else None, grad_w if needs[1] else None, grad_bias if needs[2] else None
 
 
-def _forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    entries: Tensor,
-    residual: Tensor | None,
-    bounds: Tensor,
-    planes: Tensor | None,
-    check: Tensor | None,
-    settings: Settings,
-    dtype: torch.dtype,
-    channels_last: bool,
-) -> tuple[Tensor, Operand, Operand]:
+def _forward(inputs: Inputs, call: Call) -> tuple[Tensor, ...]:
+    """The output, then the fields of both quantized operands."""
+    x, weight, bias, entries, residual, bounds, planes, check = inputs
+    check = entries.sum() if entries.is_floating_point() else check
+    if call.prepared is not None:
+        return call.prepared(inputs, check)
+    settings, geometry = call.settings, call.settings.geometry
     qx, qw = quantize_input(x, bounds, settings), quantize_weight(weight, settings)
-    geometry, check = settings.geometry, entries.sum() if entries.is_floating_point() else check
     if (skipped := _skipped_values(qx, settings)) is not None:
         w_values = _values(qw, NO_PADDING, torch.float32, True)
         excess = torch.conv2d(skipped, w_values, None, geometry.stride, 0, geometry.dilation, geometry.groups)
         residual = -excess if residual is None else residual - excess
-    operands = qx.index, qw.index, entries, list(geometry), list(settings.table), qx.grids, qw.grids
+    operands = qx.indices, qw.indices, entries, list(geometry), list(settings.table), qx.grids, qw.grids
     plan = settings.kernel, planes, list(settings.factor_layout)
-    return registry.table_conv(*operands, bias, residual, check, dtype, channels_last, *plan), qx, qw
+    return registry.table_conv(*operands, bias, residual, check, call.dtype, call.channels_last, *plan), *qx, *qw
 
 
 class TableConvolution(torch.autograd.Function):
@@ -157,58 +147,40 @@ class TableConvolution(torch.autograd.Function):
         bounds: Tensor,
         planes: Tensor | None,
         check: Tensor | None,
-        settings: Settings,
-        dtype: torch.dtype,
-        channels_last: bool,
+        call: Call,
     ) -> Tensor:
-        out, qx, qw = _forward(
-            x, weight, bias, entries, residual, bounds, planes, check, settings, dtype, channels_last
-        )
-        ctx.save_for_backward(*qx, *qw)
-        ctx.settings, ctx.table_shape, ctx.channels_last = settings, list(entries.shape), channels_last
+        out, *saved = _forward(Inputs(x, weight, bias, entries, residual, bounds, planes, check), call)
+        ctx.save_for_backward(*saved)
+        ctx.call, ctx.table_shape = call, entries.shape
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, settings, needs = ctx.saved_tensors, ctx.settings, ctx.needs_input_grad
+        saved, settings, needs = ctx.saved_tensors, ctx.call.settings, ctx.needs_input_grad
         x, w = Operand(*saved[:3]), Operand(*saved[3:])
         grad_x = grad_w = grad_bias = grad_table = None
         if needs[0] or needs[1] or needs[2]:
-            grad_x, grad_w, grad_bias = _operand_gradients(grad, x, w, settings, ctx.channels_last, needs[:3])
+            grad_x, grad_w, grad_bias = _operand_gradients(grad, x, w, settings, ctx.call.channels_last, needs[:3])
         if needs[3]:
-            options = ctx.table_shape, list(settings.geometry), bool(settings.table.skip_zeros), x.grids, w.grids, 0
-            grad_table = registry.table_gradient(x.index, w.index, grad, *options)
-        return grad_x, grad_w, grad_bias, grad_table, grad if needs[4] else None, *[None] * 6
+            options = list(ctx.table_shape), list(settings.geometry), bool(settings.table.skip_zeros), x.grids, w.grids
+            grad_table = registry.table_gradient(x.indices, w.indices, grad, *options)
+        return grad_x, grad_w, grad_bias, grad_table, grad if needs[4] else None, None, None, None, None
 
 
 def output_dtype(x: Tensor) -> torch.dtype:
-    """That of torch's own convolution."""
-    kind = x.device.type
-    if x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    return x.dtype
+    """That of torch's own convolution, except that kernels write float64 as float32."""
+    if x.dtype == torch.float64:
+        return torch.float32
+    kind = "cuda" if x.is_cuda else x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
 
 
-def table_convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    entries: Tensor,
-    residual: Tensor | None,
-    bounds: Tensor,
-    planes: Tensor | None,
-    check: Tensor | None,
-    settings: Settings,
-) -> Tensor:
-    """The output is channels-last if the input or the weight is, as in torch.
+def output_is_channels_last(x: Tensor, weight: Tensor) -> bool:
+    """If the input or the weight is, as in torch."""
+    return is_channels_last(x) or (is_channels_last(weight) and weight.stride(3) > 1)
 
-    `planes` are those of a fixed table's factors, and `check` is NaN if they are stale.
-    """
-    dtype = output_dtype(x)
-    channels_last = is_channels_last(x) or (is_channels_last(weight) and weight.stride(3) > 1)
-    narrow = torch.float32 if dtype == torch.float64 else dtype
-    out = TableConvolution.apply(
-        x, weight, bias, entries, residual, bounds, planes, check, settings, narrow, channels_last
-    )
-    return out if dtype == narrow else out.to(dtype)
+
+def table_convolution(inputs: Inputs, call: Call) -> Tensor:
+    out = TableConvolution.apply(*inputs, call)
+    return out.double() if inputs.x.dtype == torch.float64 else out

@@ -126,4 +126,4 @@ def table_gradient(
         raise ValueError(f"x is on the device {x.device}, but grad is on {grad.device}")
     grids = None if weight_scale is None else _scale_grids(weight_scale, w)
     operands = _as_kernels_read(x, w, shape, pad, pad_index)
-    return registry.table_gradient(*operands, grad.detach(), shape, geometry, False, None, grids, pad_index)
+    return registry.table_gradient(*operands, grad.detach(), shape, geometry, False, None, grids)

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..functional.convolution import Settings, table_convolution
+from ..functional.convolution import Call, output_dtype, output_is_channels_last, table_convolution
+from ..functional.prepared import may_skip_dispatcher, prepare
+from ..functional.settings import Inputs, Settings
 from ..multipliers.base import BaseMultiplier
+from ..ops import backends
 from ..ops.choice import KERNELS
 from ..ops.formats import Plan
-from ..ops.geometry import Geometry, Padding, checked_output_shape
+from ..ops.geometry import checked_output_shape, resolve
 from ..ops.registry import make_plan
 from ..quantization.config import QuantConfig, code_formats, weight_granularity
 from ..quantization.ranges import ActivationRange
@@ -19,6 +22,10 @@ GRADIENTS = ("ste",)
 
 # Gets the input (NCHW), the weight (OIHW) and the settings of a call, just before the product.
 Listener = Callable[[Tensor, Tensor, Settings], None]
+
+# Checked calls on a GPU, by everything that the checks depend on. Layers of the same shape share an entry.
+_known_calls: dict[tuple[Any, ...], Call] = {}
+_MAX_KNOWN_CALLS = 4096
 
 
 def check_options(multiplier: BaseMultiplier, quant: QuantConfig | None, gradient: str, kernel: str) -> None:
@@ -52,19 +59,21 @@ class ApproximateLayer(nn.Module):
         self.quant, self.gradient, self.kernel = quant or QuantConfig(), gradient, kernel
         self.activation_range = ActivationRange("cpu" if device.type == "meta" else device).train(self.training)
 
-    def _geometry(self) -> tuple[Geometry, Padding]:
-        return Geometry(), Padding()
+    def _sliding(self) -> tuple[Any, ...]:
+        """The stride, padding, dilation, groups and padding mode, as `nn.Conv2d` holds them."""
+        return 1, 0, 1, 1, "zeros"
 
     def _kernel_weight(self) -> Tensor:
         """The weight that is quantized, as OIHW."""
         return self.weight if self.weight.dim() == 4 else self.weight[:, :, None, None]
 
-    def _settings(self, w_shape: Sequence[int], sliding: tuple[Geometry, Padding] | None = None) -> Settings:
+    def _settings(self, w_shape: Sequence[int], sliding: tuple[Any, ...] | None = None) -> Settings:
         multiplier, quant = self.multiplier, self.quant
         codes = code_formats(quant, multiplier._bits, multiplier._signed)
         table = multiplier._table_format(quant.skip_zeros)
         plan = self.kernel, multiplier._factors()[1]
-        return Settings(*(sliding or self._geometry()), *codes, weight_granularity(quant, w_shape), table, *plan)
+        geometry = resolve(w_shape[2:], *(sliding or self._sliding()))
+        return Settings(*geometry, *codes, weight_granularity(quant, w_shape), table, *plan)
 
     def _kernel_for(self, x: Tensor, weight: Tensor, settings: Settings) -> str:
         """For an NCHW input and an OIHW weight."""
@@ -87,22 +96,38 @@ class ApproximateLayer(nn.Module):
     def _error(self, cause: object) -> ValueError:
         return ValueError(f"{type(self).__name__}{f' {self._name!r}' if self._name else ''}: {cause}")
 
-    def _checked_entries(self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        """The table, once every tensor is known to be on the input's device."""
-        entries = self.multiplier._entries()
+    def _checked_call(self, inputs: Inputs, sliding: tuple[Any, ...], dtype: torch.dtype) -> Call:
+        x, weight, bias, entries, residual, bounds = inputs[:6]
         if not x.is_floating_point():
             raise ValueError(f"the input must hold floats, not {x.dtype}")
-        if entries.device != x.device and not entries.is_floating_point():
-            entries = entries.to(x.device)  # a fixed table may serve models on several devices
-        others = weight, bias, residual, entries, self.activation_range.bounds
-        for name, other in zip(
-            ("weight", "bias", "residual", "learned table", "activation range"), others, strict=True
-        ):
+        others = {"weight": weight, "bias": bias, "residual": residual, "table": entries, "activation range": bounds}
+        for name, other in others.items():
             if other is not None and other.device != x.device:
                 raise ValueError(f"the input is on the device {x.device}, but the {name} is on {other.device}")
         if bias is not None and bias.shape != weight.shape[:1]:
             raise ValueError(f"the bias must have the shape {tuple(weight.shape[:1])}, not {tuple(bias.shape)}")
-        return entries
+        settings = self._settings(weight.shape, sliding)
+        shape = checked_output_shape(x.shape, weight.shape, settings.geometry, settings.padding)
+        if residual is not None and residual.shape != shape:
+            raise ValueError(f"the residual must have the output's shape {shape}, not {tuple(residual.shape)}")
+        return Call(settings, dtype, output_is_channels_last(x, weight))
+
+    def _call(
+        self, inputs: Inputs, sliding: tuple[Any, ...], multiplier: BaseMultiplier, layout: tuple[int, ...]
+    ) -> Call:
+        dtype = output_dtype(inputs.x)
+        if not (inputs.x.is_cuda and may_skip_dispatcher(inputs.x, inputs.weight)):
+            return self._checked_call(inputs, sliding, dtype)
+        tensors = [t if t is None else (t.shape, t.stride(), t.dtype, t.get_device()) for t in inputs[:-1]]
+        options = self.quant, self.kernel, multiplier._signed, multiplier._output_bits, layout, backends.forced()
+        key = *tensors, sliding, dtype, options
+        call = _known_calls.get(key)
+        if call is None:
+            call = self._checked_call(inputs, sliding, dtype)
+            if len(_known_calls) >= _MAX_KNOWN_CALLS:
+                _known_calls.clear()
+            call = _known_calls[key] = call._replace(prepared=prepare(inputs, *call[:3]))
+        return call if call.prepared is None or call.prepared.backend.is_current() else call._replace(prepared=None)
 
     def _product(
         self,
@@ -110,28 +135,27 @@ class ApproximateLayer(nn.Module):
         weight: Tensor,
         bias: Tensor | None,
         residual: Tensor | None = None,
-        sliding: tuple[Geometry, Padding] | None = None,
+        sliding: tuple[Any, ...] | None = None,
     ) -> Tensor:
         """The convolution of an NCHW input with an OIHW weight. While calibrating, it is exact."""
-        ranges = self.activation_range
+        ranges, multiplier = self.activation_range, self.multiplier
+        entries, (planes, layout, check) = multiplier._entries(), multiplier._factors()
+        if entries.device != x.device and not entries.is_floating_point():  # a fixed table may serve several devices
+            entries, planes, check = (t if t is None else t.to(x.device) for t in (entries, planes, check))  # type: ignore[assignment]
         try:
-            settings = self._settings(weight.shape, sliding)
-            geometry, padding = settings.geometry, settings.padding
-            entries = self._checked_entries(x, weight, bias, residual)
-            shape = checked_output_shape(x.shape, weight.shape, geometry, padding)
-            if residual is not None and residual.shape != shape:
-                raise ValueError(f"the residual must have the output's shape {shape}, not {tuple(residual.shape)}")
+            inputs = Inputs(x, weight, bias, entries, residual, ranges.bounds, planes, check)
+            call = self._call(inputs, sliding or self._sliding(), multiplier, layout)
+            geometry, padding = call.settings[:2]
             if ranges.observer is not None:
                 padded = padding.apply(x)
                 ranges.observer(x, padded.numel() - x.numel() if padding.adds_zeros else 0)
                 out = torch.conv2d(padded, weight, bias, geometry.stride, 0, geometry.dilation, geometry.groups)
                 return out if residual is None else out + residual
-            bounds = ranges.current(x, self.quant.momentum, padding.adds_zeros)
+            track = None if call.prepared is None else call.prepared.track_range
+            bounds = ranges.current(x, self.quant.momentum, padding.adds_zeros, track)
             if self._listener is not None:
-                self._listener(x, weight, settings)
-            planes, _, check = self.multiplier._factors()
-            check = None if check is None else check.to(x.device)
-            return table_convolution(x, weight, bias, entries, residual, bounds, planes, check, settings)
+                self._listener(x, weight, call.settings)
+            return table_convolution(Inputs(x, weight, bias, entries, residual, bounds, planes, check), call)
         except ValueError as error:
             raise self._error(error) from None
 

@@ -5,9 +5,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..multipliers.base import BaseMultiplier
-from ..ops.geometry import Geometry, Padding, resolve
 from ..quantization.config import QuantConfig
 from .approximate import ApproximateLayer
+
+
+def sliding_of(*arguments: Any) -> tuple[Any, ...]:
+    """The arguments as a hashable value."""
+    return tuple([tuple(value) if isinstance(value, list) else value for value in arguments])
 
 
 class AMConv2d(ApproximateLayer, nn.Conv2d):
@@ -43,8 +47,8 @@ class AMConv2d(ApproximateLayer, nn.Conv2d):
         super().__init__(in_channels, out_channels, *sliding, bias, padding_mode, device, dtype)
         self._attach(multiplier, quant, gradient, kernel)
 
-    def _geometry(self) -> tuple[Geometry, Padding]:
-        return resolve(self.kernel_size, self.stride, self.padding, self.dilation, self.groups, self.padding_mode)
+    def _sliding(self) -> tuple[Any, ...]:
+        return sliding_of(self.stride, self.padding, self.dilation, self.groups, self.padding_mode)
 
     def _conv_forward(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None

@@ -45,6 +45,10 @@ def backend_for(device: torch.device) -> Any:
     return _load(device, _forced)
 
 
+def forced() -> str:
+    return _forced
+
+
 @contextmanager
 def forced_backend(name: str) -> Iterator[None]:
     """What the variable AMNN_BACKEND does, for tests and benchmarks."""

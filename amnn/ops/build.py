@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ninja
 from filelock import FileLock
@@ -86,7 +86,7 @@ def _run_ninja(recipe: Recipe, folder: Path) -> Path:
     command = ninja.escape(shlex.join(recipe.compiler + recipe.flags))
     objects = [f"{source.stem}.o" for source in recipe.sources]
     with (folder / "build.ninja").open("w", encoding="utf-8") as file:
-        writer = ninja.Writer(file)
+        writer: Any = ninja.Writer(cast(Any, file))
         writer.rule("compile", f"{command} -c $in -o $out")
         writer.rule("link", f"{command} -shared $in -o $out")
         for source, target in zip(recipe.sources, objects, strict=True):

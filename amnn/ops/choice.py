@@ -15,10 +15,9 @@ _SLAB_GROUP_OUTPUTS = 4  # in narrower groups most of a slab would go unread
 _SLAB_CPU_PIXELS = 48  # with fewer pixels, filling a slab costs more than direct lookups
 
 # Per microsecond.
-_SLAB_PRODUCTS = 13e6
-_FEATURE_BYTES = 1.5e6
-_TILE_BYTES = 6e6
-_FACTORED_START = 4  # microseconds
+_SLAB_PRODUCTS = 12.4e6
+_WRITTEN_FEATURES, _WRITTEN_SHORT_RUNS = 2e6, 0.6e6  # bytes; runs are short below 32 channels
+_READ_FEATURES, _READ_SHORT_CHUNKS = 4.5e6, 2.3e6  # bytes, once for each tile of outputs
 
 
 class Work(NamedTuple):
@@ -80,12 +79,12 @@ def choose_tiling(work: Work, widths: tuple[int, ...], machine: Machine) -> Tili
 def _factored_is_faster(work: Work, widths: tuple[int, ...], machine: Machine) -> bool:
     tiling = choose_tiling(work, widths, machine)
     run = tiling.chunk * sum(tiling.chunks)
-    tiles = ceil(work.pixels / tiling.pixels) * ceil(work.outputs / tiling.outputs)
-    features = (work.in_pixels + work.outputs * work.taps) * run
-    factored = features / _FEATURE_BYTES + tiles * (tiling.pixels + tiling.outputs) * work.taps * run / _TILE_BYTES
+    written = (work.in_pixels + work.outputs * work.taps) * run
+    read = ceil(work.pixels / tiling.pixels) * tiling.pixels * ceil(work.outputs / tiling.outputs) * work.taps * run
+    factored = written / (_WRITTEN_FEATURES if work.channels >= 32 else _WRITTEN_SHORT_RUNS)
+    factored += read / (_READ_FEATURES if tiling.chunk > 32 else _READ_SHORT_CHUNKS)
     slabs = ceil(work.outputs / 16) * ceil(work.channels / 4) * work.taps
-    slab = 64 * slabs * (work.pixels + 512 * ceil(work.pixels / 2048)) / _SLAB_PRODUCTS
-    return factored * work.groups + _FACTORED_START < slab * work.groups
+    return factored < 64 * slabs * (work.pixels + 512 * ceil(work.pixels / 2048)) / _SLAB_PRODUCTS
 
 
 def _obstacles(work: Work, per_kernel: bool, layout: tuple[int, ...] | None, machine: Machine) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from struct import pack
 
 import torch
 from torch import Tensor
@@ -15,12 +14,14 @@ from .geometry import Geometry, Padding
 from .native import (
     Argument,
     Library,
-    pack_codes,
+    epilogue_addresses,
+    gradient_table,
+    grids_of,
+    image_of,
+    is_nhwc,
     pack_epilogue,
     pack_geometry,
-    pack_grids,
-    pack_image,
-    pack_padding,
+    pack_integers,
     pack_table,
 )
 
@@ -48,22 +49,22 @@ class CpuBackend:
         self._library = Library(build(cpu_recipe(isa)))
 
     def _run(self, kernel: str, *arguments: Argument) -> None:
-        self._library.call(kernel, pack("i", torch.get_num_threads()), *arguments, returns=None)
+        self._library.call(kernel, pack_integers([torch.get_num_threads()]), *arguments)
 
     def quantize(
         self, x: Tensor, padding: Padding, codes: CodeFormat, grids: Tensor, index: Tensor, clipped: Tensor
     ) -> None:
         x = x.float()
         self._run(
-            "quantize", pack_image(x), pack_padding(padding), pack_codes(codes), pack_grids(grids), index, clipped
+            "quantize", image_of(x), pack_integers(padding), pack_integers(codes), grids_of(grids), index, clipped
         )
 
     def dequantize(self, index: Tensor, crop: Padding, grids: Tensor, out: Tensor) -> None:
         with _as_float32(out) as wide:
-            self._run("dequantize", index, pack_padding(crop), pack_grids(grids), pack_image(wide))
+            self._run("dequantize", index, pack_integers(crop), grids_of(grids), image_of(wide))
 
     def zero_clipped(self, grad: Tensor, clipped: Tensor) -> None:
-        self._run("zero_clipped", pack_image(grad), clipped)
+        self._run("zero_clipped", image_of(grad), clipped)
 
     def table_conv(
         self,
@@ -78,9 +79,11 @@ class CpuBackend:
     ) -> None:
         if epilogue and epilogue.residual is not None:
             epilogue = epilogue._replace(residual=epilogue.residual.float())
+        shape, entries = pack_geometry(x.shape, w.shape, geometry), pack_table(table.dtype, table.shape, form)
         with _as_float32(out) as wide:
-            shape, ending = pack_geometry(x, w, geometry, out), pack_epilogue(epilogue, wide)
-            self._run("table_conv", shape, x, w, pack_table(table, form), ending, plan.kernel == "slab")
+            ending = pack_epilogue(wide.dtype, is_nhwc(wide), wide.shape, epilogue.w_grids.shape if epilogue else None)
+            records = entries(table.data_ptr()), ending(*epilogue_addresses(epilogue, wide))
+            self._run("table_conv", shape, x, w, *records, plan.kernel == "slab")
 
     def table_gradient(
         self,
@@ -91,9 +94,8 @@ class CpuBackend:
         skip_zeros: bool,
         x_grid: Tensor | None,
         w_grids: Tensor | None,
-        common: int,
         out: Tensor,
     ) -> None:
-        shape, table = pack_geometry(x, w, geometry, grad), pack_table(out, TableFormat(0, 0, 0, 0, skip_zeros))
+        shape, table = pack_geometry(x.shape, w.shape, geometry), gradient_table(out, skip_zeros)
         workspace = x.new_empty(self._library.size("table_gradient_bytes", shape))
-        self._run("table_gradient", shape, x, w, grad.float(), table, x_grid, pack_grids(w_grids), workspace, out)
+        self._run("table_gradient", shape, x, w, grad.float(), table, x_grid, grids_of(w_grids), workspace, out)

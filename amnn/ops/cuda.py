@@ -1,123 +1,89 @@
 """The operators of `reference` on the kernels in csrc/cuda. All work goes to the current stream; none waits for it."""
 
 import ctypes
+from functools import lru_cache, partial
 from struct import Struct, pack
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .build import build, cuda_recipe
-from .choice import Machine, choose_tiling, has_tensor_cores, work_of
+from .choice import Machine, has_tensor_cores
 from .formats import CodeFormat, Epilogue, Plan, TableFormat
 from .geometry import Geometry, Padding
+from .launches import Convolution, ConvolutionLaunch
 from .native import (
     DTYPES,
     Argument,
     Library,
-    pack_codes,
-    pack_epilogue,
+    epilogue_addresses,
+    gradient_table,
+    grids_of,
+    image_of,
+    is_nhwc,
+    lowered,
     pack_geometry,
-    pack_grids,
-    pack_image,
-    pack_padding,
-    pack_table,
+    pack_integers,
 )
 
-_DEVICE, _FACTORS = Struct("P3i0P"), Struct("P8i")
-_PAIR_FLOATS = 2 * 1024  # kMaxPairs of ranges.cu
+PAIR_FLOATS = 2 * 1024  # kMaxPairs of ranges.cu
+
+_DEVICE = Struct("P3i0P").pack
 
 
 class CudaBackend:
     name = "cuda"
 
     def __init__(self, index: int) -> None:
-        properties = torch.cuda.get_device_properties(index)
-        self._index = index
-        self._limits = properties.multi_processor_count, properties.shared_memory_per_block_optin
-        self.machine = Machine("cuda", has_tensor_cores(properties.major), *self._limits)
+        properties: Any = torch.cuda.get_device_properties(index)
+        limits = properties.multi_processor_count, properties.shared_memory_per_block_optin
+        self.index, self._facts = index, (index, *limits)
+        self.machine = Machine("cuda", has_tensor_cores(properties.major), *limits)
         self._library = Library(build(cuda_recipe(properties.major, properties.minor)))
+        self.convolution = lru_cache(maxsize=4096)(partial(ConvolutionLaunch, self))
 
-    def _device(self) -> bytes:
-        return _DEVICE.pack(torch._C._cuda_getCurrentRawStream(self._index), self._index, *self._limits)
+    def stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self.index)
 
-    def run(self, kernel: str, *arguments: Argument) -> None:
-        if torch._C._cuda_getDevice() != self._index:
-            with torch.cuda.device(self._index):
-                return self.run(kernel, *arguments)
-        if error := self._library.call(kernel, self._device(), *arguments):
+    def is_current(self) -> bool:
+        return torch._C._cuda_getDevice() == self.index
+
+    def launch(self, kernel: str, stream: int, *arguments: bytes | int) -> None:
+        """The caller has made this device the current one."""
+        if error := self._library.function(kernel, 1 + len(arguments))(_DEVICE(stream, *self._facts), *arguments):
             text = self._library.call("error_text", error, returns=ctypes.c_char_p).decode()
             raise RuntimeError(f"amnn's CUDA kernel {kernel} failed: {text}")
 
+    def run(self, kernel: str, *arguments: Argument) -> None:
+        if self.is_current():
+            return self.launch(kernel, self.stream(), *lowered(arguments))
+        with torch.cuda.device(self.index):
+            self.run(kernel, *arguments)
+
     def size(self, question: str, *arguments: Argument) -> int:
-        return self._library.size(question, self._device(), *arguments)
+        return self._library.size(question, _DEVICE(0, *self._facts), *arguments)
 
     def fit_grids(self, values: Tensor, codes: CodeFormat, grids: Tensor) -> None:
-        count, rows = values.numel(), grids.numel() // 4
-        pairs = grids.new_empty(_PAIR_FLOATS) if rows == 1 and count > 2 else None
-        self.run("fit_grids", values, DTYPES[values.dtype], count, rows, pack_codes(codes), pairs, grids)
+        source, pairs = (values, DTYPES[values.dtype], values.numel()), grids.new_empty(PAIR_FLOATS)
+        self.run("fit_grids", *source, grids.numel() // 4, pack_integers(codes), pairs, grids)
 
     def track_range(
         self, values: Tensor, bounds: Tensor, shrink: Tensor, momentum: float, holds_zero: bool, seen: Tensor
     ) -> None:
-        source, pairs = (values, DTYPES[values.dtype], values.numel()), seen.new_empty(_PAIR_FLOATS)
+        source, pairs = (values, DTYPES[values.dtype], values.numel()), seen.new_empty(PAIR_FLOATS)
         self.run("track_range", *source, bounds, shrink, pack("f", momentum), holds_zero, pairs, seen)
 
     def quantize(
         self, x: Tensor, padding: Padding, codes: CodeFormat, grids: Tensor, index: Tensor, clipped: Tensor
     ) -> None:
-        self.run("quantize", pack_image(x), pack_padding(padding), pack_codes(codes), pack_grids(grids), index, clipped)
+        self.run("quantize", image_of(x), pack_integers(padding), pack_integers(codes), grids_of(grids), index, clipped)
 
     def dequantize(self, index: Tensor, crop: Padding, grids: Tensor, out: Tensor) -> None:
-        self.run("dequantize", index, pack_padding(crop), pack_grids(grids), pack_image(out))
+        self.run("dequantize", index, pack_integers(crop), grids_of(grids), image_of(out))
 
     def zero_clipped(self, grad: Tensor, clipped: Tensor) -> None:
-        self.run("zero_clipped", pack_image(grad), clipped)
-
-    def _slab_sums(self, operands: tuple[Argument, ...], rows: int, out: Tensor) -> Tensor:
-        workspace = out.new_empty(self.size("slab_conv_bytes", operands[0], rows), dtype=torch.uint8)
-        partials = out.new_empty((self.size("slab_conv_parts", operands[0], rows), out.numel()), dtype=torch.int32)
-        self.run("slab_conv", *operands, workspace, partials)
-        return partials
-
-    def _factored_sums(
-        self,
-        operands: tuple[Argument, ...],
-        x: Tensor,
-        w: Tensor,
-        geometry: Geometry,
-        form: TableFormat,
-        plan: Plan,
-        out: Tensor,
-    ) -> Tensor:
-        from .tensor_cores import feature_sums  # Triton is slow to import, and not everywhere
-
-        work, widths = work_of(x.shape, w.shape, geometry), plan.layout[1:]
-        tiling = choose_tiling(work, widths, self.machine)
-        run = work.groups * tiling.chunk * sum(tiling.chunks)
-        x_features = x.new_empty(work.in_pixels * run, dtype=torch.int8)
-        w_features = x_features.new_empty(work.outputs * work.taps * run)
-        planes = 0 if plan.planes is None else plan.planes.data_ptr()
-        factors = _FACTORS.pack(planes, *widths, *(chunks * tiling.chunk // 4 for chunks in tiling.chunks))
-        self.run("expand", *operands, factors, x_features, w_features)
-
-        # One-hot planes hold the entries less their centre.
-        centre = 0 if planes else form.low + 128 if widths[-2] == 0 else 128 + (0 if form.low < 0 else 32768)
-        partials = out.new_empty((tiling.parts, out.numel()), dtype=torch.int32)
-        tiles = -(-work.pixels // tiling.pixels) * -(-work.outputs // tiling.outputs) * work.groups
-        sizes = work.outputs, work.pixels, *x.shape[1:3], *out.shape[2:], w.shape[2], work.taps, *geometry
-        steps = tiling.parts, *tiling.chunks, centre * work.taps * work.channels
-        with torch.cuda.device(self._index):
-            feature_sums[tiles, tiling.parts](
-                x_features,
-                w_features,
-                partials,
-                *sizes,
-                *steps,
-                *tiling[:3],
-                num_warps=tiling.warps,
-                num_stages=tiling.stages,
-            )
-        return partials
+        self.run("zero_clipped", image_of(grad), clipped)
 
     def table_conv(
         self,
@@ -130,19 +96,15 @@ class CudaBackend:
         out: Tensor,
         plan: Plan,
     ) -> None:
-        shape, entries = pack_geometry(x, w, geometry, out), pack_table(table, form)
-        ending = pack_epilogue(epilogue, out)
-        if plan.kernel == "direct":
-            workspace = x.new_empty(self.size("direct_conv_bytes", shape, ending))
-            return self.run("direct_conv", shape, x, w, entries, ending, workspace)
-        operands = shape, x, w, entries, epilogue.x_grid if epilogue else None
-        if plan.kernel == "factored":
-            partials = self._factored_sums(operands, x, w, geometry, form, plan, out)
-        else:
-            partials = self._slab_sums(operands, table.shape[0], out)
-        outputs = out.shape[1]
-        index_sums = x.new_empty(outputs + out.numel() // outputs * geometry.groups, dtype=torch.int64)
-        self.run("finish", shape, x, w, entries, ending, partials, partials.shape[0], index_sums)
+        result = epilogue.w_grids.shape if epilogue else None, out.dtype, is_nhwc(out)
+        choice = plan.kernel, plan.layout, plan.planes is not None
+        with torch.cuda.device(self.index):
+            launch = self.convolution(
+                Convolution(x.shape, w.shape, geometry, table.shape, table.dtype, form, *result, *choice)
+            )
+            workspace = x.new_empty(launch.workspace_bytes)
+            addresses = (*lowered((x, w, table, plan.planes)), epilogue_addresses(epilogue, out), workspace.data_ptr())
+            launch(self.stream(), *addresses)
 
     def table_gradient(
         self,
@@ -153,10 +115,10 @@ class CudaBackend:
         skip_zeros: bool,
         x_grid: Tensor | None,
         w_grids: Tensor | None,
-        common: int,
         out: Tensor,
     ) -> None:
-        shape, table = pack_geometry(x, w, geometry, grad), pack_table(out, TableFormat(0, 0, 0, 0, skip_zeros))
+        shape, table = pack_geometry(x.shape, w.shape, geometry), gradient_table(out, skip_zeros)
         workspace = x.new_empty(self.size("table_gradient_bytes", shape, table))
-        operands = x, w, grad, DTYPES[grad.dtype], table, x_grid, pack_grids(w_grids), common
-        self.run("table_gradient", shape, *operands, workspace, out)
+        self.run(
+            "table_gradient", shape, x, w, grad, DTYPES[grad.dtype], table, x_grid, grids_of(w_grids), workspace, out
+        )

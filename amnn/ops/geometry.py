@@ -67,9 +67,9 @@ class Geometry(NamedTuple):
             (size[1] - self.dilation_w * (kernel[1] - 1) - 1) // self.stride_w + 1,
         )
 
-    def output_shape(self, x: torch.Tensor, w: torch.Tensor) -> tuple[int, int, int, int]:
-        """NCHW, for padded NHWC indices and OHWI weights."""
-        return x.shape[0], w.shape[0], *self.output_size(x.shape[1:3], w.shape[1:3])
+    def output_shape(self, x: Sequence[int], w: Sequence[int]) -> tuple[int, int, int, int]:
+        """NCHW, from the shapes of padded NHWC indices and OHWI weights."""
+        return x[0], w[0], *self.output_size(x[1:3], w[1:3])
 
 
 def _pair(name: str, value: Size2d, least: int) -> tuple[int, int]:

@@ -168,10 +168,9 @@ def table_gradient(
     skip_zeros: bool,
     x_grid: Tensor | None,
     w_grids: Tensor | None,
-    common: int,
     out: Tensor,
 ) -> None:
-    """Bins `grad`, times the scales, by pair of indices. `common` tells kernels which activation to expect most."""
+    """Bins `grad`, times the scales, by pair of indices."""
     wide = torch.float32 if x.device.type == "mps" else torch.float64
     scales = torch.ones((), device=x.device) if w_grids is None else w_grids[..., SCALE]
     scales = scales.to(wide).expand(len(w), w.shape[3]).unflatten(0, (geometry.groups, -1))

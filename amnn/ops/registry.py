@@ -59,16 +59,15 @@ def track_range(real: bool, x: Tensor, bounds: Tensor, shrink: Tensor, momentum:
 def quantize(
     real: bool, x: Tensor, bounds: Tensor | None, granularity: str, codes: Sequence[int], padding: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Padded NHWC indices, the bits of clipped values, and the grids: those of `bounds`, or else of `x` itself."""
+    """Padded NHWC indices, the bits of clipped values, and the grids: of the first two `bounds`, or else of `x`."""
     (batch, channels, height, width), pad = x.shape, Padding(*padding)
     index = x.new_empty((batch, *pad.padded(height, width), channels), dtype=torch.uint8)
     clipped = index.new_empty((batch, height, width, (channels + 7) // 8))
     grids = x.new_empty(grid_shape(x.shape, granularity), dtype=torch.float32)
     if real:
         backend, form, x = backend_for(x.device), CodeFormat(*codes), dense(x)
-        if bounds is None:
-            bounds = _flat(x.contiguous() if granularity == "kernel" else x)
-        backend.fit_grids(bounds.contiguous(), form, grids)
+        values = _flat(x.contiguous() if granularity == "kernel" else x) if bounds is None else bounds[:2].contiguous()
+        backend.fit_grids(values, form, grids)
         if batch:
             backend.quantize(x, pad, form, grids, index, clipped)
     return index, clipped, grids
@@ -144,7 +143,7 @@ def table_conv(
     `planes` and `layout` are the table's `Factors`, if it has any.
     """
     sliding, order = Geometry(*geometry), memory_format(channels_last)
-    out = torch.empty(sliding.output_shape(x, w), dtype=dtype, device=x.device, memory_format=order)
+    out = torch.empty(sliding.output_shape(x.shape, w.shape), dtype=dtype, device=x.device, memory_format=order)
     if not (real and out.numel()):
         return out
     epilogue = None
@@ -165,7 +164,7 @@ def table_conv(
 
 @operator(
     "(Tensor x, Tensor w, Tensor grad, int[] shape, int[] geometry, bool skip_zeros, Tensor? x_grid, "
-    "Tensor? w_grids, int common) -> Tensor"
+    "Tensor? w_grids) -> Tensor"
 )
 def table_gradient(
     real: bool,
@@ -177,7 +176,6 @@ def table_gradient(
     skip_zeros: bool,
     x_grid: Tensor | None,
     w_grids: Tensor | None,
-    common: int,
 ) -> Tensor:
     """The gradient of a table of this shape. A missing grid counts as a scale of 1."""
     if not (real and grad.numel()):
@@ -186,6 +184,6 @@ def table_gradient(
     grad = dense(grad.contiguous(memory_format=torch.channels_last))
     w_grids = None if w_grids is None else w_grids.contiguous()
     backend_for(x.device).table_gradient(
-        x.contiguous(), w.contiguous(), grad, Geometry(*geometry), skip_zeros, x_grid, w_grids, common, out
+        x.contiguous(), w.contiguous(), grad, Geometry(*geometry), skip_zeros, x_grid, w_grids, out
     )
     return out

@@ -7,8 +7,14 @@ the sums are multiplied by 256 between them. Reading tiles from the L2 cache bou
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads annotations as types of its own.
 
+from collections.abc import Callable, Sequence
+
+import torch
 import triton
 import triton.language as tl
+
+from .choice import Tiling, Work
+from .geometry import Geometry
 
 # Sizes are in chunks of CHUNK bytes, so alignment is known without compiling a variant for each of their values.
 _SIZES = [
@@ -57,3 +63,29 @@ def feature_sums(
     rows = ((part.to(tl.int64) * pixels + pixel) * groups + group) * group_outputs
     stored = (pixel < pixels)[:, None] & (output < group_outputs)[None, :]
     tl.store(partials + rows[:, None] + output[None, :], sums, stored)
+
+
+def prepare(work: Work, sizes: Sequence[int], geometry: Geometry, tiling: Tiling, constant: int) -> Callable[..., None]:
+    """Compiles for the current device. The result takes a stream and the addresses of both features and the sums.
+
+    `sizes` are the input's height and width, the output's, and the kernel's width. `constant` is added to each sum.
+    """
+    grid = (
+        triton.cdiv(work.pixels, tiling.pixels) * triton.cdiv(work.outputs, tiling.outputs) * work.groups,
+        tiling.parts,
+        1,
+    )
+    values = (
+        work.outputs,
+        work.pixels,
+        *sizes,
+        work.taps,
+        *geometry,
+        tiling.parts,
+        *tiling.chunks,
+        constant,
+        *tiling[:3],
+    )
+    options = {"grid": grid, "num_warps": tiling.warps, "num_stages": tiling.stages}
+    kernel = feature_sums.warmup(torch.int8, torch.int8, torch.int32, *values, **options)[grid]
+    return lambda stream, *addresses: kernel(*addresses, *values, stream=stream)

@@ -51,8 +51,13 @@ class ActivationRange(FixedDtypeModule):
             self.is_set()  # a compiled forward could not find out
         return super().train(mode)
 
-    def current(self, x: Tensor, momentum: float, holds_zero: bool) -> Tensor:
-        """The bounds with which to quantize `x`. `holds_zero` says that zeros will be added as padding."""
+    def current(
+        self, x: Tensor, momentum: float, holds_zero: bool, track: Callable[..., Tensor] | None = None
+    ) -> Tensor:
+        """A tensor that starts with the bounds for `x`. `holds_zero` says that zeros will be added as padding.
+
+        `track` stands in for the operator `track_range`.
+        """
         if not self.training:
             if not self.is_set():
                 raise ValueError(
@@ -63,11 +68,12 @@ class ActivationRange(FixedDtypeModule):
         if x.numel() == 0:
             return self.bounds
         if torch.compiler.is_compiling():
-            return registry.track_range(x.detach(), self.bounds, self.shrink, momentum, holds_zero)[:2]
+            return registry.track_range(x.detach(), self.bounds, self.shrink, momentum, holds_zero)
         if torch._C._current_graph_task_id() != -1 and self._recent:
             return self._recall(x.detach(), holds_zero)
-        self._recent.append(registry.track_range(x.detach(), self.bounds, self.shrink, momentum, holds_zero))
-        return self._recent[-1][:2]
+        arguments = self.bounds, self.shrink, momentum, holds_zero
+        self._recent.append(track(x, *arguments) if track else registry.track_range(x.detach(), *arguments))
+        return self._recent[-1]
 
     def _recall(self, x: Tensor, holds_zero: bool) -> Tensor:
         """A forward during backward is activation checkpointing's repeat: it gets the bounds of the first run.
@@ -77,7 +83,7 @@ class ActivationRange(FixedDtypeModule):
         extremes = registry.track_range(x, self.bounds.clone(), self.shrink, 0.0, holds_zero)[2:]
         calls = torch.stack([call.to(x.device) for call in reversed(self._recent)])
         distance = (calls[:, 2:] - extremes).abs().sum(1).nan_to_num(math.inf)
-        return calls.index_select(0, distance.argmin(0, keepdim=True))[0, :2]
+        return calls.index_select(0, distance.argmin(0, keepdim=True))[0]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         self._keep_dtypes(state_dict, prefix)

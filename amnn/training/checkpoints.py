@@ -47,7 +47,8 @@ def read(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} holds a {type(contents).__name__}, not a checkpoint or a state_dict")
     if contents.get("format") == "amnn-checkpoint" and contents.get("version") != CHECKPOINT_VERSION:
         raise ValueError(
-            f"{path} has format version {contents.get('version')}, and this release reads {CHECKPOINT_VERSION}; upgrade amnn"
+            f"{path} has format version {contents.get('version')}, "
+            f"and this release reads up to {CHECKPOINT_VERSION}; upgrade amnn"
         )
     return contents
 

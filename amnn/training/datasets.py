@@ -91,7 +91,7 @@ def fashion_sample(**options: Any) -> Data:
 
 
 def from_torchvision(name: str, root: str, download: bool, **options: Any) -> Data:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for part in ("train", "test"):
         try:
             source = getattr(torchvision.datasets, name)(root, train=part == "train", download=download)

@@ -2,7 +2,8 @@
 // depthwise layers, narrow groups and per-kernel scales.
 //
 // A thread takes 4 pixels and 4 outputs; lanes run over outputs. Weights and their grids are first transposed to
-// [channel][tap][output]. Bank conflicts of the lookups bound the speed.
+// [channel][tap][output], and the table to [activation][weight], so that lanes which share an activation spread over
+// the banks. The remaining bank conflicts bound the speed.
 #include "epilogue.cuh"
 #include "table.cuh"
 
@@ -31,7 +32,10 @@ struct Packed {
 
 __global__ void pack(Geometry shape, Table table, Epilogue epilogue, const uint8_t* w, Packed packed) {
   int64_t item = item_index();
-  if (item < kTableEntries) return store_table_entry(int(item), table, epilogue.x_grid, packed.table);
+  if (item < kTableEntries) {
+    packed.table[item] = stored_entry(table, epilogue.x_grid, int(item) / kTableSide, int(item) % kTableSide);
+    return;
+  }
   item -= kTableEntries;
   const int64_t k = item / packed.quads;
   if (k >= shape.depth()) return;
@@ -48,7 +52,7 @@ template <Sharing kSharing, bool kSharedTable>
 __global__ void __launch_bounds__(kBlock, 1) direct_sums(Geometry shape, Table table, Epilogue epilogue, const uint8_t* x, Packed packed) {
   uint16_t* shared_table = dynamic_shared<uint16_t>();
   if (kSharedTable) {
-    copy_table(packed.table, table.columns, shared_table);
+    copy_table(packed.table, table.rows, shared_table);
     __syncthreads();
   }
   const uint16_t* entries = kSharedTable ? shared_table : packed.table;
@@ -92,7 +96,7 @@ __global__ void __launch_bounds__(kBlock, 1) direct_sums(Geometry shape, Table t
               for (int i = 0; i < kQuad; ++i) {
                 if (kSharing == kAnyChannels) word = __ldg(corners[p] + at + (channels[i] - channels[0]));
                 const unsigned index = kSharing == kAdjacentChannels ? __byte_perm(word, 0, 0x4440 + i) : word;
-                sums[p][i] += entries[__byte_perm(weights, 0, 0x4404 + 16 * i) + index];
+                sums[p][i] += entries[index * kTableSide + __byte_perm(weights, 0, 0x4440 + i)];
                 windows[p][i] += index;
               }
             }

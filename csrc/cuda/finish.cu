@@ -13,11 +13,13 @@ __device__ __forceinline__ int64_t sum_bytes(const uint8_t* bytes, int64_t count
   int64_t sum = 0;
   if ((reinterpret_cast<uintptr_t>(bytes) | count) % kRunBytes == 0) {
     constexpr unsigned kOnes = 0x01010101u;
+#pragma unroll 1
     for (int64_t i = lane; i < count / kRunBytes; i += lanes) {
       const uint4 run = reinterpret_cast<const uint4*>(bytes)[i];
       sum += __dp4a(run.x, kOnes, __dp4a(run.y, kOnes, __dp4a(run.z, kOnes, __dp4a(run.w, kOnes, 0u))));
     }
   } else {
+#pragma unroll 1
     for (int64_t i = lane; i < count; i += lanes) sum += bytes[i];
   }
   return sum;
@@ -34,15 +36,18 @@ __global__ void sum_indices(Geometry shape, const uint8_t* x, const uint8_t* w, 
     return;
   }
   const int64_t window = (item_index() - int64_t(weight_blocks) * kThreads) >> (__ffs(lanes) - 1);
-  const int64_t pixel = window / shape.groups;
+  const int64_t pixel = shape.groups == 1 ? window : window / shape.groups;
   const int lane = threadIdx.x & (lanes - 1), channels = shape.group_channels();
   const bool inside = pixel < shape.out_pixels();
   int64_t sum = 0;
   if (inside) {
     const uint8_t* corner = x + shape.corner(pixel) * shape.channels + (window - pixel * shape.groups) * channels;
+    const int together = shape.groups == 1 && shape.dilation_w == 1 ? shape.kernel_w : 1;  // taps that are one run
     for (int i = 0; i < shape.kernel_h; ++i)
-      for (int j = 0; j < shape.kernel_w; ++j)
-        sum += sum_bytes(corner + (int64_t(i * shape.dilation_h) * shape.width + j * shape.dilation_w) * shape.channels, channels, lane, lanes);
+      for (int j = 0; j < shape.kernel_w; j += together) {
+        const int64_t moved = int64_t(i * shape.dilation_h) * shape.width + j * shape.dilation_w;
+        sum += sum_bytes(corner + moved * shape.channels, int64_t(together) * channels, lane, lanes);
+      }
   }
   sum = warp_sum(sum, lanes);
   if (inside && lane == 0) windows[window] = sum - shape.depth() * int(x_grid->zero);
@@ -99,7 +104,7 @@ AMNN_EXPORT int finish(const Device& device, const Geometry& shape, const uint8_
   int64_t* windows = index_sums + shape.outputs;
   if (epilogue.x_grid) {
     int lanes = 1;
-    while (lanes < kWarp && 2 * lanes * kRunBytes <= shape.group_channels()) lanes *= 2;
+    while (lanes < kWarp && 4 * lanes * kRunBytes <= shape.group_channels()) lanes *= 2;
     const int weight_blocks = ceil_div(shape.outputs, kThreads / kWarp);
     const int64_t items = int64_t(weight_blocks) * kThreads + shape.out_pixels() * shape.groups * lanes;
     AMNN_TRY(launch_items(device, sum_indices, items, shape, x, w, epilogue.x_grid, weight_blocks, lanes, index_sums, windows));

@@ -66,7 +66,10 @@ __global__ void pack(Geometry shape, Plan plan, Table table, const Grid* x_grid,
                      Packed packed) {
   const int channels = shape.group_channels(), outputs = shape.group_outputs();
   int64_t item = item_index();
-  if (item < kTableEntries) return store_table_entry(int(item), table, x_grid, packed.table);
+  if (item < kTableEntries) {
+    packed.table[item] = stored_entry(table, x_grid, int(item) % kTableSide, int(item) / kTableSide);
+    return;
+  }
   item -= kTableEntries;
   if (item < packed.w_words) {
     const int64_t tile = item / 8 / plan.steps;

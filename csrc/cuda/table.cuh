@@ -6,15 +6,10 @@ namespace amnn {
 
 constexpr int kTableBytes = kTableEntries * sizeof(uint16_t);
 
-// Item i of kTableEntries.
-__device__ __forceinline__ void store_table_entry(int item, const Table& table, const Grid* x_grid, uint16_t* stored) {
-  stored[item] = stored_entry(table, x_grid, item % kTableSide, item / kTableSide);
-}
-
-// Copies the columns in use; the caller synchronizes.
-__device__ __forceinline__ void copy_table(const uint16_t* stored, int columns, uint16_t* shared) {
+// Copies the lines in use; the caller synchronizes.
+__device__ __forceinline__ void copy_table(const uint16_t* stored, int lines, uint16_t* shared) {
 #pragma unroll 8
-  for (int i = threadIdx.x; i < columns * kTableSide / 8; i += blockDim.x)
+  for (int i = threadIdx.x; i < lines * kTableSide / 8; i += blockDim.x)
     reinterpret_cast<uint4*>(shared)[i] = reinterpret_cast<const uint4*>(stored)[i];
 }
 

@@ -2,8 +2,8 @@
 //
 // A block takes a span of pixels, 32 outputs and a few taps, and bins the outputs' gradients by activation index in
 // shared memory: [tap][index][lane]. Each lane owns one output, so the atomics never conflict; that also covers
-// grouped and depthwise layers, where lanes read different channels. The commonest index (0.0, after a ReLU) is
-// skipped: its bin is the total less the others. Each lane's bins then join the table column of its weight.
+// grouped and depthwise layers, where lanes read different channels. Each lane's bins then join the table column of
+// its weight. Skipping zeros does not pay: an atomic cannot be predicated, and the branch costs more than it does.
 //
 // Shared atomics bound the speed, and for layers with few pixels the global atomics of the last step.
 #include "launch.cuh"
@@ -23,20 +23,21 @@ struct Plan {
   int rows, columns;
   int lanes;  // outputs side by side in a warp; with fewer than 32, the other lanes take other pixels
   int output_tiles, taps, span, shift, copies;
-  int64_t runs, chunks, spans, tap_tiles;
+  int tap_tiles;
+  int64_t runs, chunks, spans;
   double *chunk_norms, *norms;  // [chunk or span][output]
   int4* fixed;                  // [pixel / 4][output]
-  uint4* indices;               // [run][tap][channel], each XORed with the commonest index
+  uint4* indices;               // [run][tap][channel]
   unsigned long long* totals;   // [copy][column][row], then the bound: zeroed together
   double* bound;
 
   Plan(const Device& device, const Geometry& shape, const Table& table, Workspace& workspace) : rows(table.rows), columns(table.columns) {
     for (lanes = kWarp; lanes / 2 >= shape.outputs;) lanes /= 2;
     output_tiles = ceil_div(shape.outputs, lanes);
-    taps = shared_bytes(kWideTaps) <= device.shared_bytes ? kWideTaps : kNarrowTaps;
-    tap_tiles = ceil_div<int64_t>(shape.depth(), taps);
+    taps = shared_bytes(kWideTaps) + 2048 <= device.shared_bytes ? kWideTaps : kNarrowTaps;
+    tap_tiles = int(ceil_div<int64_t>(shape.depth(), taps));
     const int64_t pixels = shape.out_pixels();
-    for (span = kMaxSpan; span > kMinSpan && tap_tiles * output_tiles * ceil_div<int64_t>(pixels, span) < kEnoughBlocks;) span /= 2;
+    for (span = kMaxSpan; span > kMinSpan && int64_t(tap_tiles) * output_tiles * ceil_div<int64_t>(pixels, span) < kEnoughBlocks;) span /= 2;
     runs = ceil_div<int64_t>(pixels, kRun), chunks = ceil_div<int64_t>(pixels, kChunkPixels), spans = ceil_div<int64_t>(pixels, span);
     shift = total_shift(spans * shape.depth() * shape.outputs);
     copies = lesser(64, 4 * kTableEntries / (rows * columns));
@@ -49,17 +50,14 @@ struct Plan {
   }
 
   AMNN_INLINE int total_count() const { return copies * rows * columns; }
-  int shared_bytes(int tap_count) const { return (tap_count * rows * kBinStride + kWarp) * sizeof(int); }
+  int shared_bytes(int tap_count) const { return tap_count * rows * kBinStride * sizeof(int); }
 };
 
 struct Operands {
   const uint8_t *x, *w;
   const void* grad;  // NHWC
-  int dtype, common;
-  const Grid* x_grid;
+  int dtype;
   Grids w_grids;
-
-  __device__ __forceinline__ int common_index() const { return x_grid ? int(x_grid->zero) : common; }
 };
 
 __global__ void sum_chunk_norms(Geometry shape, Plan plan, Operands in) {
@@ -118,7 +116,7 @@ __global__ void unfold_indices(Geometry shape, Plan plan, Operands in, int64_t r
   int64_t corners[kRun];
 #pragma unroll
   for (int p = 0; p < kRun; ++p) corners[p] = __shfl_sync(kAllLanes, own, p);
-  const unsigned common = in.common_index() * 0x01010101u, mask = (plan.rows - 1) * 0x01010101u;
+  const unsigned mask = (plan.rows - 1) * 0x01010101u;
   const int64_t first = (warp - run * run_warps) * kUnfoldSlices * kWarp;
   for (int64_t k = first + lane; k < lesser<int64_t>(count, first + kUnfoldSlices * kWarp); k += kWarp) {
     const int tap = int(k / shape.channels);
@@ -126,48 +124,47 @@ __global__ void unfold_indices(Geometry shape, Plan plan, Operands in, int64_t r
     unsigned words[kRun / 4] = {};
 #pragma unroll
     for (int p = 0; p < kRun; ++p) words[p / 4] |= unsigned(__ldg(x + corners[p])) << (p % 4 * 8);
-    const auto word = [&](int i) { return (words[i] ^ common) & mask; };
+    const auto word = [&](int i) { return words[i] & mask; };
     plan.indices[run * count + k] = make_uint4(word(0), word(1), word(2), word(3));
   }
 }
 
-// Adds `value` to the bin that byte `byte` of `indices` names, unless that byte is 0.
-__device__ __forceinline__ void add_to_bin(unsigned lane_bins, unsigned indices, int byte, int value) {
-  const unsigned address = __dp4a(indices, unsigned(kBinStride * sizeof(int)) << (8 * byte), lane_bins);
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.shared.add.s32 [%0], %1; }" ::"r"(address), "r"(value), "r"(indices & 0xffu << (8 * byte)) : "memory");
-}
-
 template <int kTaps>
 __global__ void __launch_bounds__(kBlock, 1) bin_gradient(Geometry shape, Plan plan, Operands in) {
-  int* totals = dynamic_shared<int>();
-  int* bins = totals + kWarp;
-  const int tap_words = plan.rows * kBinStride, channels = shape.group_channels();
-  for (int i = threadIdx.x; i < (kWarp + kTaps * tap_words) / 4; i += kBlock) dynamic_shared<int4>()[i] = make_int4(0, 0, 0, 0);
+  __shared__ int tap_offsets[kTaps], group_offsets[kWarp], shares[kTaps][kWarp], columns[kTaps][kWarp];
+  const int tap_words = plan.rows * kBinStride, lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  const unsigned tile = blockIdx.x / plan.tap_tiles, span = tile / plan.output_tiles;
+  const int first_k = (blockIdx.x - tile * plan.tap_tiles) * kTaps, taps = int(lesser<int64_t>(kTaps, shape.depth() - first_k));
+  const int output = (tile - span * plan.output_tiles) * plan.lanes + (lane & (plan.lanes - 1));
 
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  const int64_t first_k = blockIdx.x % plan.tap_tiles * kTaps, span = blockIdx.x / plan.tap_tiles / plan.output_tiles;
-  const int first_output = int(blockIdx.x / plan.tap_tiles % plan.output_tiles) * plan.lanes;
-  const int taps = int(lesser<int64_t>(kTaps, shape.depth() - first_k));
-  const int output = first_output + lane % plan.lanes, run_words = shape.taps() * shape.channels;
-  int offsets[kTaps];
-#pragma unroll
-  for (int t = 0; t < kTaps; ++t) {
-    const int k = int(first_k) + lesser(t, taps - 1);
-    offsets[t] = k / channels * shape.channels + output / shape.group_outputs() * channels + k % channels;
+  // Warp t works out what concerns tap t, while the others clear the bins.
+  if (warp < kTaps) {
+    const int channels = shape.group_channels(), k = first_k + lesser(warp, taps - 1), o = lesser(output, shape.outputs - 1);
+    const float scale = in.w_grids.data ? in.w_grids.at(o, k % channels).scale : 1.f;
+    columns[warp][lane] = blockIdx.x % plan.copies * plan.columns + (in.w[o * shape.depth() + k] & (plan.columns - 1));
+    shares[warp][lane] = column_share(plan.norms[int64_t(span) * shape.outputs + o], scale, *plan.bound);
+    if (lane == 0) tap_offsets[warp] = k / channels * shape.channels + k % channels;
+    if (warp == 0) group_offsets[lane] = o / shape.group_outputs() * channels;
+  } else {
+    for (int i = threadIdx.x - kTaps * kWarp; i < kTaps * tap_words / 4; i += kBlock - kTaps * kWarp) dynamic_shared<int4>()[i] = make_int4(0, 0, 0, 0);
   }
   __syncthreads();
 
-  const unsigned lane_bins = unsigned(__cvta_generic_to_shared(bins + lane));
-  const int64_t first_run = span * (plan.span / kRun);
+  const int64_t first_run = int64_t(span) * (plan.span / kRun);
   const int runs = output < shape.outputs ? int(lesser<int64_t>(plan.span / kRun, plan.runs - first_run)) : 0;
-  int total = 0;
-  for (int run = threadIdx.x / plan.lanes; run < runs; run += kBlock / plan.lanes) {
+  const int lane_bits = __ffs(plan.lanes) - 1;
+  int offsets[kTaps];
+#pragma unroll
+  for (int t = 0; t < kTaps; ++t) offsets[t] = tap_offsets[t] + group_offsets[lane];
+  for (int run = threadIdx.x >> lane_bits; run < runs; run += kBlock >> lane_bits) {
+    const int4* run_grads = plan.fixed + (first_run + run) * (kRun / 4) * shape.outputs + output;
+    const uint4* run_indices = plan.indices + (first_run + run) * (shape.taps() * shape.channels);
     int4 grads[kRun / 4];
     uint4 indices[kTaps];
 #pragma unroll
-    for (int i = 0; i < kRun / 4; ++i) grads[i] = __ldg(plan.fixed + ((first_run + run) * (kRun / 4) + i) * shape.outputs + output);
+    for (int i = 0; i < kRun / 4; ++i) grads[i] = __ldg(run_grads + i * shape.outputs);
 #pragma unroll
-    for (int t = 0; t < kTaps; ++t) indices[t] = __ldg(plan.indices + (first_run + run) * run_words + offsets[t]);
+    for (int t = 0; t < kTaps; ++t) indices[t] = __ldg(run_indices + offsets[t]);
 #pragma unroll
     for (int t = 0; t < kTaps; ++t) {
       if (t >= taps) break;
@@ -176,39 +173,27 @@ __global__ void __launch_bounds__(kBlock, 1) bin_gradient(Geometry shape, Plan p
       for (int i = 0; i < kRun / 4; ++i) {
         const int values[4] = {grads[i].x, grads[i].y, grads[i].z, grads[i].w};
 #pragma unroll
-        for (int p = 0; p < 4; ++p) add_to_bin(lane_bins + t * tap_words * sizeof(int), words[i], p, values[p]);
+        for (int p = 0; p < 4; ++p) {
+          // One instruction picks byte p, scales it to a row of bins and adds this lane's place.
+          const unsigned at = __dp4a(words[i], unsigned(kBinStride * sizeof(int)) << (8 * p), unsigned((t * tap_words + lane) * sizeof(int)));
+          atomicAdd(reinterpret_cast<int*>(dynamic_shared<char>() + at), values[p]);
+        }
       }
     }
-#pragma unroll
-    for (int i = 0; i < kRun / 4; ++i) total += grads[i].x + grads[i].y + grads[i].z + grads[i].w;
   }
-  atomicAdd(totals + lane, total);
-
-  // Warp i now takes the bins of lane i, with its lanes over indices. Lane t first looks up tap t.
-  const int own_output = first_output + warp % plan.lanes;
-  int own_column = 0, own_share = 0;
-  if (own_output < shape.outputs && lane < taps) {
-    const float scale = in.w_grids.data ? in.w_grids.at(own_output, int((first_k + lane) % channels)).scale : 1.f;
-    own_share = column_share(plan.norms[span * shape.outputs + own_output], scale, *plan.bound);
-    own_column = in.w[own_output * shape.depth() + first_k + lane] & (plan.columns - 1);
-  }
-  const int common = in.common_index() & (plan.rows - 1);
   __syncthreads();
-  if (own_output >= shape.outputs) return;
+
+  // Warp i now takes the bins of lane i, with its lanes over indices.
   for (int t = 0; t < taps; ++t) {
-    const int share = __shfl_sync(kAllLanes, own_share, t);
-    unsigned long long* column = plan.totals + (blockIdx.x % plan.copies * plan.columns + __shfl_sync(kAllLanes, own_column, t)) * plan.rows;
-    int values[kTableSide / kWarp], others = 0;
+    const int* bins = dynamic_shared<int>() + t * tap_words + lane * kBinStride + warp;
+    unsigned long long* totals = plan.totals + columns[t][warp] * plan.rows + lane;
+    const int share = shares[t][warp];
+    int values[kTableSide / kWarp];
 #pragma unroll
-    for (int i = 0; i < kTableSide / kWarp; ++i) {
-      const int index = i * kWarp + lane;
-      others += values[i] = index < plan.rows ? bins[t * tap_words + index * kBinStride + warp] : 0;
-    }
-    others = warp_sum(others);
-    if (lane == 0) values[0] = totals[warp] - others;
+    for (int i = 0; i < kTableSide / kWarp; ++i) values[i] = i * kWarp + lane < plan.rows ? bins[i * kWarp * kBinStride] : 0;
 #pragma unroll
     for (int i = 0; i < kTableSide / kWarp; ++i)
-      if (values[i]) atomicAdd(column + ((i * kWarp + lane) ^ common), static_cast<unsigned long long>(weighted_bin(values[i], share, plan.shift)));
+      if (values[i]) atomicAdd(totals + i * kWarp, static_cast<unsigned long long>(weighted_bin(values[i], share, plan.shift)));
   }
 }
 
@@ -228,13 +213,12 @@ AMNN_EXPORT int64_t table_gradient_bytes(const Device& device, const Geometry& s
   return workspace.bytes;
 }
 
-// Without an activation grid, `common` is the index that is expected most often.
 AMNN_EXPORT int table_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const void* grad,
-                               int64_t dtype, const Table& table, const Grid* x_grid, const Grids& w_grids, int64_t common,
+                               int64_t dtype, const Table& table, const Grid* x_grid, const Grids& w_grids,
                                char* memory, float* out) {
   Workspace workspace{memory};
   const Plan plan(device, shape, table, workspace);
-  const Operands in{x, w, grad, int(dtype), int(common), x_grid, w_grids};
+  const Operands in{x, w, grad, int(dtype), w_grids};
   AMNN_TRY(launch(device, sum_chunk_norms, plan.chunks * ceil_div(shape.outputs, kWarp), kThreads, 0, shape, plan, in));
   AMNN_TRY(cudaMemsetAsync(plan.totals, 0, (plan.total_count() + 1) * sizeof(int64_t), device.stream));
   AMNN_TRY(launch_items(device, sum_span_norms, plan.spans * shape.outputs, shape, plan, in));
@@ -242,7 +226,7 @@ AMNN_EXPORT int table_gradient(const Device& device, const Geometry& shape, cons
   const int64_t run_warps = ceil_div<int64_t>(int64_t(shape.taps()) * shape.channels, kUnfoldSlices * kWarp);
   AMNN_TRY(launch_items(device, unfold_indices, plan.runs * run_warps * kWarp, shape, plan, in, run_warps));
   AMNN_TRY(launch(device, plan.taps == kWideTaps ? bin_gradient<kWideTaps> : bin_gradient<kNarrowTaps>,
-                  plan.tap_tiles * plan.output_tiles * plan.spans, kBlock, plan.shared_bytes(plan.taps), shape, plan, in));
+                  plan.spans * plan.tap_tiles * plan.output_tiles, kBlock, plan.shared_bytes(plan.taps), shape, plan, in));
   return launch_items(device, to_float, plan.rows * plan.columns, plan, table, x_grid, out);
 }
 

@@ -67,7 +67,7 @@ def test_rounds_half_to_even(backend_device):
     linear.weight.data.fill_(7)
     amnn.calibrate(linear, [torch.tensor([[7.0]])])
     out = linear(torch.tensor([[0.5], [1.5], [2.5], [-0.5], [-8.5], [7.5]], device=backend_device))
-    assert (out.flatten() / 7).tolist() == [0, 2, 2, 0, -8, 7]
+    assert (out.cpu().flatten() / 7).tolist() == [0, 2, 2, 0, -8, 7]
 
 
 @pytest.mark.parametrize("outputs", [2, 8])

@@ -26,7 +26,7 @@ def test_opcheck(device, layout):
             registry.table_conv,
             (*operands, grid, grids, grad[0, :, 0, 0], grad, None, torch.float32, last, "auto", None, []),
         ),
-        (registry.table_gradient, (index, w, grad, [16, 16], geometry, False, grid, grids, 0)),
+        (registry.table_gradient, (index, w, grad, [16, 16], geometry, False, grid, grids)),
     ]:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 

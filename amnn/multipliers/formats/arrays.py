@@ -22,7 +22,7 @@ def read_npz(path: Path) -> Found:
     if "version" not in arrays:
         if len(arrays) != 1:
             raise ValueError(f"expected a saved multiplier or a single array, found the arrays {list(arrays)[:8]}")
-        return Found(*arrays.values())
+        return Found(next(iter(arrays.values())))
     check_version(_integers(arrays, "version", 1)[0], NPZ_VERSION)
     if "table" not in arrays:
         raise ValueError("the array 'table' is missing")
