@@ -6,7 +6,8 @@ from functools import partial
 import torch
 
 from amnn.functional import lut_conv2d, table_gradient
-from amnn.ops.backends import cpu_backends, forced_backend
+from amnn.multipliers import exact, truncated
+from amnn.ops.backends import backend_for, cpu_backends, forced_backend
 
 from .measure import Report, milliseconds, require
 from .workloads import Layer, full_rank, indices
@@ -35,3 +36,11 @@ def run(report: Report, options: Namespace) -> None:
             report.add(
                 f"{name}, {layout}", {**times, "forward/float": forward / base, "gradient/float": gradient / base}
             )
+    for name, multiplier in (("truncated(8, 8)", truncated()), ("exact 7-bit", exact(7))):
+        if backend_for(x.device).machine.int8_products:
+            operands = a >> (8 - multiplier.bits[0]), b >> (8 - multiplier.bits[1]), multiplier
+            calls = {
+                kernel: partial(lut_conv2d, *operands, padding=1, kernel=kernel) for kernel in ("slab", "factored")
+            }
+            require(torch.equal(calls["slab"](), calls["factored"]()), name)
+            report.add(name, {kernel: milliseconds(call, budget=0.5) for kernel, call in calls.items()})

@@ -25,7 +25,7 @@ def _operands(layer: Layer) -> tuple[nn.Conv2d, list[Tensor]]:
     return layer.float_conv(), [layer.input().contiguous(memory_format=torch.channels_last) for _ in range(count)]
 
 
-def _forward(layer: Layer, multiplier: amnn.Multiplier, graph: bool = True) -> dict[str, Any]:
+def _forward(layer: Layer, multiplier: amnn.Multiplier) -> dict[str, Any]:
     plain, inputs = _operands(layer)
     quant = amnn.QuantConfig(granularity=layer.granularity)
     conv: Any = amnn.convert(copy.deepcopy(plain).to(memory_format=torch.channels_last), multiplier, quant=quant)
@@ -34,9 +34,7 @@ def _forward(layer: Layer, multiplier: amnn.Multiplier, graph: bool = True) -> d
     require(torch.equal(found, conv(inputs[0][-1:])), f"{layer}")
     conv.train().kernel = "auto"
     calls = [partial(conv, x) for x in inputs]
-    row = {"kernel": conv.kernel_for(inputs[0]), "eager": milliseconds(*calls)}
-    if graph:
-        row["graph"] = graph_milliseconds(*calls)
+    row = {"kernel": conv.kernel_for(inputs[0]), "eager": milliseconds(*calls), "graph": graph_milliseconds(*calls)}
     if (other := peer.converted(plain, multiplier)) is not None:
         row["ApproxTorch"] = milliseconds(partial(other, inputs[0].contiguous()), budget=0.02)
         row["speed-up"] = row["ApproxTorch"] / row["eager"]
@@ -99,7 +97,7 @@ def real_tables(report: Report, options: Namespace) -> None:
         multiplier = amnn.Multiplier(table, signed=bool(table.min() < 0))
         _check_kernels(name, multiplier)
         if (metrics := multiplier.metrics()).wce and metrics.rank:
-            rows.append(geometric_means([_forward(layer, multiplier, False) for layer in REFERENCE_LAYERS.values()]))
+            rows.append(geometric_means([_forward(layer, multiplier) for layer in REFERENCE_LAYERS.values()]))
             report.add(name, {"rank": metrics.rank, "width": sum(multiplier._factors()[1][1:]) or None, **rows[-1]})
     report.add(f"geometric mean of {len(rows)}", {**geometric_means(rows), "identical on all kernels": len(tables)})
     _operands.cache_clear()

@@ -25,10 +25,13 @@ _SGD = {"_target_": "torch.optim.SGD", "lr": 1e-3, "momentum": 0.9}
 
 
 def step_times(
-    model: nn.Module, shape: Sequence[int], executions: Sequence[str], bf16: bool = False, channels_last: bool = True
+    model: nn.Module, shape: Sequence[int], executions: Sequence[str], bf16: bool = False, is_peer: bool = False
 ) -> dict[str, float]:
-    """The time under each execution, and the peak memory of the eager one. `model` is on the CPU and stays there."""
-    row, order = {}, torch.channels_last if channels_last else torch.contiguous_format
+    """The time under each execution, and the peak memory of the eager one. `model` is on the CPU and stays there.
+
+    ApproxTorch works in NCHW, and its loss is not checked: with fresh scales it is not finite on MobileNetV2.
+    """
+    row, order = {}, torch.contiguous_format if is_peer else torch.channels_last
     for execution in executions:
         gc.collect()
         before = torch.cuda.memory_allocated()
@@ -39,7 +42,7 @@ def step_times(
         step = Step(loss, setup.optimizers(own, "optimizer", _SGD), execution, images.device)
         call = partial(step, images, torch.randint(10, (len(images),), device="cuda"))
         row[execution] = milliseconds(call, budget=0.25)
-        require(call().isfinite(), f"the loss under {execution}")
+        require(is_peer or call().isfinite(), f"the loss under {execution}")
         if execution == "eager":
             row["peak MB"] = (torch.cuda.max_memory_allocated() - before) / 2**20
         del own, images, loss, step, call
@@ -53,7 +56,7 @@ def approximate(model: nn.Module, multiplier: BaseMultiplier, **options: Any) ->
 def _peer_steps(report: Report, name: str, model: nn.Module, shape: Sequence[int]) -> None:
     for qtype, multiplier in (("int8", truncated(8, 8, signed=True)), ("uint8", truncated(8, 8))):
         if (other := peer.converted(model, multiplier, qtype)) is not None:
-            report.add(f"{name}ApproxTorch {qtype}", step_times(other.cpu(), shape, ["eager"], channels_last=False))
+            report.add(f"{name}ApproxTorch {qtype}", step_times(other.cpu(), shape, ["eager"], is_peer=True))
 
 
 def reference_steps(report: Report, options: Namespace) -> None:

@@ -71,7 +71,7 @@ class PreparedForward:
         if self.usable:
             entries = table.shape, table.dtype, settings.table
             choice = plan.kernel, plan.layout, plan.planes is not None
-            conv = Convolution(*shapes, settings.geometry, *entries, grids, dtype, channels_last, *choice)
+            conv = Convolution._make((*shapes, settings.geometry, *entries, grids, dtype, channels_last, *choice))
             with torch.cuda.device(backend.index):
                 self._convolution = backend.convolution(conv)
         self._dtype, self._order = dtype, memory_format(channels_last)

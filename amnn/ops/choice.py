@@ -13,6 +13,7 @@ KERNELS = ("auto", "factored", "slab", "direct", "reference")
 
 _SLAB_GROUP_OUTPUTS = 4  # in narrower groups most of a slab would go unread
 _SLAB_CPU_PIXELS = 48  # with fewer pixels, filling a slab costs more than direct lookups
+_CPU_WIDTH = 8  # planes that take as long as the slab kernel
 
 # Per microsecond.
 _SLAB_PRODUCTS = 12.4e6
@@ -35,7 +36,7 @@ class Machine(NamedTuple):
     """`kind` is "cuda", "cpu" or, without kernels, "reference"."""
 
     kind: str
-    tensor_cores: bool = False
+    int8_products: bool = False  # tensor cores, or VNNI
     multiprocessors: int = 1
     shared_bytes: int = 0
 
@@ -77,6 +78,8 @@ def choose_tiling(work: Work, widths: tuple[int, ...], machine: Machine) -> Tili
 
 
 def _factored_is_faster(work: Work, widths: tuple[int, ...], machine: Machine) -> bool:
+    if machine.kind == "cpu":  # expanding costs about as much as multiplying with 32 outputs
+        return sum(widths) * (1 + 32 * work.in_pixels / (work.pixels * work.taps * work.outputs)) <= _CPU_WIDTH
     tiling = choose_tiling(work, widths, machine)
     run = tiling.chunk * sum(tiling.chunks)
     written = (work.in_pixels + work.outputs * work.taps) * run
@@ -92,14 +95,14 @@ def _obstacles(work: Work, per_kernel: bool, layout: tuple[int, ...] | None, mac
     if machine.kind == "reference":
         return dict.fromkeys(("factored", "slab", "direct"), "no kernels are built for this device")
     found, depth = {}, work.taps * work.channels
-    if machine.kind == "cuda" and per_kernel:
-        found = dict.fromkeys(("factored", "slab"), "on a GPU it takes no per-kernel scales")
+    if per_kernel:
+        found = dict.fromkeys(("factored", "slab")[: 1 + (machine.kind == "cuda")], "it takes no per-kernel scales")
     if machine.kind == "cuda" and (work.taps if per_kernel else depth) > NARROW_DEPTH:
         found["direct"] = f"on a GPU it sums at most {NARROW_DEPTH} products with one scale"
-    if not machine.tensor_cores:
-        found["factored"] = "it needs Triton and a GPU of compute capability 8.0 or later"
+    if not machine.int8_products:
+        found["factored"] = "it needs Triton and a GPU of compute capability 8.0 or later, or a CPU with AVX-512 VNNI"
     elif layout is None:
-        found["factored"] = "it needs an operand of at most 4 bits, or a fixed table of low rank without skip_zeros"
+        found["factored"] = "it needs a fixed table of low rank without skip_zeros or, on a GPU, an operand of 4 bits"
     elif max(layout[0], 65535) * depth >= 2**31 or work.pixels >= 2**30:
         found["factored"] = "the layer is too large for its 32-bit sums"
     return found

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from struct import pack
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from .native import (
     grids_of,
     image_of,
     is_nhwc,
+    lowered,
     pack_epilogue,
     pack_geometry,
     pack_integers,
@@ -38,8 +40,6 @@ def _as_float32(out: Tensor) -> Iterator[Tensor]:
 
 
 class CpuBackend:
-    machine = Machine("cpu")
-
     # torch's own reductions are threaded and vectorized already.
     fit_grids = staticmethod(reference.fit_grids)
     track_range = staticmethod(reference.track_range)
@@ -47,6 +47,7 @@ class CpuBackend:
     def __init__(self, isa: str) -> None:
         self.name = isa
         self._library = Library(build(cpu_recipe(isa)))
+        self.machine = Machine("cpu", bool(self._library.size("can_factor")))
 
     def _run(self, kernel: str, *arguments: Argument) -> None:
         self._library.call(kernel, pack_integers([torch.get_num_threads()]), *arguments)
@@ -80,10 +81,12 @@ class CpuBackend:
         if epilogue and epilogue.residual is not None:
             epilogue = epilogue._replace(residual=epilogue.residual.float())
         shape, entries = pack_geometry(x.shape, w.shape, geometry), pack_table(table.dtype, table.shape, form)
+        planes = plan.planes if plan.kernel == "factored" else None
+        factors = pack("P4i", *lowered([planes]), *(plan.layout[1:] or (0,) * 4))
         with _as_float32(out) as wide:
             ending = pack_epilogue(wide.dtype, is_nhwc(wide), wide.shape, epilogue.w_grids.shape if epilogue else None)
             records = entries(table.data_ptr()), ending(*epilogue_addresses(epilogue, wide))
-            self._run("table_conv", shape, x, w, *records, plan.kernel == "slab")
+            self._run("table_conv", shape, x, w, *records, plan.kernel != "direct", factors)
 
     def table_gradient(
         self,

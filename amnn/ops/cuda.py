@@ -103,8 +103,8 @@ class CudaBackend:
                 Convolution(x.shape, w.shape, geometry, table.shape, table.dtype, form, *result, *choice)
             )
             workspace = x.new_empty(launch.workspace_bytes)
-            addresses = (*lowered((x, w, table, plan.planes)), epilogue_addresses(epilogue, out), workspace.data_ptr())
-            launch(self.stream(), *addresses)
+            x_at, w_at, entries, planes, memory = lowered((x, w, table, plan.planes, workspace))
+            launch(self.stream(), x_at, w_at, entries, planes, epilogue_addresses(epilogue, out), memory)
 
     def table_gradient(
         self,

@@ -106,12 +106,15 @@ def make_plan(
     wanted: Plan,
 ) -> Plan:
     """How to run a convolution of these shapes. Planned factors do not know which row `skip_zeros` replaces."""
-    planes, layout = wanted.planes, one_hot_layout(tuple(table), form.low, form.high, bool(form.skip_zeros))
+    machine, planes = backend_for(device).machine, wanted.planes
+    layout = (
+        one_hot_layout(tuple(table), form.low, form.high, bool(form.skip_zeros)) if machine.kind == "cuda" else None
+    )
     if planes is not None and not form.skip_zeros and (layout is None or sum(wanted.layout[1:]) <= sum(layout[1:])):
         planes, layout = planes.to(device).contiguous(), wanted.layout
     else:
         planes = None
-    kernel = choose_kernel(work_of(x, w, geometry), per_kernel, layout, backend_for(device).machine, wanted.kernel)
+    kernel = choose_kernel(work_of(x, w, geometry), per_kernel, layout, machine, wanted.kernel)
     return Plan(kernel, planes, layout or ())
 
 

@@ -3,10 +3,11 @@
 // slab:   for each tap, the table columns of the tile's 32 weights are transposed into a slab of 256 cache lines.
 //         One line then holds 32 products of one activation. L2 bandwidth bounds the speed.
 // direct: one scalar lookup per product, for depthwise layers, narrow groups and few pixels.
+// factored: see factored.h.
 #include <algorithm>
 #include <memory>
 
-#include "vectors.h"
+#include "factored.h"
 
 namespace amnn {
 namespace {
@@ -14,7 +15,7 @@ namespace {
 constexpr int kTileOutputs = 2 * kLineWords;  // word i of a line holds outputs i and 16 + i
 constexpr int kSlabTaps = 16;                 // slabs that are built together: 256 KB
 constexpr int kSlabPixels = 4096, kDirectPixels = 256;
-constexpr int kLanesAtOnce = 8;
+constexpr int kLanesAtOnce = 8, kSparePixels = 8;
 
 struct alignas(64) Sums {
   int lane[kTileOutputs];
@@ -30,6 +31,7 @@ struct Problem {
   // Per product of one output, where its activation and weight lie. Products that share a weight grid are adjacent.
   std::vector<int64_t> x_offsets, w_offsets;
   int64_t grid_depth;
+  const Features* features = nullptr;
 };
 
 // Int holds the sum of all taps that share a weight grid.
@@ -37,9 +39,9 @@ template <typename Int>
 class Worker {
  public:
   Worker(const Problem& problem, int pixels)
-      : p_(problem), corners_(pixels), sums_(new Sums[pixels]), windows_(new Sums[pixels]),
-        slabs_(new Line[p_.slab ? kSlabTaps * kPaddedLines : 0]()), totals_(sizeof(Int) > 4 ? pixels : 0),
-        values_(new Values[pixels]), slab_windows_(pixels) {}
+      : p_(problem), corners_(pixels), sums_(new Sums[pixels + kSparePixels]), windows_(new Sums[pixels]),
+        slabs_(new Line[p_.slab && !p_.features ? kSlabTaps * kPaddedLines : 0]()), totals_(sizeof(Int) > 4 ? pixels : 0),
+        values_(new Values[pixels]), shared_windows_(pixels + kSparePixels) {}
 
   void run(int64_t first_pixel, int pixels, int first_output, int outputs) {
     const Geometry& shape = p_.shape;
@@ -54,7 +56,7 @@ class Worker {
       std::fill_n(totals_.begin(), sizeof(Int) > 4 ? pixels : 0, Totals{});
       for (int64_t part = k; part < k + p_.grid_depth; part += kInt32Depth) {
         const int64_t end = lesser(part + kInt32Depth, k + p_.grid_depth);
-        p_.slab ? sum_slabs(part, end) : sum_directly(part, end);
+        p_.features ? sum_features() : p_.slab ? sum_slabs(part, end) : sum_directly(part, end);
         if constexpr (sizeof(Int) > 4) add_to_totals();
       }
       if (p_.epilogue.x_grid) scale(k);
@@ -97,7 +99,7 @@ class Worker {
       const uint8_t* x = corners_[pixel] + channel_[0] + (kAdjacent ? offsets[0] : 0);
       Words* sums = reinterpret_cast<Words*>(&sums_[pixel]);
       Words both[2][kLineVectors] = {}, high[2][kLineVectors] = {};  // two chains hide the adder's latency
-      int window = first ? 0 : slab_windows_[pixel];
+      int window = first ? 0 : shared_windows_[pixel];
       const auto add = [&](int t, int chain) {
         const size_t index = scalar(x[kAdjacent ? t : offsets[t]]);
         window += index;
@@ -110,7 +112,7 @@ class Worker {
 #pragma GCC unroll 8
       for (int t = 0; t + 1 < taps; t += 2) add(t, 0), add(t + 1, kLineVectors == 1);
       if (taps % 2) add(taps - 1, 0);
-      slab_windows_[pixel] = window;
+      shared_windows_[pixel] = window;
 #pragma GCC unroll 4
       for (int v = 0; v < kLineVectors; ++v) {
         const Words upper = high[0][v] + high[1][v];
@@ -128,8 +130,26 @@ class Worker {
       const bool adjacent = taps == kSlabTaps && std::adjacent_find(offsets, offsets + taps, [](int64_t a, int64_t b) { return b != a + 1; }) == offsets + taps;
       adjacent ? add_slabs<true>(offsets, taps, k == begin) : add_slabs<false>(offsets, taps, k == begin);
     }
+    spread_windows();
+  }
+
+  void sum_features() {
+#ifdef __AVX512BW__
+    if (packed_output_ != output_[0]) p_.features->pack_weights(weights_, packed_);
+    packed_output_ = output_[0];
+    for (int pixel = 0; pixel < pixels_; pixel += Features::kPixels) {
+      int64_t runs[Features::kPixels];
+      for (int i = 0; i < Features::kPixels; ++i) runs[i] = (corners_[lesser(pixel + i, pixels_ - 1)] - p_.x + channel_[0]) / p_.shape.group_channels();
+      p_.features->sum(runs, packed_.data(), reinterpret_cast<Line*>(&sums_[pixel]), &shared_windows_[pixel]);
+    }
+    spread_windows();
+#endif
+  }
+
+  // All lanes of a tile inside one group see the same activations.
+  void spread_windows() {
     if (!p_.epilogue.x_grid) return;
-    for (int pixel = 0; pixel < pixels_; ++pixel) std::fill_n(windows_[pixel].lane, kTileOutputs, slab_windows_[pixel]);
+    for (int pixel = 0; pixel < pixels_; ++pixel) std::fill_n(windows_[pixel].lane, kTileOutputs, shared_windows_[pixel]);
   }
 
   // Per pixel, vector code forms the table positions of a few taps, and scalar code looks them up.
@@ -250,7 +270,9 @@ class Worker {
   std::unique_ptr<Line[]> slabs_;
   std::vector<Totals> totals_;
   std::unique_ptr<Values[]> values_;
-  std::vector<int> slab_windows_;
+  std::vector<int> shared_windows_;
+  std::vector<Line> packed_;
+  int packed_output_ = -1;
   int pixels_ = 0, outputs_ = 0, output_[kTileOutputs], channel_[kTileOutputs];
   const uint8_t* weights_[kTileOutputs];
 };
@@ -278,8 +300,11 @@ void run_tasks(const Problem& problem, int threads) {
 
 }  // namespace
 
+AMNN_EXPORT int64_t can_factor() { return has_dot_products(); }
+
+// With planes, the depth is at most kInt32Depth and weights have no per-kernel grids.
 AMNN_EXPORT void table_conv(const int& threads, const Geometry& shape, const uint8_t* x, const uint8_t* w,
-                            const Table& table, const Epilogue& epilogue, int64_t slab) {
+                            const Table& table, const Epilogue& epilogue, int64_t slab, const Factors& factors) {
   std::vector<Line> lines(kTableEntries / kTileOutputs);
   uint16_t* stored = reinterpret_cast<uint16_t*>(lines.data());
   for (int a0 = 0; a0 < table.rows; a0 += 4)
@@ -294,6 +319,10 @@ AMNN_EXPORT void table_conv(const int& threads, const Geometry& shape, const uin
     problem.x_offsets.push_back(shape.tap_offset(tap) * shape.channels + channel);
     problem.w_offsets.push_back(int64_t(tap) * channels + channel);
   }
+#ifdef __AVX512BW__
+  const std::unique_ptr<Features> features(factors.planes ? new Features(threads, shape, x, factors) : nullptr);
+  problem.features = features.get();
+#endif
   problem.grid_depth <= kNarrowDepth ? run_tasks<int>(problem, threads) : run_tasks<int64_t>(problem, threads);
 }
 

@@ -45,22 +45,45 @@ __device__ __forceinline__ T* dynamic_shared() {
   return reinterpret_cast<T*>(shared_memory);
 }
 
+// Divides by a number that the host knows, with a multiplication wherever the operands are below 2^31.
+struct Divisor {
+  int64_t value;
+  unsigned magic = 0, shift = 0;
+
+  Divisor(int64_t divisor = 1) : value(divisor) {
+    while ((int64_t(1) << shift) < value) ++shift;
+    if (shift < 32 && value > 0) magic = unsigned((((uint64_t(1) << shift) - value) << 32) / value + 1);
+  }
+
+  __device__ __forceinline__ int64_t quotient(int64_t n) const {
+    if ((n | value) >> 31) return n / value;
+    return (__umulhi(unsigned(n), magic) + unsigned(n)) >> shift;
+  }
+  // Returns the remainder and leaves the quotient in `n`.
+  __device__ __forceinline__ int64_t split(int64_t& n) const {
+    const int64_t whole = n;
+    n = quotient(whole);
+    return whole - n * value;
+  }
+};
+
 // Spreads (pixel, slice of channels) pairs over threads so that both an NHWC and an NCHW tensor are
 // touched in whole sectors: `inner` neighbouring slices, then pixels, then the remaining slices.
 struct PixelSlices {
   int64_t pixels;
-  int slices, inner;
+  int slices;
+  Divisor inner, middle;
 
   PixelSlices(int64_t pixel_count, int channels, int slice_channels, bool channels_last)
       : pixels(pixel_count), slices(ceil_div(channels, slice_channels)),
-        inner(channels_last ? slices : lesser(slices, slice_channels / 2)) {}
-  int64_t items() const { return pixels * ceil_div(slices, inner) * inner; }
+        inner(channels_last ? slices : lesser(slices, slice_channels / 2)), middle(pixels) {}
+  int64_t items() const { return pixels * ceil_div<int64_t>(slices, inner.value) * inner.value; }
 
   __device__ __forceinline__ bool locate(int64_t& pixel, int& slice) const {
-    const int64_t item = item_index(), rest = item / inner;
-    const int64_t outer = inner == slices ? rest >= pixels : rest / pixels;
-    pixel = rest - outer * pixels;
-    slice = int(outer * inner + item - rest * inner);
+    int64_t item = item_index();
+    slice = int(inner.split(item));
+    pixel = middle.split(item);
+    slice += int(item) * int(inner.value);
     return slice < slices;
   }
 };

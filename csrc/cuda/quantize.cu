@@ -12,18 +12,17 @@ struct Position {
   int64_t image;
   int h, w;
 
-  __device__ __forceinline__ Position(int64_t pixel, int height, int width) {
-    const int64_t row = pixel / width;
-    image = row / height, h = int(row - image * height), w = int(pixel - row * width);
+  __device__ __forceinline__ Position(int64_t pixel, const Divisor& height, const Divisor& width) : image(pixel) {
+    w = int(width.split(image)), h = int(height.split(image));
   }
 };
 
-__global__ void quantize_octets(PixelSlices work, Image x, Padding pad, CodeFormat format, Grids grids, uint8_t* index,
+__global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width, Image x, Padding pad, CodeFormat format, Grids grids, uint8_t* index,
                                 uint8_t* clipped) {
   int64_t padded_pixel;
   int octet;
   if (!work.locate(padded_pixel, octet)) return;
-  const Position at(padded_pixel, x.height + pad.top + pad.bottom, x.width + pad.left + pad.right);
+  const Position at(padded_pixel, height, width);
   const int h = pad.source(at.h - pad.top, x.height), w = pad.source(at.w - pad.left, x.width);
   const int channel = octet * kOctet, count = x.channels - channel;
   const int64_t pixel = (at.image * x.height + h) * x.width + w;
@@ -48,11 +47,11 @@ __global__ void quantize_octets(PixelSlices work, Image x, Padding pad, CodeForm
   if (poison != 0.f && grids.image_stride == 0) grids.data->residual = NAN;
 }
 
-__global__ void dequantize_octets(PixelSlices work, const uint8_t* index, Padding crop, Grids grids, Image out) {
+__global__ void dequantize_octets(PixelSlices work, Divisor height, Divisor width, const uint8_t* index, Padding crop, Grids grids, Image out) {
   int64_t pixel;
   int octet;
   if (!work.locate(pixel, octet)) return;
-  const Position at(pixel, out.height, out.width);
+  const Position at(pixel, height, width);
   const int64_t row = at.image * (out.height + crop.top + crop.bottom) + at.h + crop.top;
   const int64_t source = row * (out.width + crop.left + crop.right) + at.w + crop.left;
   const int channel = octet * kOctet, count = out.channels - channel;
@@ -88,16 +87,16 @@ __global__ void zero_clipped_octets(Image grad, const uint8_t* clipped, int64_t 
 
 AMNN_EXPORT int quantize(const Device& device, const Image& x, const Padding& pad, const CodeFormat& format,
                          const Grids& grids, uint8_t* index, uint8_t* clipped) {
-  const int64_t pixels = int64_t(x.batch) * (x.height + pad.top + pad.bottom) * (x.width + pad.left + pad.right);
-  const PixelSlices work(pixels, x.channels, kOctet, x.channels_last);
-  return launch_items(device, quantize_octets, work.items(), work, x, pad, format, grids, index, clipped);
+  const Divisor height(x.height + pad.top + pad.bottom), width(x.width + pad.left + pad.right);
+  const PixelSlices work(x.batch * height.value * width.value, x.channels, kOctet, x.channels_last);
+  return launch_items(device, quantize_octets, work.items(), work, height, width, x, pad, format, grids, index, clipped);
 }
 
 // `crop` is the border of `index` that `out` leaves away.
 AMNN_EXPORT int dequantize(const Device& device, const uint8_t* index, const Padding& crop, const Grids& grids,
                            const Image& out) {
   const PixelSlices work(out.pixels(), out.channels, kOctet, out.channels_last);
-  return launch_items(device, dequantize_octets, work.items(), work, index, crop, grids, out);
+  return launch_items(device, dequantize_octets, work.items(), work, Divisor(out.height), Divisor(out.width), index, crop, grids, out);
 }
 
 AMNN_EXPORT int zero_clipped(const Device& device, const Image& grad, const uint8_t* clipped) {

@@ -8,6 +8,7 @@ import amnn
 from amnn import AMConv2d, LearnedMultiplier, Multiplier, QuantConfig
 from amnn.functional import lut_conv2d
 from amnn.multipliers import exact, truncated
+from amnn.ops.backends import backend_for
 from amnn.ops.choice import Machine, Work, choose_kernel
 from amnn.ops.factorization import factorize
 from tests.cases import EDGES, Shape, generated_shapes, random_multiplier
@@ -53,12 +54,12 @@ def test_choice():
 
 
 def test_a_user_sees_and_forces_the_kernel():
-    conv, x = AMConv2d(8, 8, 3, multiplier=truncated()), torch.randn(2, 8, 9, 9)
+    conv, x = AMConv2d(8, 8, 3, multiplier=random_multiplier()), torch.randn(2, 8, 9, 9)
     assert conv.kernel_for(x) == "slab"
     conv.kernel = "direct"
     assert conv.kernel_for(x) == "direct"
     conv.kernel = "factored"
-    with pytest.raises(ValueError, match="needs Triton and a GPU"):
+    with pytest.raises(ValueError, match="factored kernel cannot run"):
         conv(x)
 
 
@@ -72,12 +73,14 @@ def test_lookup_kernels_take_every_shape(device, kernel):
 
 
 @pytest.mark.parametrize("number", range(8))
-def test_factored_sums(gpu, number):
+def test_factored_sums(device, number):
+    if not backend_for(torch.device(device)).machine.int8_products:
+        pytest.skip("needs tensor cores or VNNI")
     m = multipliers()[number]
     for shape in [*EDGES[number::4], *generated_shapes(2, seed=number), Shape(2, 128, 144, (6, 6))]:
         x, w = shape.indices(*m.table.shape)
-        found = lut_conv2d(x.to(gpu), w.to(gpu), m, **shape.sliding, pad_index=1, kernel="factored")
-        assert torch.equal(found.cpu(), lut_conv2d(x, w, m, **shape.sliding, pad_index=1)), shape
+        found = lut_conv2d(x.to(device), w.to(device), m, **shape.sliding, pad_index=1, kernel="factored")
+        assert torch.equal(found.cpu(), lut_conv2d(x, w, m, **shape.sliding, pad_index=1, kernel="slab")), shape
 
 
 @pytest.mark.parametrize("skip_zeros", [False, True])
