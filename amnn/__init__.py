@@ -4,10 +4,12 @@ from . import functional, multipliers, nn
 from .calibrate import calibrate
 from .convert import convert
 from .export import export
+from .fuse import fuse
 from .multipliers import LearnedMultiplier, Multiplier
 from .nn import AMConv2d, AMLinear
 from .param_groups import param_groups
 from .quantization.config import QuantConfig
+from .report import report
 
 __all__ = [
     "AMConv2d",
@@ -19,7 +21,9 @@ __all__ = [
     "convert",
     "export",
     "functional",
+    "fuse",
     "multipliers",
     "nn",
     "param_groups",
+    "report",
 ]

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .functional.convolution import Operand, quantize_input, quantize_weight
-from .functional.lookup import integer_sums
+from .functional.attention import active_sums
+from .functional.convolution import Operand, integer_sums, quantize_input, quantize_weight
 from .functional.settings import Settings
 from .multipliers.base import BaseMultiplier
-from .nn.approximate import ApproximateLayer, approximate_layers
+from .nn.approximate import ApproximateLayer, Observed, approximate_layers
+from .nn.attention import AMProduct
 from .ops.formats import OFFSET, SCALE, SCHEMES, ZERO, CodeFormat, Plan
 from .ops.geometry import PAD_MODES
 from .running import run_example
@@ -40,7 +41,8 @@ def _accumulator_bits(table: Tensor, w: Operand, settings: Settings) -> int:
     return max(most, -least - 1).bit_length() + 1 if least < 0 else max(most.bit_length(), 1)
 
 
-def _test_vectors(layer: ApproximateLayer, x: Tensor, weight: Tensor, settings: Settings) -> dict[str, np.ndarray]:
+def _test_vectors(layer: ApproximateLayer, call: Observed) -> dict[str, np.ndarray]:
+    x, weight, _, active, settings = call
     qx, qw = quantize_input(x, layer.activation_range.bounds, settings), quantize_weight(weight, settings)
     if not qx.grids.isfinite().all():
         raise ValueError("the example input gives NaN or infinite activations")
@@ -51,18 +53,21 @@ def _test_vectors(layer: ApproximateLayer, x: Tensor, weight: Tensor, settings: 
     def sums(x_index: Tensor, w_index: Tensor) -> Tensor:
         return integer_sums(x_index, w_index, table, form, settings.geometry, False, Plan("auto", None, ()))
 
-    if settings.granularity == "kernel":
+    vectors = {"input_codes": _codes(qx.indices, settings.x_codes)}
+    if active is not None:
+        total = active_sums(qx, qw, active, table, None, settings._replace(kernel="auto"))
+        vectors["active"] = active.permute(0, 3, 1, 2).cpu().numpy()
+    elif settings.granularity == "kernel":
         channels = weight.shape[1]
         total = torch.stack([sums(qx.indices[..., c::channels], qw.indices[..., c, None]) for c in range(channels)], 2)
     else:
         total = sums(qx.indices, qw.indices)
-    return {"input_codes": _codes(qx.indices, settings.x_codes), "sums": total.cpu().numpy()}
+    return {**vectors, "sums": total.cpu().numpy()}
 
 
-def _describe(
-    layer: ApproximateLayer, weight: Tensor, settings: Settings
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _describe(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The manifest's entry and the arrays of one layer."""
+    _, weight, bias, _, settings = call
     w = quantize_weight(weight, settings)
     if not w.grids.isfinite().all():
         raise layer._error("the weights are not finite")
@@ -70,7 +75,7 @@ def _describe(
     w_grids = w.grids.cpu().numpy()
     geometry, padding, x_codes, w_codes = settings[:4]
     entry = {
-        "kind": "linear" if isinstance(layer, nn.Linear) else "conv",
+        "kind": "conv" if isinstance(layer, nn.Conv2d) else "attention" if isinstance(layer, AMProduct) else "linear",
         "weight_shape": list(weight.shape),
         "stride": list(geometry.stride),
         "dilation": list(geometry.dilation),
@@ -93,18 +98,17 @@ def _describe(
         "weight_offset": w_grids[..., OFFSET],
         "weight_zero_point": w_grids[..., ZERO].astype(np.int32) + w_codes.lowest,
     }
-    bias = layer.bias
     arrays["bias"] = bias.detach().float().cpu().numpy() if isinstance(bias, Tensor) else np.zeros(len(weight), "f")
     return entry, arrays
 
 
 def _write(model: nn.Module, folder: Path, example_input: Any) -> dict[str, Any]:
     layers = approximate_layers(model)
-    calls: dict[str, tuple[Tensor, Settings, dict[str, np.ndarray]]] = {}
+    calls: dict[str, tuple[Observed, dict[str, np.ndarray]]] = {}
 
-    def record(name: str, x: Tensor, weight: Tensor, settings: Settings) -> None:
+    def record(name: str, call: Observed) -> None:
         if name not in calls:
-            calls[name] = weight, settings, _test_vectors(layers[name], x, weight, settings)
+            calls[name] = call._replace(x=call.weight, active=None), _test_vectors(layers[name], call)
 
     if example_input is not None:
         run_example(model, example_input, record)
@@ -112,7 +116,7 @@ def _write(model: nn.Module, folder: Path, example_input: Any) -> dict[str, Any]
 
     def table_file(multiplier: BaseMultiplier) -> str:
         widths = multiplier.bits, tuple(multiplier.signed), multiplier.output_bits
-        key = (*widths, multiplier.table.cpu().numpy().tobytes())
+        key = multiplier._identity()
         if key not in tables:
             name = f"table_{len(tables)}.npz"
             tables[key] = dict(zip(("file", "bits", "signed", "output_bits"), (name, *widths), strict=True))
@@ -123,12 +127,15 @@ def _write(model: nn.Module, folder: Path, example_input: Any) -> dict[str, Any]
     (folder / "layers").mkdir()
     for name, layer in layers.items():
         if not layer.activation_range.is_set():
-            if calls and name not in calls:
+            if example_input is not None:
                 continue  # such as an auxiliary head, which only training runs
             raise layer._error("the activation range is unknown; call amnn.calibrate(model, batches) before exporting")
-        weight = layer._kernel_weight()
-        weight, settings, vectors = calls.get(name, (weight, layer._settings(weight.shape), {}))
-        entry, arrays = _describe(layer, weight, settings)
+        if name not in calls:
+            if (own := layer._own_parameters()) is None:
+                raise layer._error("only a call shows its operands; pass export an example_input that reaches it")
+            calls[name] = Observed(own[0], *own, None, layer._settings(own[0].shape)), {}
+        call, vectors = calls[name]
+        entry, arrays = _describe(layer, call)
         file = f"layers/{len(entries):03d}.npz"
         contents: dict[str, Any] = {"version": EXPORT_VERSION, **arrays, **vectors}
         np.savez_compressed(folder / file, **contents)

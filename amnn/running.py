@@ -1,19 +1,14 @@
 """Running a model to look at it, without changing it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .functional.settings import Settings
-from .nn.approximate import approximate_layers
-
-
-class CallListener(Protocol):
-    def __call__(self, name: str, x: Tensor, weight: Tensor, settings: Settings, /) -> None: ...
+from .nn.approximate import Observed, approximate_layers
 
 
 @contextmanager
@@ -33,7 +28,7 @@ def model_device(model: nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
-def run_example(model: nn.Module, example: Any, listener: CallListener) -> None:
+def run_example(model: nn.Module, example: Any, listener: Callable[[str, Observed], None]) -> None:
     """Evaluates a tensor, or a tuple of arguments, and tells `listener` of every approximate product."""
     layers, device = approximate_layers(model), model_device(model)
     arguments = example if isinstance(example, tuple) else (example,)

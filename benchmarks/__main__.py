@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from . import cpu, layers, steps
+from . import cpu, layers, norms, steps
 from .measure import Report
 
 SUITES = {
@@ -16,6 +16,7 @@ SUITES = {
     "steps": steps.reference_steps,
     "networks": steps.other_networks,
     "scaling": steps.scaling,
+    "norms": norms.run,
 }
 
 

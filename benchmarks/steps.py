@@ -65,12 +65,16 @@ def reference_steps(report: Report, options: Namespace) -> None:
     low_rank, compiled = approximate(model, truncated(8, 8)), ["compile"] * options.compile
     report.add("float", step_times(model, shape, both + compiled))
     report.add("truncated", step_times(low_rank, shape, both + compiled))
+    fused = amnn.fuse(copy.deepcopy(low_rank))
+    report.add("truncated, fused", step_times(fused, shape, both))
+    report.add("float, fused", step_times(amnn.fuse(copy.deepcopy(model)), shape, both))
     report.add("full rank", step_times(approximate(model, full_rank()), shape, both))
     for bits, columns in ((8, 8), (4, 3)):
         learned = approximate(model, amnn.LearnedMultiplier(truncated(bits, columns)))
         report.add(f"learned {bits}x{bits}", step_times(learned, shape, both))
     report.add("float, bf16", step_times(model, shape, both, bf16=True))
     report.add("truncated, bf16", step_times(low_rank, shape, both, bf16=True))
+    report.add("truncated, bf16, fused", step_times(fused, shape, both, bf16=True))
     _peer_steps(report, "", model, shape)
 
 

@@ -17,6 +17,7 @@ seed: 0
 device: auto
 execution: auto
 bf16: false
+fuse: false
 batch_size: 128
 eval_batch_size: 250
 
@@ -31,6 +32,7 @@ convert:
   share: true
   gradient: ste
   kernel: auto
+  fold_bn: false
 
 calibration:
   method: percentile

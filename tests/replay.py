@@ -25,6 +25,10 @@ def replay(entry, arrays, stored):
     x = x.reshape(len(x), entry["groups"], -1, *x.shape[2:]).repeat(len(w) // entry["groups"], 1)
     w = w[None, :, :, None, None]
     active = x != entry["activation"]["zero_point"] if entry["skip_zeros"] else 1
+    if "active" in arrays:
+        active = active * arrays["active"].reshape(1, entry["groups"], *x.shape[2:]).repeat(
+            w.shape[1] // entry["groups"], 1
+        )
     products = stored["table"][x - x_lowest, w - w_lowest]
     sx, ox = entry["activation"]["scale"], entry["activation"]["offset"]
     sw, ow = (

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..ops import registry
-from ..ops.formats import RESIDUAL, ZERO
+from ..ops.formats import INT32_DEPTH, RESIDUAL, ZERO, Plan, TableFormat
 from ..ops.geometry import PAD_MODES, Geometry, Padding, is_channels_last
 from .prepared import PreparedForward
 from .settings import Inputs, Settings
@@ -37,12 +37,22 @@ def quantize_input(x: Tensor, bounds: Tensor, settings: Settings) -> Operand:
     return Operand(*registry.quantize(x.detach(), bounds, "tensor", list(settings.x_codes), list(settings.padding)))
 
 
-def quantize_weight(weight: Tensor, settings: Settings) -> Operand:
-    codes = list(settings.w_codes)
-    return Operand(*registry.quantize(weight.detach(), None, settings.granularity, codes, list(NO_PADDING)))
+def quantize_weight(weight: Tensor, settings: Settings, bounds: Tensor | None = None) -> Operand:
+    """With `bounds`, the whole tensor has that range."""
+    granularity = settings.granularity if bounds is None else "tensor"
+    return Operand(*registry.quantize(weight.detach(), bounds, granularity, list(settings.w_codes), list(NO_PADDING)))
 
 
-def _values(operand: Operand, crop: Padding, dtype: torch.dtype, channels_last: bool) -> Tensor:
+def integer_sums(
+    x: Tensor, w: Tensor, table: Tensor, form: TableFormat, geometry: Geometry, channels_last: bool, plan: Plan
+) -> Tensor:
+    """Of padded NHWC and OHWI indices."""
+    dtype = torch.int32 if w[0].numel() <= INT32_DEPTH else torch.int64
+    choice = plan.kernel, plan.planes, list(plan.layout)
+    return registry.table_conv(x, w, table, list(geometry), list(form), *[None] * 5, dtype, channels_last, *choice)
+
+
+def values_of(operand: Operand, crop: Padding, dtype: torch.dtype, channels_last: bool) -> Tensor:
     return registry.dequantize(operand.indices, operand.grids, list(crop), dtype, channels_last)
 
 
@@ -72,17 +82,27 @@ def _fold_padding(grad: Tensor, padding: Padding) -> Tensor:
     return grad
 
 
-def _float_backward(
+def float_backward(
     grad: Tensor, x: Tensor, w: Tensor, geometry: Geometry, padding: Sequence[int], needs: Sequence[bool]
 ) -> tuple[Any, Any, Any]:
-    """The gradients of an exact convolution; a linear layer's come from matrix products."""
-    if geometry.groups == 1 and x.shape[2:] == w.shape[2:] == grad.shape[2:] == (1, 1) and not any(padding):
-        rows = grad.flatten(1)
-        return (
-            (rows @ w.flatten(1))[:, :, None, None] if needs[0] else None,
-            (rows.T @ x.flatten(1))[:, :, None, None] if needs[1] else None,
-            rows.sum(0) if needs[2] else None,
-        )
+    """The gradients of an exact convolution. Linear layers and attention are a column of pixels: matrix products."""
+    if w.shape[2:] == (1, 1) and x.shape[2:] == grad.shape[2:] and x.shape[3] == 1 and not any(padding):
+        groups, (batch, channels, length, _) = geometry.groups, x.shape
+
+        def matrices(image: Tensor) -> Tensor:
+            return image.permute(0, 2, 3, 1).reshape(batch * length, groups, image.shape[1] // groups).transpose(0, 1)
+
+        rows, grad_x, grad_w = matrices(grad), None, None
+        if needs[0]:
+            grad_x = (
+                (rows @ w.reshape(groups, -1, w.shape[1]))
+                .transpose(0, 1)
+                .reshape(batch, length, 1, channels)
+                .permute(0, 3, 1, 2)
+            )
+        if needs[1]:
+            grad_w = (rows.mT @ matrices(x)).view(w.shape)
+        return grad_x, grad_w, grad.sum((0, 2, 3)) if needs[2] else None
     sliding = geometry.stride, padding, geometry.dilation, False, [0, 0], geometry.groups
     return torch.ops.aten.convolution_backward(grad, x, w, [w.shape[0]], *sliding, list(needs))
 
@@ -98,14 +118,14 @@ def _operand_gradients(
 
     def values(operand: Operand, border: Padding, needed: bool) -> Tensor:
         if needed:
-            return _values(operand, border, grad.dtype, channels_last)
+            return values_of(operand, border, grad.dtype, channels_last)
         batch, height, width, channels = operand.indices.shape
         return grad.new_empty(1).expand(batch, channels, height - 2 * border.top, width - 2 * border.left)
 
     x_values, w_values = values(x, crop, needs[1]), values(w, NO_PADDING, needs[0])
     if needs[1] and (skipped := _skipped_values(x, settings)) is not None:
         x_values = x_values - skipped.to(grad.dtype)
-    grad_x, grad_w, grad_bias = _float_backward(
+    grad_x, grad_w, grad_bias = float_backward(
         grad, x_values, w_values, settings.geometry, [crop.top, crop.left], needs
     )
     if needs[0]:
@@ -125,7 +145,7 @@ def _forward(inputs: Inputs, call: Call) -> tuple[Tensor, ...]:
     settings, geometry = call.settings, call.settings.geometry
     qx, qw = quantize_input(x, bounds, settings), quantize_weight(weight, settings)
     if (skipped := _skipped_values(qx, settings)) is not None:
-        w_values = _values(qw, NO_PADDING, torch.float32, True)
+        w_values = values_of(qw, NO_PADDING, torch.float32, True)
         excess = torch.conv2d(skipped, w_values, None, geometry.stride, 0, geometry.dilation, geometry.groups)
         residual = -excess if residual is None else residual - excess
     operands = qx.indices, qw.indices, entries, list(geometry), list(settings.table), qx.grids, qw.grids

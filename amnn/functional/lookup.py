@@ -9,8 +9,9 @@ from ..multipliers.base import BaseMultiplier
 from ..multipliers.tables import MAX_OUTPUT_BITS, bits_of_shape, integer_entries
 from ..ops import registry
 from ..ops.factorization import factorize
-from ..ops.formats import INT32_DEPTH, SCALE, Plan, TableFormat, code_range
-from ..ops.geometry import Geometry, Padding, Size2d, checked_output_shape, is_channels_last, resolve
+from ..ops.formats import SCALE, Plan, TableFormat, code_range
+from ..ops.geometry import Padding, Size2d, checked_output_shape, is_channels_last, resolve
+from .convolution import integer_sums
 
 
 def _check_operands(x: Tensor, w: Tensor) -> None:
@@ -43,14 +44,6 @@ def _entries(table: Tensor | BaseMultiplier) -> tuple[Tensor, TableFormat]:
     if least < low or most > high:
         raise ValueError(f"the table's entries run from {least} to {most}, which does not fit {MAX_OUTPUT_BITS} bits")
     return entries, TableFormat(0, 0, low, high)
-
-
-def integer_sums(
-    x: Tensor, w: Tensor, table: Tensor, form: TableFormat, geometry: Geometry, channels_last: bool, plan: Plan
-) -> Tensor:
-    """For indices as kernels read them."""
-    dtype = torch.int32 if w[0].numel() <= INT32_DEPTH else torch.int64
-    return registry.table_conv(x, w, table, geometry, form, None, None, None, None, None, dtype, channels_last, *plan)
 
 
 def lut_conv2d(

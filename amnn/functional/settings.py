@@ -1,11 +1,14 @@
 """The arguments of one approximate convolution."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..multipliers.base import BaseMultiplier
 from ..ops.formats import SCHEMES, CodeFormat, TableFormat
-from ..ops.geometry import Geometry, Padding
+from ..ops.geometry import Geometry, Padding, resolve
+from ..quantization.config import QuantConfig, code_formats, weight_granularity
 
 
 class Inputs(NamedTuple):
@@ -42,3 +45,12 @@ class Settings(NamedTuple):
     @property
     def skips_inexact_zero(self) -> bool:
         return bool(self.table.skip_zeros) and not self.zero_is_exact
+
+
+def make_settings(
+    multiplier: BaseMultiplier, quant: QuantConfig, kernel: str, w_shape: Sequence[int], sliding: Sequence[Any]
+) -> Settings:
+    """`sliding` is the stride, padding, dilation, groups and padding mode, as `nn.Conv2d` takes them."""
+    geometry, codes = resolve(w_shape[2:], *sliding), code_formats(quant, multiplier._bits, multiplier._signed)
+    table = multiplier._table_format(quant.skip_zeros)
+    return Settings(*geometry, *codes, weight_granularity(quant, w_shape), table, kernel, multiplier._factors()[1])

@@ -69,6 +69,22 @@ class BaseMultiplier(FixedDtypeModule):
         """The planes and layout of the table's factors, if it has any, and a number that is NaN once they are stale."""
         return None, (), None
 
+    def _operands(self, device: torch.device) -> tuple[Tensor, Tensor | None, tuple[int, ...], Tensor | None]:
+        """The entries and `_factors`. A fixed table may serve models on several devices."""
+        entries, (planes, layout, check) = self._entries(), self._factors()
+        if entries.device == device or entries.is_floating_point():
+            return entries, planes, layout, check
+        return (
+            entries.to(device),
+            None if planes is None else planes.to(device),
+            layout,
+            None if check is None else check.to(device),
+        )
+
+    def _identity(self) -> tuple[Any, ...]:
+        """Equal for multipliers with the same table and widths."""
+        return self._bits, self._signed, self._output_bits, self.table.cpu().numpy().tobytes()
+
     def _table_format(self, skip_zeros: bool = False) -> TableFormat:
         x, w = (code_range(self._bits[i], self._signed[i])[0] for i in range(2))
         return TableFormat(x, w, *code_range(self._output_bits, any(self._signed)), int(skip_zeros))

@@ -1,27 +1,35 @@
 """What every module that multiplies through a table holds and does."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..functional.convolution import Call, output_dtype, output_is_channels_last, table_convolution
 from ..functional.prepared import may_skip_dispatcher, prepare
-from ..functional.settings import Inputs, Settings
+from ..functional.settings import Inputs, Settings, make_settings
 from ..multipliers.base import BaseMultiplier
 from ..ops import backends
 from ..ops.choice import KERNELS
 from ..ops.formats import Plan
-from ..ops.geometry import checked_output_shape, resolve
+from ..ops.geometry import checked_output_shape
 from ..ops.registry import make_plan
-from ..quantization.config import QuantConfig, code_formats, weight_granularity
+from ..quantization.config import QuantConfig, code_formats
 from ..quantization.ranges import ActivationRange
 
 GRADIENTS = ("ste",)
 
-# Gets the input (NCHW), the weight (OIHW) and the settings of a call, just before the product.
-Listener = Callable[[Tensor, Tensor, Settings], None]
+
+class Observed(NamedTuple):
+    """One product as a convolution: NCHW and OIHW operands and, for attention, the NHWC taps that are not masked."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    active: Tensor | None
+    settings: Settings
+
 
 # Checked calls on a GPU, by everything that the checks depend on. Layers of the same shape share an entry.
 _known_calls: dict[tuple[Any, ...], Call] = {}
@@ -43,37 +51,34 @@ def check_options(multiplier: BaseMultiplier, quant: QuantConfig | None, gradien
 
 
 class ApproximateLayer(nn.Module):
-    """Mixed into a torch layer that has a `weight`."""
+    """Holds a multiplier and the range of its row operand."""
 
-    weight: Tensor
     multiplier: BaseMultiplier
     activation_range: ActivationRange
 
     _name = ""  # in the converted model, for error messages
-    _listener: Listener | None = None
+    _listener: Callable[[Observed], None] | None = None
 
-    def _attach(self, multiplier: BaseMultiplier, quant: QuantConfig | None, gradient: str, kernel: str) -> None:
+    def _attach(
+        self, multiplier: BaseMultiplier, quant: QuantConfig | None, gradient: str, kernel: str, device: torch.device
+    ) -> None:
+        """A range that the layer has already is kept."""
         check_options(multiplier, quant, gradient, kernel)
-        device = self.weight.device
         self.multiplier = multiplier if device.type == "meta" else multiplier.to(device)
         self.quant, self.gradient, self.kernel = quant or QuantConfig(), gradient, kernel
-        self.activation_range = ActivationRange("cpu" if device.type == "meta" else device).train(self.training)
+        if not hasattr(self, "activation_range"):
+            self.activation_range = ActivationRange("cpu" if device.type == "meta" else device).train(self.training)
 
     def _sliding(self) -> tuple[Any, ...]:
         """The stride, padding, dilation, groups and padding mode, as `nn.Conv2d` holds them."""
         return 1, 0, 1, 1, "zeros"
 
-    def _kernel_weight(self) -> Tensor:
-        """The weight that is quantized, as OIHW."""
-        return self.weight if self.weight.dim() == 4 else self.weight[:, :, None, None]
+    def _own_parameters(self) -> tuple[Tensor, Tensor | None] | None:
+        """The OIHW weight that is quantized and the bias, unless only a call tells what they are."""
+        return None
 
     def _settings(self, w_shape: Sequence[int], sliding: tuple[Any, ...] | None = None) -> Settings:
-        multiplier, quant = self.multiplier, self.quant
-        codes = code_formats(quant, multiplier._bits, multiplier._signed)
-        table = multiplier._table_format(quant.skip_zeros)
-        plan = self.kernel, multiplier._factors()[1]
-        geometry = resolve(w_shape[2:], *(sliding or self._sliding()))
-        return Settings(*geometry, *codes, weight_granularity(quant, w_shape), table, *plan)
+        return make_settings(self.multiplier, self.quant, self.kernel, w_shape, sliding or self._sliding())
 
     def _kernel_for(self, x: Tensor, weight: Tensor, settings: Settings) -> str:
         """For an NCHW input and an OIHW weight."""
@@ -83,15 +88,6 @@ class ApproximateLayer(nn.Module):
         wanted = Plan(settings.kernel, *self.multiplier._factors()[:2])
         shapes = x_shape, w_shape, self.multiplier._entries().shape
         return make_plan(x.device, *shapes, settings.geometry, settings.table, per_kernel, wanted).kernel
-
-    def _as_image(self, input: Tensor) -> Tensor:
-        """The layer's input as NCHW."""
-        raise NotImplementedError
-
-    def kernel_for(self, input: Tensor) -> str:
-        """The kernel that a call with this input would run. Setting the attribute `kernel` forces one."""
-        weight = self._kernel_weight()
-        return self._kernel_for(self._as_image(input), weight, self._settings(weight.shape))
 
     def _error(self, cause: object) -> ValueError:
         return ValueError(f"{type(self).__name__}{f' {self._name!r}' if self._name else ''}: {cause}")
@@ -139,9 +135,7 @@ class ApproximateLayer(nn.Module):
     ) -> Tensor:
         """The convolution of an NCHW input with an OIHW weight. While calibrating, it is exact."""
         ranges, multiplier = self.activation_range, self.multiplier
-        entries, (planes, layout, check) = multiplier._entries(), multiplier._factors()
-        if entries.device != x.device and not entries.is_floating_point():  # a fixed table may serve several devices
-            entries, planes, check = (t if t is None else t.to(x.device) for t in (entries, planes, check))  # type: ignore[assignment]
+        entries, planes, layout, check = multiplier._operands(x.device)
         try:
             inputs = Inputs(x, weight, bias, entries, residual, ranges.bounds, planes, check)
             call = self._call(inputs, sliding or self._sliding(), multiplier, layout)
@@ -154,19 +148,22 @@ class ApproximateLayer(nn.Module):
             track = None if call.prepared is None else call.prepared.track_range
             bounds = ranges.current(x, self.quant.momentum, padding.adds_zeros, track)
             if self._listener is not None:
-                self._listener(x, weight, call.settings)
+                self._listener(Observed(x, weight, bias, None, call.settings))
             return table_convolution(Inputs(x, weight, bias, entries, residual, bounds, planes, check), call)
         except ValueError as error:
             raise self._error(error) from None
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+    def _complete_float_state(self, state_dict: dict[str, Any], prefix: str) -> None:
         """A float layer's checkpoint keeps the multiplier and resets the range, which belonged to other weights."""
-        own = {name: getattr(self, name) for name in ("multiplier", "activation_range")}
-        keys = [key[len(prefix) :].split(".")[0] for key in state_dict if key.startswith(prefix)]
-        if keys and not own.keys() & set(keys):
+        own = {f"{prefix}{name}.": getattr(self, name) for name in ("multiplier", "activation_range")}
+        if not any(key.startswith(tuple(own)) for key in state_dict):
             self.activation_range.reset()
-            for name, module in own.items():
-                state_dict.update(module.state_dict(prefix=f"{prefix}{name}.", keep_vars=True))
+            for start, module in own.items():
+                state_dict.update(module.state_dict(prefix=start, keep_vars=True))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        if any(key.startswith(prefix) for key in state_dict):
+            self._complete_float_state(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 

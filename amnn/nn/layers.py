@@ -14,7 +14,22 @@ def sliding_of(*arguments: Any) -> tuple[Any, ...]:
     return tuple([tuple(value) if isinstance(value, list) else value for value in arguments])
 
 
-class AMConv2d(ApproximateLayer, nn.Conv2d):
+class WeightedLayer(ApproximateLayer):
+    """A layer that owns its weight."""
+
+    weight: Tensor
+
+    def _as_image(self, input: Tensor) -> Tensor:
+        """The layer's input as NCHW."""
+        raise NotImplementedError
+
+    def kernel_for(self, input: Tensor) -> str:
+        """The kernel that a call with this input would run. Setting the attribute `kernel` forces one."""
+        weight = self.weight if self.weight.dim() == 4 else self.weight[:, :, None, None]
+        return self._kernel_for(self._as_image(input), weight, self._settings(weight.shape))
+
+
+class AMConv2d(WeightedLayer, nn.Conv2d):
     """An `nn.Conv2d` that multiplies quantized operands through a table.
 
     Args:
@@ -23,6 +38,8 @@ class AMConv2d(ApproximateLayer, nn.Conv2d):
         gradient: the estimator for the input's and the weight's gradients.
         kernel: "auto" picks the fastest; the others give the same integers.
     """
+
+    _folded: tuple[Any, ...] = ()  # a BatchNorm, in a tuple because it is no submodule of this layer
 
     def __init__(
         self,
@@ -45,14 +62,25 @@ class AMConv2d(ApproximateLayer, nn.Conv2d):
     ) -> None:
         sliding = kernel_size, stride, padding, dilation, groups
         super().__init__(in_channels, out_channels, *sliding, bias, padding_mode, device, dtype)
-        self._attach(multiplier, quant, gradient, kernel)
+        self._attach(multiplier, quant, gradient, kernel, self.weight.device)
 
     def _sliding(self) -> tuple[Any, ...]:
         return sliding_of(self.stride, self.padding, self.dilation, self.groups, self.padding_mode)
 
+    def _fold(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        for norm in self._folded:
+            gain = (norm.running_var + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
+            shift = -norm.running_mean if bias is None else bias - norm.running_mean
+            weight, bias = weight * gain[:, None, None, None], shift * gain + (0 if norm.bias is None else norm.bias)
+        return weight, bias
+
+    def _own_parameters(self) -> tuple[Tensor, Tensor | None] | None:
+        return self._fold(self.weight, self.bias)
+
     def _conv_forward(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None
     ) -> Tensor:
+        weight, bias = self._fold(weight, bias)
         if input.dim() == 3:
             return self._product(input[None], weight, bias, None if residual is None else residual[None])[0]
         return self._product(self._as_image(input), weight, bias, residual)
@@ -67,7 +95,7 @@ class AMConv2d(ApproximateLayer, nn.Conv2d):
         return self._conv_forward(input, self.weight, self.bias, residual)
 
 
-class AMLinear(ApproximateLayer, nn.Linear):
+class AMLinear(WeightedLayer, nn.Linear):
     """An `nn.Linear` that multiplies quantized operands through a table. The options are those of `AMConv2d`."""
 
     def __init__(
@@ -84,7 +112,7 @@ class AMLinear(ApproximateLayer, nn.Linear):
         kernel: str = "auto",
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._attach(multiplier, quant, gradient, kernel)
+        self._attach(multiplier, quant, gradient, kernel, self.weight.device)
 
     def _as_image(self, input: Tensor) -> Tensor:
         if input.dim() == 0 or input.shape[-1] != self.in_features:
@@ -92,6 +120,9 @@ class AMLinear(ApproximateLayer, nn.Linear):
                 f"expected {self.in_features} input features (channels), got the shape {tuple(input.shape)}"
             )
         return input.reshape(-1, self.in_features, 1, 1)
+
+    def _own_parameters(self) -> tuple[Tensor, Tensor | None] | None:
+        return self.weight[:, :, None, None], self.bias
 
     def _linear_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         out = self._product(self._as_image(input), weight[:, :, None, None], bias)

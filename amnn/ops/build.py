@@ -58,13 +58,16 @@ def cpu_recipe(isa: str) -> Recipe:
     return Recipe(isa, compiler, flags, sorted(shipped_folder("csrc").glob("cpu/*.cpp")))
 
 
-def cuda_recipe(major: int, minor: int) -> Recipe:
+def cuda_recipe(major: int, minor: int, fused: bool = False) -> Recipe:
+    """The `fused` norms and padding are a library of their own, which only their users wait for."""
     home = os.environ.get("CUDA_HOME")
     candidates = [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
     compiler = _find_compiler(candidates, "install the CUDA toolkit, or point CUDA_HOME at it")
     target = f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}"
     flags = ["-O3", "-std=c++17", "-fmad=false", "-lineinfo", target, "-Xcompiler=" + ",".join(_HOST_FLAGS)]
-    return Recipe(f"sm{major}{minor}", compiler, flags, sorted(shipped_folder("csrc").glob("cuda/*.cu")))
+    folder = shipped_folder("csrc") / "cuda"
+    sources = [folder / "errors.cu", *folder.glob("fused/*.cu")] if fused else folder.glob("*.cu")
+    return Recipe(f"sm{major}{minor}{'-fused' * fused}", compiler, flags, sorted(sources))
 
 
 def _cache_folder() -> Path:
@@ -76,8 +79,11 @@ def _cache_folder() -> Path:
 def _fingerprint(recipe: Recipe) -> str:
     version = subprocess.run([*recipe.compiler, "--version"], capture_output=True, check=False).stdout
     digest = hashlib.sha256(repr((version, recipe.flags, platform.machine(), platform.libc_ver())).encode())
-    folder = recipe.sources[0].parent
-    for path in [*recipe.sources, *sorted([*folder.glob("*.h"), *folder.glob("*.cuh"), *folder.parent.glob("*.h")])]:
+    folders = {folder for source in recipe.sources for folder in source.parents[:2]}
+    for path in [
+        *recipe.sources,
+        *sorted(p for folder in folders for p in folder.iterdir() if p.suffix in (".h", ".cuh")),
+    ]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 

@@ -35,12 +35,12 @@ _DEVICE = Struct("P3i0P").pack
 class CudaBackend:
     name = "cuda"
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, fused: bool = False) -> None:
         properties: Any = torch.cuda.get_device_properties(index)
         limits = properties.multi_processor_count, properties.shared_memory_per_block_optin
         self.index, self._facts = index, (index, *limits)
         self.machine = Machine("cuda", has_tensor_cores(properties.major), *limits)
-        self._library = Library(build(cuda_recipe(properties.major, properties.minor)))
+        self._library = Library(build(cuda_recipe(properties.major, properties.minor, fused)))
         self.convolution = lru_cache(maxsize=4096)(partial(ConvolutionLaunch, self))
 
     def stream(self) -> int:

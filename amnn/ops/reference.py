@@ -120,7 +120,9 @@ def _entries(table: Tensor, form: TableFormat, x_grid: Tensor | None) -> Tensor:
     return entries.long()
 
 
-def _value(sums: Tensor, x_sums: Tensor, w_sums: Tensor, depth: int, form: TableFormat, x: Tensor, w: Tensor) -> Tensor:
+def tap_values(
+    sums: Tensor, x_sums: Tensor, w_sums: Tensor, depth: Tensor | int, form: TableFormat, x: Tensor, w: Tensor
+) -> Tensor:
     """The value of `depth` taps with the grids `x` and `w`, from their sums of entries and of indices."""
     (x_scale, x_zero, _, x_residual), (w_scale, w_zero, _, w_residual) = x.unbind(-1), w.unbind(-1)
     x_sums, w_sums = x_sums - depth * x_zero.long(), w_sums - depth * w_zero.long()
@@ -143,13 +145,13 @@ def table_conv(
         for channel, a, b in windows(x[batch], w, geometry, 1 if per_kernel else channels):
             parts = entries[a, b].sum((-2, -1)), a.sum((-2, -1)), b.sum((-2, -1))
             if per_kernel and epilogue and grids is not None:
-                total = total + _value(*parts, b.shape[-1], form, epilogue.x_grid[0, 0], grids[:, :, channel])
+                total = total + tap_values(*parts, b.shape[-1], form, epilogue.x_grid[0, 0], grids[:, :, channel])
             else:
                 sums, x_sums, w_sums = sums + parts[0], x_sums + parts[1], w_sums + parts[2]
         if epilogue is None or grids is None:
             total = sums
         elif not per_kernel:
-            total = _value(sums, x_sums, w_sums, w[0].numel(), form, epilogue.x_grid[0, 0], grids[:, :, 0])
+            total = tap_values(sums, x_sums, w_sums, w[0].numel(), form, epilogue.x_grid[0, 0], grids[:, :, 0])
         total = total.view(-1, *out.shape[2:], len(w))
         if epilogue and epilogue.bias is not None:
             total = total + epilogue.bias

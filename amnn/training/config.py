@@ -26,6 +26,7 @@ class Convert:
     share: bool
     gradient: str
     kernel: str
+    fold_bn: bool
 
 
 @dataclass
@@ -55,6 +56,7 @@ class Config:
     device: str
     execution: str
     bf16: bool
+    fuse: bool
     batch_size: int
     eval_batch_size: int
     pretrain: Pretrain

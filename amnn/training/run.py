@@ -16,6 +16,7 @@ from ..export import export
 from ..multipliers import Multiplier
 from ..nn.approximate import approximate_layers
 from ..ops.backends import backend_for
+from ..report import report
 from ..storage import replacing
 from . import setup
 from .config import Config, build
@@ -131,6 +132,8 @@ def run(config: Config) -> dict[str, Any]:
 
         example = data.normalized(next(data.validation.batches([torch.arange(1)]))[0])
         test("exported", with_exported_tables(model, export(model, folder / "luts", example)))
+        products = report(model, example)
+        monitor.say(str(products))
         metrics = {
             "version": METRICS_VERSION,
             "accuracy": scores,

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from ..calibrate import calibrate
 from ..convert import convert
+from ..fuse import fuse
 from ..multipliers import LearnedMultiplier
 from ..multipliers.base import BaseMultiplier
 from ..param_groups import param_groups
@@ -37,6 +38,7 @@ def float_model(config: Config, data: Data) -> nn.Module:
     model = build("model", options, channels=len(data.mean), classes=data.classes)
     if weights is not None:
         load_weights(model, Path(weights))
+    model = fuse(model) if config.fuse else model
     return model.to(data.mean.device, memory_format=torch.channels_last)
 
 
@@ -68,6 +70,7 @@ def approximate(model: nn.Module, config: Config) -> nn.Module:
         kinds=options.kinds,
         share=options.share,
         kernel=options.kernel,
+        fold_bn=options.fold_bn,
     )
 
 

@@ -6,8 +6,8 @@
 
 #include "../numerics.h"
 
-#define AMNN_TRY(call) \
-  if (const int error = (call)) return error
+#define AMNN_TRY(...) \
+  if (const int error = (__VA_ARGS__)) return error
 
 namespace amnn {
 

@@ -59,3 +59,4 @@ def test_unknown_backend():
 @pytest.mark.skipif(not shutil.which("nvcc") or torch.cuda.is_available(), reason="for machines with nvcc and no GPU")
 def test_cuda_sources_compile():
     assert ctypes.CDLL(str(build.build(build.cuda_recipe(9, 0)))).slab_conv
+    assert ctypes.CDLL(str(build.build(build.cuda_recipe(9, 0, fused=True)))).rms_norm

@@ -1,0 +1,184 @@
+"""What `convert` makes of attention blocks that multiply without calling a submodule."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..functional.attention import Product, as_convolution, attend, exact_product, product_settings, table_product
+from .approximate import ApproximateLayer, Observed
+from .layers import AMLinear
+
+
+class AMProduct(ApproximateLayer):
+    """One of attention's two products. Rows have a range like any activation; columns are quantized per call."""
+
+    def forward(self, rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
+        ranges = self.activation_range
+        try:
+            if ranges.observer is not None:
+                ranges.observer(rows, 0)
+            if ranges.observer is not None or rows.numel() == 0 or columns.numel() == 0:
+                return exact_product(rows, columns, active)
+            x, weight, active = as_convolution(rows, columns, active)
+            settings = product_settings(self.multiplier, self.quant, self.kernel, weight.shape, len(rows))
+            bounds = ranges.current(x, self.quant.momentum, False)
+            if self._listener is not None:
+                self._listener(Observed(x, weight, None, active, settings))
+            return table_product(x, weight, active, self.multiplier, settings, bounds)
+        except ValueError as error:
+            raise self._error(error) from None
+
+
+class AMProjection(ApproximateLayer):
+    """A linear layer on a weight that its parent owns."""
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        out = self._product(x.reshape(-1, x.shape[-1], 1, 1), weight[:, :, None, None], bias)
+        return out.reshape(*x.shape[:-1], len(weight))
+
+
+class AttentionBlock(nn.Module):
+    """`convert` adds the submodules named in `PRODUCTS` and `PROJECTIONS`; a missing one is exact."""
+
+    PRODUCTS = ("scores", "mix")
+    PROJECTIONS: tuple[str, ...] = ()
+
+    def _products(self) -> list[Product]:
+        return [getattr(self, name, exact_product) for name in self.PRODUCTS]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """A float checkpoint has no keys for the added submodules."""
+        if any(key.startswith(prefix) for key in state_dict):
+            for name in (*self.PRODUCTS, *self.PROJECTIONS):
+                if isinstance(layer := getattr(self, name, None), ApproximateLayer):
+                    layer._complete_float_state(state_dict, f"{prefix}{name}.")
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def _additive(mask: Tensor, like: Tensor) -> Tensor:
+    """In `nn.MultiheadAttention`, true means masked."""
+    return like.new_zeros(mask.shape).masked_fill(mask, -math.inf) if mask.dtype == torch.bool else mask
+
+
+class AMMultiheadAttention(AttentionBlock, nn.MultiheadAttention):
+    PROJECTIONS = ("q_proj", "k_proj", "v_proj")
+
+    def _project(self, inputs: list[Tensor]) -> list[Tensor]:
+        packed, biases = self.in_proj_weight, [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+        weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if packed is None else packed.chunk(3)
+        parts = zip(self.PROJECTIONS, inputs, weights, biases, strict=True)
+        return [getattr(self, name, F.linear)(x, weight, bias) for name, x, weight, bias in parts]
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        batched = query.dim() == 3
+        inputs = [x[None] if not batched else x if self.batch_first else x.transpose(0, 1) for x in (query, key, value)]
+        q, k, v = self._project(inputs)
+        batch, keys = k.shape[:2]
+        if self.bias_k is not None and self.bias_v is not None:
+            k, v = (
+                torch.cat([x, extra.expand(batch, 1, -1).to(x.dtype)], 1)
+                for x, extra in ((k, self.bias_k), (v, self.bias_v))
+            )
+        if self.add_zero_attn:
+            k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
+
+        mask = None
+        if attn_mask is not None:
+            mask = _additive(attn_mask if attn_mask.dim() == 2 else attn_mask.unflatten(0, (batch, self.num_heads)), q)
+        if key_padding_mask is not None:
+            padding = _additive(key_padding_mask, q).view(batch, 1, 1, keys)
+            mask = padding if mask is None else mask + padding
+        mask = None if mask is None else F.pad(mask, (0, k.shape[1] - keys))
+
+        q, k, v = (x.unflatten(2, (self.num_heads, -1)).transpose(1, 2) for x in (q, k, v))
+        options = mask, self.dropout * self.training, is_causal and attn_mask is None
+        out, weights = attend(q, k, v, self._products(), *options)
+        out = self.out_proj(out.transpose(1, 2).flatten(2))
+        weights = weights.mean(1) if average_attn_weights else weights
+        if not batched:
+            return out[0], weights[0] if need_weights else None
+        return out if self.batch_first else out.transpose(0, 1), weights if need_weights else None
+
+
+class WindowAttention(AttentionBlock):
+    """torchvision's `ShiftedWindowAttention`, and its second version, which compares by cosine."""
+
+    def _windows(self: Any, x: Tensor) -> Tensor:
+        """[B, H, W, C] as [B, window, position, C]."""
+        x = x.unflatten(2, (-1, self.window_size[1])).unflatten(1, (-1, self.window_size[0]))
+        return x.transpose(2, 3).flatten(3, 4).flatten(1, 2)
+
+    def _same_side(self, size: torch.Size, shifts: list[int], device: torch.device) -> Tensor:
+        """Per window, which positions were neighbours before the cyclic shift joined the image's ends."""
+        rows, columns = (torch.arange(n, device=device) >= n - shift for n, shift in zip(size, shifts, strict=True))
+        sides = self._windows((2 * rows[:, None] + columns)[None, :, :, None])[0]
+        return (sides == sides.mT)[:, None]
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        (_, height, width, channels), window = x.shape, self.window_size
+        x = F.pad(x, (0, 0, 0, -width % window[1], 0, -height % window[0]))
+        size = x.shape[1:3]
+        shifts = [
+            shift if side < whole else 0 for shift, side, whole in zip(self.shift_size, window, size, strict=True)
+        ]
+        x = self._windows(x.roll([-shift for shift in shifts], (1, 2)))
+
+        cosine, bias = hasattr(self, "logit_scale"), self.qkv.bias
+        if cosine and bias is not None:  # keys have no bias there
+            bias = torch.cat([bias[:channels], bias.new_zeros(channels), bias[2 * channels :]])
+        linear = self.qkv._linear_forward if isinstance(self.qkv, AMLinear) else F.linear
+        q, k, v = linear(x, self.qkv.weight, bias).unflatten(3, (3, self.num_heads, -1)).permute(3, 0, 1, 4, 2, 5)
+        scale = self.logit_scale.clamp(max=math.log(100)).exp() if cosine else None
+        q, k = (F.normalize(q, dim=-1), F.normalize(k, dim=-1)) if cosine else (q, k)
+        mask = self._same_side(size, shifts, x.device) if any(shifts) else None
+        options = mask, self.attention_dropout * self.training, False, scale, self.get_relative_position_bias()
+        out = attend(q, k, v, self._products(), *options)[0]
+
+        out = F.dropout(self.proj(out.transpose(2, 3).flatten(3)), self.dropout, self.training)
+        out = (
+            out.unflatten(2, window)
+            .unflatten(1, (size[0] // window[0], -1))
+            .transpose(2, 3)
+            .flatten(3, 4)
+            .flatten(1, 2)
+        )
+        return out.roll(shifts, (1, 2))[:, :height, :width].contiguous()
+
+
+class PartitionAttention(AttentionBlock):
+    """torchvision's `RelativePositionalMultiHeadAttention`, of MaxViT."""
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        q, k, v = self.to_qkv(x).unflatten(3, (3, self.n_heads, -1)).permute(3, 0, 1, 4, 2, 5)
+        out = attend(q, k, v, self._products(), scale=self.scale_factor, bias=self.get_relative_positional_bias())[0]
+        return self.merge(out.transpose(2, 3).flatten(3))
+
+
+# By name, so that torchvision need not be imported.
+_BLOCKS: dict[str, type[AttentionBlock]] = {
+    "torch.nn.modules.activation.MultiheadAttention": AMMultiheadAttention,
+    "torchvision.models.swin_transformer.ShiftedWindowAttention": WindowAttention,
+    "torchvision.models.swin_transformer.ShiftedWindowAttentionV2": WindowAttention,
+    "torchvision.models.maxvit.RelativePositionalMultiHeadAttention": PartitionAttention,
+}
+
+
+def known_block(module: nn.Module) -> tuple[type[nn.Module], type[AttentionBlock]] | None:
+    """The attention class that the module derives from, and its replacement."""
+    for base in type(module).__mro__:
+        if (name := f"{base.__module__}.{base.__name__}") in _BLOCKS:
+            return base, _BLOCKS[name]
+    return None

@@ -1,0 +1,147 @@
+"""torch's norms, padding and convolution, with what usually follows them merged in. Keys and arguments are torch's."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..functional import norms
+from ..ops.fused import ACTIVATIONS
+from ..ops.geometry import PAD_MODES, Padding
+
+
+class Fused(nn.Module):
+    """Runs kernels on a GPU: always or, once `amnn.fuse` has swapped it in, wherever they beat torch's operators."""
+
+    only_where_faster = False
+
+    def _uses_kernels(self, x: Tensor) -> bool:
+        return norms.kernels_are_faster(x) if self.only_where_faster else norms.has_kernels(x)
+
+    def _error(self, cause: object) -> ValueError:
+        return ValueError(f"{type(self).__name__}: {cause}")
+
+    def _check(self, x: Tensor, **others: tuple[Tensor | None, Any]) -> None:
+        """Each keyword holds a tensor and the shape that it must have."""
+        for name, (other, shape) in others.items():
+            if other is not None and other.shape != shape:
+                raise self._error(f"the {name} must have the shape {tuple(shape)}, not {tuple(other.shape)}")
+            if other is not None and other.device != x.device:
+                raise self._error(f"the input is on the device {x.device}, but the {name} is on {other.device}")
+
+
+class Norm(Fused):
+    """`forward` adds `residual` to the normalized input, and then applies the activation."""
+
+    activation: str | None = None
+
+    def __init__(self, *arguments: Any, activation: str | None = None, **options: Any) -> None:
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be None, 'relu' or 'silu', not {activation!r}")
+        super().__init__(*arguments, **options)
+        self.activation = activation
+
+    def _normalize(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        return self.merged(input, residual, None)
+
+    def merged(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+        """`forward`, with an activation for this call if the module has none."""
+        self._check(x, residual=(residual, x.shape))
+        if residual is not None and residual.dtype != x.dtype:  # the sum has the wider type
+            return norms.finish(self._normalize(x, None, None), residual, self.activation or activation)
+        return self._normalize(x, residual, self.activation or activation)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", activation={self.activation}" if self.activation else "")
+
+
+class RMSNorm(Norm, nn.RMSNorm):
+    """`nn.RMSNorm`, followed by `activation`: None, "relu" or "silu"."""
+
+    def _normalize(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+        shape = self.normalized_shape
+        if x.shape[-len(shape) :] != shape:
+            raise self._error(f"the input's shape {tuple(x.shape)} must end in {shape}")
+        self._check(x, weight=(self.weight, shape))
+        if not self._uses_kernels(x):
+            return norms.finish(nn.RMSNorm.forward(self, x), residual, activation)
+        eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
+        if residual is None:
+            return norms.rms_norm(x, shape, self.weight, activation, eps)
+        return norms.finish(norms.rms_norm(x, shape, self.weight, None, eps), residual, activation)
+
+
+class GroupNorm(Norm, nn.GroupNorm):
+    """`nn.GroupNorm`, followed by `activation`: None, "relu" or "silu"."""
+
+    def _normalize(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+        if x.dim() < 2 or x.shape[1] % self.num_groups:
+            raise self._error(
+                f"the channels of an input {tuple(x.shape)} are not divisible by {self.num_groups} groups"
+            )
+        self._check(x, weight=(self.weight, x.shape[1:2]), bias=(self.bias, x.shape[1:2]))
+        if not self._uses_kernels(x):
+            return norms.finish(nn.GroupNorm.forward(self, x), residual, activation)
+        if x.dtype != torch.float32 and torch.is_autocast_enabled(x.device.type):  # as torch's does
+            x, residual = x.float(), None if residual is None else residual.float()
+        return norms.channel_norm(x, self.weight, self.bias, residual, activation, self.eps, self.num_groups)
+
+
+class BatchNorm2d(Norm, nn.BatchNorm2d):
+    """`nn.BatchNorm2d`, an optional `residual=` and `activation`: None, "relu" or "silu"."""
+
+    folded = False  # into the convolution before it, which then applies these parameters and statistics
+
+    def _normalize(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+        if x.dim() != 4 or x.shape[1] != self.num_features:
+            raise self._error(f"expected an input [N, {self.num_features} channels, H, W], got {tuple(x.shape)}")
+        if self.folded:
+            return norms.finish(x, residual, activation)
+        mean, variance = self.running_mean, self.running_var
+        own = {"weight": self.weight, "bias": self.bias, "running_mean": mean, "running_var": variance}
+        self._check(x, **{name: (tensor, x.shape[1:2]) for name, tensor in own.items()})
+        if not self._uses_kernels(x):
+            return norms.finish(nn.BatchNorm2d.forward(self, x), residual, activation)
+        measured, momentum = self.training or mean is None, self.momentum or 0.0
+        if measured and x.shape[0] * prod(x.shape[2:]) == 1:
+            raise self._error(f"expected more than 1 value per channel when training, got {tuple(x.shape)}")
+        if self.training and not self.track_running_stats:
+            mean = variance = None
+        elif self.training and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+            momentum = 1 / float(self.num_batches_tracked) if self.momentum is None else momentum
+        statistics = 0, (mean, variance), measured, momentum
+        return norms.channel_norm(x, self.weight, self.bias, residual, activation, self.eps, *statistics)
+
+
+class ReflectionPad2d(Fused, nn.ReflectionPad2d):
+    """`nn.ReflectionPad2d`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dim() not in (3, 4) or len(self.padding) != 4:
+            raise self._error(
+                f"takes 1 or 4 pad sizes and 3 or 4 dimensions, not {self.padding} and {tuple(input.shape)}"
+            )
+        Padding(*self.padding, PAD_MODES.index("reflect")).check(*input.shape[-2:])
+        if min(self.padding) < 0 or not self._uses_kernels(input):
+            return super().forward(input)
+        if input.dim() == 3:
+            return norms.ReflectionPad.apply(input[None], self.padding, False)[0]
+        return norms.ReflectionPad.apply(input, self.padding, False)
+
+
+class Conv2d(Fused, nn.Conv2d):
+    """A float `nn.Conv2d` that adds its bias and a `residual=` in one pass, as `AMConv2d` does."""
+
+    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        bias = self.bias
+        if residual is None:
+            return self._conv_forward(input, self.weight, bias)
+        joint = bias is not None and input.dim() == 4 and self._uses_kernels(input)
+        out = self._conv_forward(input, self.weight, None if joint else bias)
+        self._check(out, residual=(residual, out.shape), bias=(bias, self.weight.shape[:1]))
+        return norms.BiasResidual.apply(out, bias, residual) if joint else out.add_(residual)

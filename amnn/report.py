@@ -1,0 +1,166 @@
+"""`amnn.report`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from .functional.attention import active_taps
+from .functional.convolution import quantize_input, quantize_weight
+from .multipliers.base import BaseMultiplier
+from .nn.approximate import ApproximateLayer, Observed, approximate_layers
+from .nn.derived import OwnForward
+from .ops.formats import SCHEMES
+from .running import run_example
+
+
+@dataclass
+class LayerReport:
+    """Counts are for the whole example input."""
+
+    multiplier: BaseMultiplier
+    kernel: str
+    products: int = 0  # through the table; masked and skipped taps are not counted
+    scalings: int = 0  # exact multiplications that apply scales and offsets to the sums
+    pairs: Tensor | None = None  # int64, of the table's shape: how often each (x, w) pair occurred
+
+
+@dataclass
+class Report:
+    """`layers` are the approximate ones. `exact` counts the products of float convolutions and matrices."""
+
+    layers: dict[str, LayerReport] = field(default_factory=dict)
+    exact: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def approximate_products(self) -> int:
+        return sum(layer.products for layer in self.layers.values())
+
+    @property
+    def exact_products(self) -> int:
+        return sum(self.exact.values())
+
+    @property
+    def scalings(self) -> int:
+        return sum(layer.scalings for layer in self.layers.values())
+
+    @property
+    def approximate_share(self) -> float:
+        return self.approximate_products / max(self.approximate_products + self.exact_products, 1)
+
+    def summary(self) -> str:
+        lines = [
+            f"{self.approximate_products:,} approximate products ({100 * self.approximate_share:.2f}%), "
+            f"{self.exact_products:,} exact ones, and {self.scalings:,} exact multiplications by scales and offsets"
+        ]
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        rows = [("layer", "multiplier", "kernel", "products")]
+        rows += [(name, repr(r.multiplier), r.kernel, f"{r.products:,}") for name, r in self.layers.items()]
+        rows += [(name or "(model)", "exact", "torch", f"{count:,}") for name, count in self.exact.items()]
+        widths = [max(len(row[column]) for row in rows) for column in range(4)]
+        lines = ["  ".join([*map(str.ljust, row[:3], widths), row[3].rjust(widths[3])]) for row in rows]
+        return "\n".join([*lines, self.summary()])
+
+
+def _pair_counts(x: Tensor, w: Tensor, active: Tensor | None, call: Observed, shape: torch.Size) -> Tensor:
+    """A histogram of each tap's activations, times one of the weights that they meet."""
+    geometry, rows = call.settings.geometry, shape[0] + 1  # the last row takes the inactive taps
+    x = x.long() if active is None else x.long().where(active, shape[0])
+    height, width = geometry.output_size(x.shape[1:3], w.shape[1:3])
+    channels, counts = torch.arange(x.shape[3], device=x.device), x.new_zeros((rows, shape[1]), dtype=torch.float64)
+    for i in range(w.shape[1]):
+        for j in range(w.shape[2]):
+            seen = x[:, i * geometry.dilation_h :: geometry.stride_h, j * geometry.dilation_w :: geometry.stride_w]
+            met = w[:, i, j].unflatten(0, (geometry.groups, -1)).transpose(0, 1).flatten(1)
+            a, b = (
+                torch.bincount((values + channels * side).flatten(), minlength=len(channels) * side)
+                .view(-1, side)
+                .double()
+                for values, side in ((seen[:, :height, :width], rows), (met, shape[1]))
+            )
+            counts += a.T @ b
+    return counts[:-1].long().cpu()
+
+
+def _add_call(entry: LayerReport, layer: ApproximateLayer, call: Observed, pairs: bool) -> None:
+    settings, (outputs, channels, *kernel) = call.settings, call.weight.shape
+    size = settings.geometry.output_size(settings.padding.padded(*call.x.shape[2:]), kernel)
+    results = call.x.shape[0] * outputs * size[0] * size[1]
+    products = results * call.weight[0].numel()
+    if pairs or call.active is not None or settings.table.skip_zeros:
+        x, w = quantize_input(call.x, layer.activation_range.bounds, settings), quantize_weight(call.weight, settings)
+        counts = _pair_counts(
+            x.indices, w.indices, active_taps(x, call.active, settings), call, layer.multiplier._entries().shape
+        )
+        products = int(counts.sum())
+        if pairs:
+            entry.pairs = counts if entry.pairs is None else entry.pairs + counts
+    # Each sum is scaled, and the activations' sum is multiplied by the weights' offset if there is one.
+    per_sum = 1 + (SCHEMES[settings.w_codes.scheme] != "symmetric")
+    entry.scalings += results * per_sum * (channels if settings.granularity == "kernel" else 1)
+    entry.products += products
+
+
+class _ProductCounter(TorchDispatchMode):
+    """Adds every float product to the last of `running`."""
+
+    def __init__(self, counts: Counter[str]) -> None:
+        super().__init__()
+        self.counts, self.running = counts, [""]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        if formula := flop_registry.get(func.overloadpacket):
+            self.counts[self.running[-1]] += formula(*args, **(kwargs or {}), out_val=out) // 2
+        return out
+
+
+@contextmanager
+def _counting_exact(model: nn.Module, counts: Counter[str]) -> Iterator[None]:
+    """By the innermost module that is running. Fused attention would hide its products, so it is switched off."""
+    flops, names = _ProductCounter(counts), {module: name for name, module in model.named_modules()}
+
+    def enter(module: nn.Module, _: Any) -> None:
+        flops.running.append(names.get(module, flops.running[-1]))
+
+    def leave(*_: Any) -> None:
+        flops.running.pop()
+
+    with ExitStack() as cleanup:
+        cleanup.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        cleanup.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
+        cleanup.enter_context(nn.modules.module.register_module_forward_hook(leave))
+        with torch.inference_mode(False), sdpa_kernel(SDPBackend.MATH), flops:
+            yield
+
+
+def report(model: nn.Module, example_input: Any, *, pairs: bool = False) -> Report:
+    """What a calibrated model multiplies on this input, and how. Print the result for a table.
+
+    Args:
+        example_input: a tensor, or a tuple of the model's arguments. The model runs in eval mode and does not change.
+        pairs: also count how often each (x, w) pair occurs, which `Multiplier.metrics` takes as `weights`.
+    """
+    layers, result, exact = approximate_layers(model), Report(), Counter[str]()
+
+    def record(name: str, call: Observed) -> None:
+        layer = layers[name]
+        if name not in result.layers:
+            result.layers[name] = LayerReport(layer.multiplier, layer._kernel_for(call.x, call.weight, call.settings))
+        _add_call(result.layers[name], layer, call, pairs)
+
+    with _counting_exact(model, exact):
+        run_example(model, example_input, record)
+    whole = {name for name, layer in layers.items() if not isinstance(layer, OwnForward)}
+    result.exact = {name: count for name, count in exact.items() if count and name not in whole}
+    return result

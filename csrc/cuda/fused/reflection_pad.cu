@@ -1,0 +1,123 @@
+// Reflection padding of [plane][height][width][inner], where `inner` is 1 for NCHW and the channels for NHWC.
+//
+// Both passes gather, so they need neither atomics nor shared memory and planes may have any size. A thread writes
+// 16 bytes at a time: channels of one pixel or, in NCHW, a run of up to two rows. Memory bounds the speed.
+#include <type_traits>
+
+#include "packs.cuh"
+
+namespace amnn {
+namespace {
+
+constexpr int kPacksPerThread = 4;
+
+// Of the tensor that is written. `inner` counts packs; `in_*` are the sizes of the tensor that is read.
+struct Sizes {
+  Divisor height, width, inner;
+  int64_t values;
+  int in_height, in_width;
+  Padding pad;
+};
+
+// The position of the input that a position of the output copies.
+__device__ __forceinline__ int mirrored(int position, int before, int size) {
+  return size - 1 - abs(size - 1 - abs(position - before));
+}
+
+// Calls use(position) for each position of the output that copies this one of the input.
+template <typename Use>
+__device__ __forceinline__ void for_copies(int position, int before, int after, int size, Use use) {
+  if (position > 0 && position <= before) use(before - position);
+  use(before + position);
+  if (position < size - 1 && position >= size - 1 - after) use(before + 2 * (size - 1) - position);
+}
+
+template <typename P>
+__device__ __forceinline__ P sum_of_copies(const Sizes& s, const P* in, int64_t plane, int h, int w, int64_t inner) {
+  float sums[kValues<P>] = {};
+  for_copies(h, s.pad.top, s.pad.bottom, int(s.height.value), [&](int row) {
+    for_copies(w, s.pad.left, s.pad.right, int(s.width.value), [&](int column) {
+      const P pack = in[((plane * s.in_height + row) * s.in_width + column) * s.inner.value + inner];
+#pragma unroll
+      for (int i = 0; i < kValues<P>; ++i) sums[i] += float(pack.at[i]);
+    });
+  });
+  P result;
+#pragma unroll
+  for (int i = 0; i < kValues<P>; ++i) result.at[i] = sums[i];
+  return result;
+}
+
+// Writes make(position) to this thread's packs, with all reads before the first write.
+template <typename P, typename Make>
+__device__ __forceinline__ void fill_packs(int64_t values, P* out, Make make) {
+  const int64_t first = int64_t(blockIdx.x) * kThreads * kPacksPerThread + threadIdx.x, packs = values / kValues<P>;
+  P made[kPacksPerThread];
+#pragma unroll
+  for (int n = 0; n < kPacksPerThread; ++n) made[n] = make(lesser(first + n * kThreads, packs - 1));
+#pragma unroll
+  for (int n = 0; n < kPacksPerThread; ++n)
+    if (first + n * kThreads < packs) out[first + n * kThreads] = made[n];
+}
+
+template <typename P, bool kBackward>
+__global__ void pad_pixels(Sizes s, const P* in, P* out) {
+  fill_packs(s.values, out, [&](int64_t at) {
+    const int64_t inner = s.inner.split(at);
+    const int w = int(s.width.split(at)), h = int(s.height.split(at));
+    if (kBackward) return sum_of_copies(s, in, at, h, w, inner);
+    const int64_t row = at * s.in_height + mirrored(h, s.pad.top, s.in_height);
+    return in[(row * s.in_width + mirrored(w, s.pad.left, s.in_width)) * s.inner.value + inner];
+  });
+}
+
+// Rows are at least a pack wide, and whole packs fill the tensor.
+template <typename P, bool kBackward>
+__global__ void pad_rows(Sizes s, const P* packs, P* out) {
+  using Value = Pack<std::remove_reference_t<decltype(out->at[0])>, 1>;
+  const Value* in = reinterpret_cast<const Value*>(packs);
+  const int width = int(s.width.value), height = int(s.height.value);
+  fill_packs(s.values, out, [&](int64_t pack) {
+    int64_t plane = pack * kValues<P>;
+    const int w = int(s.width.split(plane)), h = int(s.height.split(plane)), next_h = h + 1 == height ? 0 : h + 1;
+    const int64_t next_plane = plane + (next_h == 0);
+    const auto in_row = [&](int64_t p, int row) {
+      return in + (p * s.in_height + (kBackward ? row + s.pad.top : mirrored(row, s.pad.top, s.in_height))) * s.in_width;
+    };
+    const Value *row = in_row(plane, h), *next_row = in_row(next_plane, next_h);
+    P result;
+#pragma unroll
+    for (int i = 0; i < kValues<P>; ++i) {
+      const bool wraps = w + i >= width;
+      const int column = w + i - (wraps ? width : 0);
+      result.at[i] = (wraps ? next_row : row)[kBackward ? column + s.pad.left : mirrored(column, s.pad.left, s.in_width)].at[0];
+    }
+    // Near the border, the gradient adds the values that mirror these.
+#pragma unroll
+    for (int i = 0; i < kValues<P> && kBackward; ++i) {
+      const bool wraps = w + i >= width;
+      const int column = w + i - (wraps ? width : 0), own_h = wraps ? next_h : h;
+      if (column <= s.pad.left || column >= width - 1 - s.pad.right || own_h <= s.pad.top || own_h >= height - 1 - s.pad.bottom)
+        result.at[i] = sum_of_copies(s, in, wraps ? next_plane : plane, own_h, column, 0).at[0];
+    }
+    return result;
+  });
+}
+
+}  // namespace
+
+// Writes `out`: the padded tensor, or with `backward` the input's gradient. Both tensors are aligned to 16 bytes.
+AMNN_EXPORT int reflection_pad(const Device& device, const void* in, const Padding& pad, const Image& out, int64_t backward) {
+  const int values = out.dtype == kFloat32 ? 4 : 8, inner = out.channels_last ? out.channels : 1, sign = backward ? 1 : -1;
+  const int64_t total = out.pixels() * out.channels;
+  const bool by_rows = inner == 1 && out.width >= values && total % values == 0, packed = by_rows || inner % values == 0;
+  const Sizes sizes{out.height, out.width, packed && !by_rows ? inner / values : inner, total,
+                    out.height + sign * (pad.top + pad.bottom), out.width + sign * (pad.left + pad.right), pad};
+  return with_pack(out.dtype, packed, [&](auto pack) {
+    using P = decltype(pack);
+    const auto kernel = by_rows ? (backward ? pad_rows<P, true> : pad_rows<P, false>) : (backward ? pad_pixels<P, true> : pad_pixels<P, false>);
+    return launch_items(device, kernel, ceil_div<int64_t>(total / kValues<P>, kPacksPerThread), sizes, static_cast<const P*>(in), static_cast<P*>(out.data));
+  });
+}
+
+}  // namespace amnn

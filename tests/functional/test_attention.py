@@ -1,0 +1,102 @@
+import pytest
+import torch
+
+import amnn
+from amnn.functional import scaled_dot_product_attention as attention
+from amnn.multipliers import exact
+from tests.cases import random_multiplier, relative_error
+from tests.nn.contract import quantize
+
+
+def operands(device="cpu", heads=4):
+    shapes = (2, 4, 6, 8), (2, heads, 7, 8), (2, heads, 7, 5)
+    return [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+
+
+@pytest.mark.parametrize("case", ["plain", "boolean", "additive", "causal", "scale", "grouped"])
+def test_exact_table_is_close_to_torch(device, case):
+    q, k, v = operands(device, 2 if case == "grouped" else 4)
+    mask = (torch.rand(2, 1, 6, 7, device=device) < 0.6).index_fill(3, torch.tensor(0, device=device), True)
+    options = {
+        "boolean": {"attn_mask": mask},
+        "additive": {"attn_mask": torch.randn(6, 7, device=device).masked_fill(~mask[0, 0], -torch.inf)},
+        "causal": {"is_causal": True},
+        "scale": {"scale": 0.1},
+        "grouped": {"enable_gqa": True},
+    }.get(case, {})
+    expected, found = (
+        torch.nn.functional.scaled_dot_product_attention(q, k, v, **options),
+        attention(q, k, v, **options, multiplier=exact()),
+    )
+    assert torch.equal(attention(q, k, v, **options), expected)
+    assert 0 < relative_error(found, expected) < 0.02
+    for a, b in zip(*(torch.autograd.grad(out.square().sum(), (q, k, v)) for out in (found, expected)), strict=True):
+        assert relative_error(a, b) < 0.05
+
+
+def by_taps(rows, columns, table, scheme, active=1, skip_zeros=False):
+    """rows @ columns.mT, following the contract."""
+    a, sx, ox, zero = quantize(rows, *rows.detach().float().aminmax(), scheme, 4, False)
+    b, sw, ow, _ = quantize(columns, *columns.detach().float().aminmax(dim=-1, keepdim=True), scheme, 4, False)
+    a, (b, sw, ow) = a[..., None, :], (t[..., None, :, :] for t in (b, sw, ow))
+    values = sx * sw * (table[a.long(), b.long()] + a * b - (a * b).detach()) + sx * ow * a + sw * ox * b + ox * ow
+    if skip_zeros:
+        values = torch.where(a == zero, sx * (a - a.detach()) * (sw * b + ow).detach(), values)
+    return (values * active).sum(-1)
+
+
+@pytest.mark.parametrize("skip_zeros", [False, True])
+@pytest.mark.parametrize("scheme", ["affine", "offset"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_both_products_follow_the_contract(device, masked, scheme, skip_zeros):
+    lut = amnn.LearnedMultiplier(random_multiplier((4, 4), output_bits=8)).to(device)
+    own = [*operands(device), lut.entries]
+    q, k, v, table = leaves = [t.detach().cpu().double().requires_grad_() for t in own]
+    mask = torch.ones(6, 7, dtype=torch.bool).tril(1 if masked else 7)
+    scores = (by_taps(q, k, table, scheme, skip_zeros=skip_zeros) * 0.05).masked_fill(~mask, -torch.inf)
+    expected = by_taps(scores.softmax(-1), v.mT, table, scheme, mask[:, None], skip_zeros)
+    quant = amnn.QuantConfig(scheme=scheme, skip_zeros=skip_zeros)
+    found = attention(*own[:3], mask.to(device) if masked else None, scale=0.05, multiplier=lut, quant=quant)
+    assert relative_error(found, expected) < 1e-5
+    grad = torch.randn(found.shape)
+    for a, b in zip(
+        torch.autograd.grad(found, own, grad.to(device)),
+        torch.autograd.grad(expected, leaves, grad.double()),
+        strict=True,
+    ):
+        assert relative_error(a, b) < 1e-4
+
+
+def test_masked_taps_never_contribute(device):
+    (q, k, v), m = operands(device), random_multiplier()
+    mask = torch.ones(6, 7, dtype=torch.bool, device=device)
+    mask[:, 5:] = False
+    mask[2] = False
+    out = attention(q, k, v, mask, multiplier=m)
+    k2, v2 = (torch.cat([t[:, :, :5], 100 + t[:, :, 5:]], 2) for t in (k, v))
+    assert torch.equal(attention(q, k2, v2, mask, multiplier=m), out) and not out[:, :, 2].any()
+    ranges = [(-3, 3), (-3, 3), (0, 1), (-3, 3)]
+    causal = [attention(q, a, b, is_causal=True, multiplier=m, ranges=ranges)[:, :, :5] for a, b in ((k, v), (k2, v2))]
+    assert torch.equal(*causal)
+
+
+def test_dropout_empty_batches_and_compilation():
+    (q, k, v), m = operands(), exact()
+    assert not attention(q, k, v, dropout_p=1.0, multiplier=m).any()
+    assert attention(q[:0], k[:0], v[:0], multiplier=m).shape == (0, 4, 6, 5)
+    compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
+    outs = [f(q, k, v, is_causal=True, multiplier=m) for f in (attention, compiled)]
+    torch.testing.assert_close(*outs)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), (q, k, v)) for out in outs))
+
+
+def test_bad_input():
+    (q, k, v), m = operands(), exact()
+    for arguments, options, message in [
+        ((q, v, v), {}, "expected query"),
+        ((q, k, v, torch.ones(6, 6, dtype=torch.bool)), {}, "attn_mask"),
+        ((q, k[:, :3], v[:, :3]), {"enable_gqa": True}, "divisible"),
+        ((q, k, v), {"ranges": [(0, 1)]}, "four"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            attention(*arguments, multiplier=m, **options)

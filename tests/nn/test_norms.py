@@ -1,0 +1,197 @@
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import amnn
+from amnn.ops import fused
+from tests.cases import relative_error
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+ACTIVATE = {None: lambda z: z, "relu": F.relu, "silu": F.silu}
+dtypes = pytest.mark.parametrize("dtype", TOLERANCE)
+
+
+def layouts(shape, dtype, device, mean=0.0):
+    """Contiguous, channels-last, and a misaligned view with gaps."""
+    x = (mean + torch.randn(shape)).to(device, dtype)
+    yield x
+    yield x.movedim(1, -1).contiguous().movedim(-1, 1) if len(shape) > 1 else x
+    yield torch.cat([x[..., :1], x.repeat_interleave(2, -1)], -1)[..., 1::2]
+
+
+def compare(module, plain, x, residual=False, activation=None, tolerance=None):
+    """With torch's module in float64."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.uniform_(0.5, 1.5).mul_(torch.randn_like(parameter).sign())
+    plain.double().train(module.training).load_state_dict(module.state_dict())
+    inputs = [t.detach().requires_grad_() for t in (x, torch.randn_like(x))[: 1 + residual]]
+    wide = [t.detach().cpu().double().requires_grad_() for t in inputs]
+    out = module(inputs[0], **({"residual": inputs[1]} if residual else {}))
+    before = plain(wide[0]) + (wide[1] if residual else 0)
+    expected = ACTIVATE[activation](before)
+    grad = (torch.randn(out.shape) * (activation != "relu" or before.abs() > 0.05)).to(x.dtype)  # ReLU's step
+    found = out, *torch.autograd.grad(out, [*inputs, *module.parameters()], grad.to(x.device)), *module.buffers()
+    wanted = expected, *torch.autograd.grad(expected, [*wide, *plain.parameters()], grad.double()), *plain.buffers()
+    assert out.dtype == x.dtype and out.shape == expected.shape
+    for number, (a, b) in enumerate(zip(found, wanted, strict=True)):
+        assert not b.any() or relative_error(a, b) < (tolerance or TOLERANCE[x.dtype]), (
+            number,
+            module,
+            x.shape,
+            x.stride(),
+        )
+
+
+@dtypes
+@pytest.mark.parametrize("training", [True, False])
+def test_batch_norm(device, dtype, training):
+    options = itertools.cycle(itertools.product([False, True], ACTIVATE))
+    for shape in [(3, 16, 8, 8), (2, 5, 7, 3), (9, 24, 1, 1), (2, 264, 3, 4), (3, 8, 70, 72)]:
+        for x in [*layouts(shape, dtype, device), *layouts(shape, dtype, device, mean=2)][: 6 if shape[1] == 16 else 3]:
+            residual, activation = next(options)
+            module = amnn.nn.BatchNorm2d(shape[1], activation=activation, device=device).train(training)
+            module.running_mean.normal_(), module.running_var.uniform_(0.5, 2)
+            compare(module, torch.nn.BatchNorm2d(shape[1]), x, residual, activation)
+
+
+@pytest.mark.parametrize("options", [{"affine": False}, {"momentum": None}, {"track_running_stats": False}])
+def test_batch_norm_options(device, options):
+    module = amnn.nn.BatchNorm2d(4, **options, device=device)
+    for training in (True, True, False):
+        compare(module.train(training), torch.nn.BatchNorm2d(4, **options), torch.randn(3, 4, 5, 5, device=device))
+
+
+@dtypes
+def test_group_norm(device, dtype):
+    options = itertools.cycle(itertools.product([True, False], ACTIVATE))
+    for groups, shape in [(4, (3, 16, 40)), (3, (2, 6, 5, 7)), (1, (2, 304, 2, 4)), (8, (2, 8, 3, 40, 40))]:
+        for x in layouts(shape, dtype, device):
+            affine, activation = next(options)
+            module = amnn.nn.GroupNorm(
+                groups, shape[1], affine=affine, activation=activation, device=device, dtype=dtype
+            )
+            compare(module, torch.nn.GroupNorm(groups, shape[1], affine=affine), x, False, activation)
+
+
+@dtypes
+def test_rms_norm(device, dtype):
+    options = itertools.cycle(itertools.product([True, False], ACTIVATE))
+    for last, shape in [(1, (5,)), (1, (700, 24)), (2, (2, 3, 7, 11)), (1, (9, 1032)), (1, (5, 40000)), (1, (3, 4099))]:
+        for x in layouts(shape, dtype, device):
+            affine, activation = next(options)
+            arguments = shape[-last:], 1e-5, affine
+            module = amnn.nn.RMSNorm(*arguments, activation=activation, device=device, dtype=dtype)
+            compare(module, torch.nn.RMSNorm(*arguments), x, False, activation)
+
+
+def test_large_mean(gpu):
+    for x in layouts((4, 16, 24, 24), torch.float32, gpu, mean=3000):
+        for name, arguments in (("BatchNorm2d", [16]), ("GroupNorm", [4, 16]), ("RMSNorm", [24, 1e-5])):
+            module, plain = (getattr(source, name)(*arguments) for source in (amnn.nn, torch.nn))
+            compare(module.to(gpu), plain, x, tolerance=3e-4)
+
+
+@dtypes
+def test_reflection_pad(device, dtype):
+    for padding, shape in [
+        (1, (2, 8, 6, 6)),
+        ((1, 1, 2, 0), (2, 16, 9, 16)),
+        ((4, 3, 0, 2), (3, 3, 5)),
+        (7, (1, 2, 260, 300)),
+    ]:
+        for x in layouts(shape, dtype, device):
+            module = amnn.nn.ReflectionPad2d(padding)
+            compare(module, torch.nn.ReflectionPad2d(padding), x)
+            assert torch.equal(module(x), F.pad(x, module.padding, "reflect"))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_float_convolution_with_a_residual(device, bias):
+    for x in layouts((2, 8, 6, 6), torch.float32, device):
+        compare(
+            amnn.nn.Conv2d(8, 8, 3, 1, 1, bias=bias, device=device), torch.nn.Conv2d(8, 8, 3, 1, 1, bias=bias), x, True
+        )
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_approximate_convolution_with_a_residual(backend_device, groups):
+    conv = amnn.AMConv2d(
+        8, 8, 3, padding=1, groups=groups, multiplier=amnn.multipliers.truncated(), device=backend_device
+    )
+    for x, residual in itertools.product(layouts((2, 8, 6, 6), torch.float32, backend_device), repeat=2):
+        out = conv.train()(x, residual=(residual := residual.detach().requires_grad_()))
+        assert torch.equal(out, conv.eval()(x) + residual)
+        assert torch.equal(torch.autograd.grad(out, residual, x)[0], x)
+    with pytest.raises(ValueError, match="residual must have the output's shape"):
+        conv(x, residual=x[:1])
+
+
+def test_compiles_without_a_graph_break(device):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pad, self.conv, self.rms = amnn.nn.ReflectionPad2d(1), amnn.nn.Conv2d(8, 8, 3), amnn.nn.RMSNorm(4)
+            self.batch, self.group = (
+                amnn.nn.BatchNorm2d(8, activation="relu"),
+                amnn.nn.GroupNorm(2, 8, activation="silu"),
+            )
+
+        def forward(self, x):
+            return self.rms(self.group(self.batch(self.conv(self.pad(x), residual=x), residual=x)))
+
+    torch._dynamo.reset()
+    eager, x = Block().to(device), torch.randn(2, 8, 4, 4, device=device, requires_grad=True)
+    other = copy.deepcopy(eager)
+    outs = eager(x), torch.compile(other, fullgraph=True, backend="aot_eager")(x)
+    torch.testing.assert_close(*outs)
+    torch.testing.assert_close(*(torch.autograd.grad(out, x, x.detach()) for out in outs))
+    torch.testing.assert_close(eager.state_dict(), other.state_dict())
+
+
+def test_opcheck(gpu):
+    for x in list(layouts((2, 8, 4, 4), torch.float32, gpu))[:2]:
+        weight, rows = torch.rand(8, device=gpu), x.reshape(-1, 8)
+        statistics = x, weight, None, weight.clone(), weight.clone(), 0, True, 0.1, 1e-5
+        coefficients = fused.norm_statistics(*statistics)
+        passed = fused.channel_norm(x, coefficients, x, 0, 1)[1]
+        for op, arguments in [
+            (fused.norm_statistics, statistics),
+            (fused.channel_norm, (x, coefficients, x, 0, 1)),
+            (fused.channel_norm_backward, (x, x, coefficients, None, passed, 0, 1, True, True)),
+            (fused.rms_norm, (rows, weight, 2, 1e-5)),
+            (fused.rms_norm_backward, (rows, rows, weight, rows[:, 0].contiguous(), 2, True)),
+            (fused.reflection_pad, (x, [1, 0, 1, 1], False)),
+            (fused.reflection_pad, (x, [1, 0, 1, 0], True)),
+        ]:
+            assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+def test_nan_and_empty_input(device):
+    x = torch.full((2, 4, 4, 4), torch.nan, device=device)
+    for module in (
+        amnn.nn.BatchNorm2d(4, activation="relu"),
+        amnn.nn.GroupNorm(2, 4, activation="relu"),
+        amnn.nn.RMSNorm(4),
+    ):
+        assert module.to(device)(x).isnan().all() and module(x[:0]).shape == (0, 4, 4, 4)
+
+
+def test_bad_input(device):
+    x = torch.zeros(2, 6, 3, 3, device=device)
+    for module, options, message in [
+        (amnn.nn.ReflectionPad2d(3), {}, "smaller than the input's side"),
+        (amnn.nn.GroupNorm(4, 8, affine=False), {}, "not divisible by 4 groups"),
+        (amnn.nn.GroupNorm(2, 8), {}, "weight must have the shape"),
+        (amnn.nn.BatchNorm2d(5), {}, "5 channels"),
+        (amnn.nn.BatchNorm2d(6), {"residual": x[:1]}, "residual must have the shape"),
+        (amnn.nn.Conv2d(6, 6, 3), {"residual": x}, "residual must have the shape"),
+        (amnn.nn.RMSNorm(4), {}, "must end in"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            module.to(device)(x, **options)
+    with pytest.raises(ValueError, match="activation"):
+        amnn.nn.RMSNorm(4, activation="gelu")
