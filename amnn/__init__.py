@@ -5,7 +5,7 @@ from .calibrate import calibrate
 from .convert import convert
 from .export import export
 from .fuse import fuse
-from .multipliers import LearnedMultiplier, Multiplier
+from .multipliers import LearnedCircuit, LearnedMultiplier, Multiplier
 from .nn import AMConv2d, AMLinear
 from .param_groups import param_groups
 from .quantization.config import QuantConfig
@@ -14,6 +14,7 @@ from .report import report
 __all__ = [
     "AMConv2d",
     "AMLinear",
+    "LearnedCircuit",
     "LearnedMultiplier",
     "Multiplier",
     "QuantConfig",

@@ -23,7 +23,7 @@ from .running import run_example
 
 EXPORT_VERSION = 1
 
-_OWN_FILE = re.compile(r"table_\d+\.npz|layers/\d+\.npz")
+_OWN_FILE = re.compile(r"table_\d+\.(npz|v)|layers/\d+\.npz")
 
 
 def _codes(index: Tensor, codes: CodeFormat) -> np.ndarray:
@@ -102,7 +102,7 @@ def _describe(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], 
     return entry, arrays
 
 
-def _write(model: nn.Module, folder: Path, example_input: Any) -> dict[str, Any]:
+def _write(model: nn.Module, folder: Path, example_input: Any, verilog: bool) -> dict[str, Any]:
     layers = approximate_layers(model)
     calls: dict[str, tuple[Observed, dict[str, np.ndarray]]] = {}
 
@@ -121,6 +121,9 @@ def _write(model: nn.Module, folder: Path, example_input: Any) -> dict[str, Any]
             name = f"table_{len(tables)}.npz"
             tables[key] = dict(zip(("file", "bits", "signed", "output_bits"), (name, *widths), strict=True))
             multiplier.save(folder / name)
+            if verilog:
+                tables[key]["verilog"] = name.replace(".npz", ".v")
+                multiplier.save(folder / tables[key]["verilog"])
         return tables[key]["file"]
 
     entries: list[dict[str, Any]] = []
@@ -144,7 +147,8 @@ def _write(model: nn.Module, folder: Path, example_input: Any) -> dict[str, Any]
 
 
 def _files(manifest: dict[str, Any]) -> set[str]:
-    return {table["file"] for table in manifest["tables"]} | {layer["arrays"] for layer in manifest["layers"]}
+    tables = {table[key] for table in manifest["tables"] for key in ("file", "verilog") if key in table}
+    return tables | {layer["arrays"] for layer in manifest["layers"]}
 
 
 def _earlier_files(folder: Path) -> set[str]:
@@ -157,18 +161,19 @@ def _earlier_files(folder: Path) -> set[str]:
         raise ValueError(f"{path} is not from an amnn export and would be overwritten; choose another folder") from None
 
 
-def export(model: nn.Module, folder: str | PathLike[str], example_input: Any = None) -> Path:
+def export(model: nn.Module, folder: str | PathLike[str], example_input: Any = None, *, verilog: bool = False) -> Path:
     """Writes each distinct table, each layer's codes and scales, and a manifest, whose path is returned.
 
     With `example_input` (a tensor, or a tuple of the model's arguments) each layer also gets test vectors. An earlier
-    export in `folder` is replaced once the new one is complete; other files stay.
+    export in `folder` is replaced once the new one is complete; other files stay. With `verilog`, each table is
+    also written as a circuit that has been simulated on every pair of inputs.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     earlier = _earlier_files(folder)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as temporary, torch.no_grad():
         staging = Path(temporary)
-        manifest = _write(model, staging, example_input)
+        manifest = _write(model, staging, example_input, verilog)
         (staging / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         (folder / "layers").mkdir(exist_ok=True)
         for name in [*_files(manifest), "manifest.json"]:

@@ -1,7 +1,7 @@
 """`amnn.report`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +15,7 @@ from torch.utils.flop_counter import flop_registry
 from .functional.attention import active_taps
 from .functional.convolution import quantize_input, quantize_weight
 from .multipliers.base import BaseMultiplier
+from .multipliers.costing import Cost, cost
 from .nn.approximate import ApproximateLayer, Observed, approximate_layers
 from .nn.derived import OwnForward
 from .ops.formats import SCHEMES
@@ -30,6 +31,7 @@ class LayerReport:
     products: int = 0  # through the table; masked and skipped taps are not counted
     scalings: int = 0  # exact multiplications that apply scales and offsets to the sums
     pairs: Tensor | None = None  # int64, of the table's shape: how often each (x, w) pair occurred
+    cost: Cost | None = None  # of one multiplier
 
 
 @dataclass
@@ -55,11 +57,25 @@ class Report:
     def approximate_share(self) -> float:
         return self.approximate_products / max(self.approximate_products + self.exact_products, 1)
 
+    @property
+    def relative_cost(self) -> float | None:
+        """The layers' costs as shares of an exact multiplier's, weighted by their products; None if not costed."""
+        costed = [(layer.cost.ratio, layer.products) for layer in self.layers.values() if layer.cost]
+        return (
+            sum(ratio * products for ratio, products in costed) / max(self.approximate_products, 1) if costed else None
+        )
+
     def summary(self) -> str:
         lines = [
             f"{self.approximate_products:,} approximate products ({100 * self.approximate_share:.2f}%), "
             f"{self.exact_products:,} exact ones, and {self.scalings:,} exact multiplications by scales and offsets"
         ]
+        circuits = {layer.multiplier._identity(): (name, layer.cost) for name, layer in reversed(self.layers.items())}
+        lines += [f"Multiplier of {name}: {found}" for name, found in reversed(circuits.values()) if found]
+        if self.relative_cost is not None:
+            lines.append(
+                f"Weighted by products, that is {100 * self.relative_cost:.1f}% of the exact multipliers' cost"
+            )
         return "\n".join(lines)
 
     def __str__(self) -> str:
@@ -144,12 +160,15 @@ def _counting_exact(model: nn.Module, counts: Counter[str]) -> Iterator[None]:
             yield
 
 
-def report(model: nn.Module, example_input: Any, *, pairs: bool = False) -> Report:
+def report(
+    model: nn.Module, example_input: Any, *, pairs: bool = False, costs: bool | Mapping[str, Any] = False
+) -> Report:
     """What a calibrated model multiplies on this input, and how. Print the result for a table.
 
     Args:
         example_input: a tensor, or a tuple of the model's arguments. The model runs in eval mode and does not change.
         pairs: also count how often each (x, w) pair occurs, which `Multiplier.metrics` takes as `weights`.
+        costs: also estimate each multiplier's cost; a dictionary holds the options of `amnn.multipliers.cost`.
     """
     layers, result, exact = approximate_layers(model), Report(), Counter[str]()
 
@@ -163,4 +182,9 @@ def report(model: nn.Module, example_input: Any, *, pairs: bool = False) -> Repo
         run_example(model, example_input, record)
     whole = {name for name, layer in layers.items() if not isinstance(layer, OwnForward)}
     result.exact = {name: count for name, count in exact.items() if count and name not in whole}
+    if costs is not False:
+        options, known = {} if costs is True else costs, dict[Any, Cost]()
+        for entry in result.layers.values():
+            identity = entry.multiplier._identity()
+            entry.cost = known[identity] = known.get(identity) or cost(entry.multiplier, **options)
     return result

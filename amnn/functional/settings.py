@@ -53,4 +53,4 @@ def make_settings(
     """`sliding` is the stride, padding, dilation, groups and padding mode, as `nn.Conv2d` takes them."""
     geometry, codes = resolve(w_shape[2:], *sliding), code_formats(quant, multiplier._bits, multiplier._signed)
     table = multiplier._table_format(quant.skip_zeros)
-    return Settings(*geometry, *codes, weight_granularity(quant, w_shape), table, kernel, multiplier._factors()[1])
+    return Settings(*geometry, *codes, weight_granularity(quant, w_shape), table, kernel, multiplier._factor_layout())

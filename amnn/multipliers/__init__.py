@@ -1,8 +1,25 @@
-"""Multipliers: tables, families, learned tables, error metrics and files."""
+"""Multipliers: tables, families, learned tables and circuits, error metrics, cost and files."""
 
-from .families import exact, truncated
+from .circuit import LearnedCircuit
+from .costing import Cost, cost
+from .families import broken_array, drum, exact, kulkarni, mitchell, perforated, sign_magnitude, truncated
 from .learned import LearnedMultiplier
 from .metrics import Metrics
 from .multiplier import Multiplier
 
-__all__ = ["LearnedMultiplier", "Metrics", "Multiplier", "exact", "truncated"]
+__all__ = [
+    "Cost",
+    "LearnedCircuit",
+    "LearnedMultiplier",
+    "Metrics",
+    "Multiplier",
+    "broken_array",
+    "cost",
+    "drum",
+    "exact",
+    "kulkarni",
+    "mitchell",
+    "perforated",
+    "sign_magnitude",
+    "truncated",
+]

@@ -22,6 +22,8 @@ class BaseMultiplier(FixedDtypeModule):
     """
 
     format: Tensor
+    name: str | None = None  # that of the file it came from, without the suffix
+    _body: str | None = None
 
     def __init__(self, bits: tuple[int, int], signed: Signedness, output_bits: int) -> None:
         super().__init__()
@@ -57,9 +59,12 @@ class BaseMultiplier(FixedDtypeModule):
         """Errors against the exact product; `weights`, of the table's shape, says how often each pair occurs."""
         return measure(self.table, torch.mul(*operand_codes(self.bits, self.signed)), self.output_bits, weights)
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Writes the table in the format that the suffix names."""
-        formats.write(path, formats.Stored(self.table.cpu(), self.signed, self.output_bits))
+    def save(self, path: str | PathLike[str], *, format: str | None = None) -> None:
+        """Writes the table in the format that the suffix names; for .txt, `format` may be "approxtorch" or "tram"."""
+        formats.write(path, self._stored(), format)
+
+    def _stored(self) -> formats.Stored:
+        return formats.Stored(self.table.cpu(), self.signed, self.output_bits, self._body)
 
     def _entries(self) -> Tensor:
         """What kernels read: int32, or float32 that they round and clamp."""
@@ -68,6 +73,9 @@ class BaseMultiplier(FixedDtypeModule):
     def _factors(self) -> tuple[Tensor | None, tuple[int, ...], Tensor | None]:
         """The planes and layout of the table's factors, if it has any, and a number that is NaN once they are stale."""
         return None, (), None
+
+    def _factor_layout(self) -> tuple[int, ...]:
+        return self._factors()[1]
 
     def _operands(self, device: torch.device) -> tuple[Tensor, Tensor | None, tuple[int, ...], Tensor | None]:
         """The entries and `_factors`. A fixed table may serve models on several devices."""

@@ -1,10 +1,30 @@
-"""Multipliers that follow from a definition."""
+"""Multipliers that follow from a published definition.
+
+Array multipliers drop partial products; signed ones give the sign bit a negative weight. DRUM, Mitchell's and
+Kulkarni's are defined on magnitudes, so their signed forms multiply magnitudes and restore the sign.
+"""
+
+import re
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from ..hardware import verilog
+from .base import BaseMultiplier
 from .multiplier import Multiplier
-from .tables import BitsLike, SignedLike, checked_bits, checked_signed
+from .tables import MAX_BITS, BitsLike, SignedLike, bit_values, checked_bits, checked_signed, operand_codes
+
+
+def _check(name: str, value: int, least: int, most: int) -> None:
+    if not isinstance(value, int) or not least <= value <= most:
+        raise ValueError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+
+
+def _array(bits: tuple[int, int], signed: SignedLike, keep: Callable[[int, int], bool]) -> Multiplier:
+    x, w = (bit_values(n, s) for n, s in zip(bits, checked_signed(signed), strict=True))
+    kept = torch.tensor([[int(keep(i, j)) << (i + j) for j in range(bits[1])] for i in range(bits[0])])
+    return Multiplier(x @ kept @ w.T, signed)
 
 
 def exact(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
@@ -13,17 +33,135 @@ def exact(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
 
 
 def truncated(bits: BitsLike = 8, columns: int = 8, signed: SignedLike = False) -> Multiplier:
-    """Drops the partial products x_i * w_j with i + j < `columns`. A sign bit has a negative weight."""
-    widths, signs = checked_bits(bits), checked_signed(signed)
-    if not isinstance(columns, int) or not 0 <= columns <= sum(widths):
-        raise ValueError(f"columns must be an integer from 0 to {sum(widths)}, not {columns!r}")
+    """Drops the partial products x_i * w_j with i + j < `columns`."""
+    return broken_array(bits, 0, columns, signed)
 
-    def term(code: Tensor, operand: int, bit: int) -> Tensor:
-        value = code & (1 << bit)
-        return -value if signs[operand] and bit == widths[operand] - 1 else value
+
+def broken_array(bits: BitsLike = 8, rows: int = 0, columns: int = 0, signed: SignedLike = False) -> Multiplier:
+    """Mahdiani et al., 2010: drops the partial products x_i * w_j with j < `rows` or i + j < `columns`."""
+    widths = checked_bits(bits)
+    _check("rows", rows, 0, widths[1])
+    _check("columns", columns, 0, sum(widths))
+    return _array(widths, signed, lambda i, j: j >= rows and i + j >= columns)
+
+
+def perforated(bits: BitsLike = 8, rows: int = 2, first: int = 0, signed: SignedLike = False) -> Multiplier:
+    """Zervakis et al., 2016: drops the `rows` successive rows x * w_j from j = `first` on."""
+    widths = checked_bits(bits)
+    _check("first", first, 0, widths[1] - 1)
+    _check("rows", rows, 0, widths[1] - first)
+    return _array(widths, signed, lambda i, j: not first <= j < first + rows)
+
+
+def _on_magnitudes(
+    bits: tuple[int, int],
+    signed: SignedLike,
+    function: Callable[[Tensor, Tensor], Tensor],
+    statements: str | None,
+    width: int,
+) -> Multiplier:
+    """`statements` are Verilog that drives `p`, of `width` bits, from the magnitudes `x` and `w`."""
+    signs = checked_signed(signed)
+    x, w = operand_codes(bits, signs)
+    table = function(x.abs(), w.abs()) * torch.where((x < 0) ^ (w < 0), -1, 1)
+    if signs and table.abs().max() >= 1 << 15:
+        raise ValueError(f"with its sign the product of up to {int(table.abs().max())} does not fit 16 bits")
+    multiplier = Multiplier(table, signs)
+    if statements is not None:
+        tops = [f"{port}[{n - 1}]" if s else None for port, n, s in zip("ab", bits, signs, strict=True)]
+        lines = [
+            f"wire [{n - 1}:0] {name} = {f'{top} ? -{port} : ' if top else ''}{port};"
+            for name, port, n, top in zip("xw", "ab", bits, tops, strict=True)
+        ]
+        sign = f"{' ^ '.join(top for top in tops if top)} ? -p : " if signs else ""
+        multiplier._body = "\n".join([*lines, f"wire [{width - 1}:0] p;", statements, f"assign o = {sign}p;"])
+    return multiplier
+
+
+def _leading_one(value: Tensor) -> Tensor:
+    return value.clamp(min=1).double().log2().floor().long()
+
+
+def _leading_one_wire(name: str, bits: int, skipped: int = 0) -> str:
+    """Declares `<name>_top`: the position of the leading one, less `skipped`, and at least 0."""
+    choices = "".join(f"{name}[{bit}] ? 3'd{bit - skipped} : " for bit in range(bits - 1, skipped, -1))
+    return f"wire [2:0] {name}_top = {choices}3'd0;"
+
+
+def drum(bits: BitsLike = 8, kept: int = 4, signed: SignedLike = False) -> Multiplier:
+    """Hashemi et al., 2015: multiplies the `kept` bits from each leading one on, the last of them set if any were cut."""
+    widths = checked_bits(bits)
+    _check("kept", kept, 2, max(widths))
+
+    def shortened(value: Tensor) -> Tensor:
+        shift = (_leading_one(value) + 1 - kept).clamp(min=0)
+        return (value >> shift | (shift > 0)) << shift
+
+    lines = [
+        f"{_leading_one_wire(n, width, kept - 1)}\nwire [{kept - 1}:0] {n}_kept = ({n} >> {n}_top) | ({n}_top != 0);"
+        for n, width in zip("xw", widths, strict=True)
+    ]
+    lines += [f"wire [{2 * kept - 1}:0] core = x_kept * w_kept;", "assign p = core << ({1'b0, x_top} + w_top);"]
+    return _on_magnitudes(widths, signed, lambda x, w: shortened(x) * shortened(w), "\n".join(lines), sum(widths))
+
+
+def mitchell(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
+    """Mitchell, 1962: adds logarithms that are linear between powers of two."""
+    widths = checked_bits(bits)
+    point = max(widths) - 1
 
     def product(x: Tensor, w: Tensor) -> Tensor:
-        kept = [(i, j) for i in range(widths[0]) for j in range(widths[1]) if i + j >= columns]
-        return sum((term(x, 0, i) * term(w, 1, j) for i, j in kept), torch.zeros_like(x))
+        i, j = _leading_one(x), _leading_one(w)
+        power, fractions = 1 << (i + j), ((x - (1 << i)) << j) + ((w - (1 << j)) << i)
+        return torch.where(fractions < power, power + fractions, 2 * fractions) * (x * w != 0)
 
-    return Multiplier.from_function(product, widths, signs)
+    lines = [
+        f"{_leading_one_wire(n, width)}\nwire [{point - 1}:0] {n}_fraction = {n} << (3'd{point} - {n}_top);"
+        for n, width in zip("xw", widths, strict=True)
+    ]
+    lines += [
+        f"wire [{point + 3}:0] sum = {{x_top, x_fraction}} + {{w_top, w_fraction}};",
+        f"wire [{point + sum(widths) - 1}:0] scaled = {{1'b1, sum[{point - 1}:0]}} << sum[{point + 3}:{point}];",
+        f"assign p = x == 0 || w == 0 ? 0 : scaled >> {point};",
+    ]
+    return _on_magnitudes(widths, signed, product, "\n".join(lines), sum(widths))
+
+
+def kulkarni(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
+    """Kulkarni et al., 2011: built of 2 x 2-bit blocks that give 7 for 3 * 3."""
+    widths = checked_bits(bits)
+    blocks = [(i, j) for i in range(0, widths[0], 2) for j in range(0, widths[1], 2)]
+
+    def product(x: Tensor, w: Tensor) -> Tensor:
+        return torch.stack([((x >> i & 3) * (w >> j & 3)).clamp(max=7) << (i + j) for i, j in blocks]).sum(0)
+
+    lines = [f"wire [{width}:0] {name}e = {name};" for name, width in zip("xw", widths, strict=True)]
+    lines += [
+        f"wire [2:0] p{i}{j} = {{xe[{i + 1}] & we[{j + 1}], xe[{i + 1}] & we[{j}] | xe[{i}] & we[{j + 1}], xe[{i}] & we[{j}]}};"
+        for i, j in blocks
+    ]
+    lines.append("assign p = " + " + ".join(f"(p{i}{j} << {i + j})" for i, j in blocks) + ";")
+    return _on_magnitudes(widths, signed, product, "\n".join(lines), sum(widths))
+
+
+def sign_magnitude(unsigned: BaseMultiplier) -> Multiplier:
+    """A signed multiplier, one bit wider, that passes magnitudes through `unsigned` and restores the sign.
+
+    Magnitudes have at most 7 bits. The most negative code has no such magnitude and counts as the next one.
+    """
+    if unsigned.signed or max(unsigned.bits) >= MAX_BITS:
+        raise ValueError(f"sign_magnitude wraps an unsigned multiplier of at most 7 bits, not {unsigned.extra_repr()}")
+    table, bits, width = unsigned.table.cpu().long(), unsigned.bits, unsigned.output_bits
+    body = unsigned._stored().body or verilog.partial_products(table.numpy(), width)
+    if body is not None:
+        lines = [
+            f"wire [{n - 1}:0] m{p} = {m}[{n}] ? {{{n}{{1'b1}}}} : {m};"
+            for p, m, n in zip("ab", "xw", bits, strict=True)
+        ]
+        inner = re.sub(r"(?<!')\b(?!wire\b|assign\b)[a-z]\w*", r"m\g<0>", body)
+        body = "\n".join([*lines, f"wire [{width - 1}:0] mo;", inner, "assign p = mo;"])
+
+    def product(x: Tensor, w: Tensor) -> Tensor:
+        return table[x.clamp(max=len(table) - 1), w.clamp(max=table.shape[1] - 1)]
+
+    return _on_magnitudes((bits[0] + 1, bits[1] + 1), True, product, body, width)

@@ -1,10 +1,16 @@
 """A table whose entries are trained."""
 
+import torch
 from torch import Tensor, nn
 
 from .base import BaseMultiplier
 from .multiplier import Multiplier
-from .tables import MAX_OUTPUT_BITS, bits_of_shape
+from .tables import MAX_OUTPUT_BITS, bits_of_shape, operand_codes
+
+
+def straight_through(value: Tensor, used: Tensor) -> Tensor:
+    """`used`, with the gradient of `value`."""
+    return used.detach() + (value - value.detach())
 
 
 class LearnedMultiplier(BaseMultiplier):
@@ -12,21 +18,46 @@ class LearnedMultiplier(BaseMultiplier):
 
     `entries` is a float32 parameter. Layers use it rounded and clamped to the output width, and its gradient passes
     straight through both, so an entry that has left the output range can come back.
+
+    Args:
+        dropped_bits: the lowest output bits stay 0, so the circuit has that many fewer outputs.
+        keep_zeros: products with a zero operand stay 0.
+        symmetric: T[x, w] stays equal to T[w, x].
     """
 
-    def __init__(self, start: BaseMultiplier) -> None:
+    _start: Tensor
+    _nonzero: Tensor
+
+    def __init__(
+        self, start: BaseMultiplier, *, dropped_bits: int = 0, keep_zeros: bool = False, symmetric: bool = False
+    ) -> None:
         if not isinstance(start, BaseMultiplier):
             raise TypeError(f"a LearnedMultiplier starts from a Multiplier, not from {type(start).__name__}")
+        if not isinstance(dropped_bits, int) or not 0 <= dropped_bits < start.output_bits:
+            raise ValueError(f"dropped_bits must be from 0 to {start.output_bits - 1}, not {dropped_bits!r}")
+        if symmetric and (start.bits[0] != start.bits[1] or start.signed[0] != start.signed[1]):
+            raise ValueError(f"a symmetric table needs two operands of one type, not {start.extra_repr()}")
         super().__init__(start.bits, start.signed, start.output_bits)
+        self.dropped_bits, self.keep_zeros, self.symmetric = dropped_bits, keep_zeros, symmetric
         self.entries = nn.Parameter(start.table.float())
+        self.register_buffer("_start", start.table.float(), persistent=False)
+        self.register_buffer("_nonzero", torch.mul(*operand_codes(self.bits, self.signed)) != 0, persistent=False)
         self.to(self.entries.device)
 
     def freeze(self) -> Multiplier:
         """The current table, as a fixed multiplier of its own."""
         return Multiplier(self.table, self.signed, output_bits=self.output_bits).to(self.format.device)
 
+    def penalty(self) -> Tensor:
+        """The mean squared distance from the start, in units of the output range. Add a multiple of it to the loss."""
+        return ((self.entries - self._start) / 2**self._output_bits).square().mean()
+
     def _entries(self) -> Tensor:
-        return self.entries
+        entries = (self.entries + self.entries.T).contiguous() / 2 if self.symmetric else self.entries
+        if self.dropped_bits:
+            step, (low, high) = 1 << self.dropped_bits, self._table_format()[2:4]
+            entries = straight_through(entries, (entries / step).round().clamp(low // step, high // step) * step)
+        return entries * self._nonzero if self.keep_zeros else entries
 
     def _check_state(self, state: dict[str, Tensor], output_bits: int) -> None:
         bits = bits_of_shape(state.get("entries", self.entries).shape)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,6 +42,8 @@ class Multiplier(BaseMultiplier):
         self.register_buffer("_table", entries)
         self.register_buffer("_planes", None, persistent=False)
         self.register_buffer("_current", None, persistent=False)
+        self.published: dict[str, float] = {}  # figures from the header of an EvoApproxLib file
+        self._described = self._identity()
         self._layout: tuple[int, ...] = ()
         self._retired: list[tuple[Tensor, Tensor]] = []
         self._state_changed()
@@ -79,7 +82,9 @@ class Multiplier(BaseMultiplier):
         describe the result, so after any swap.
         """
         stored = formats.read(path, signed, bits, transpose)
-        return Multiplier(stored.table, stored.signed, output_bits=stored.output_bits)
+        multiplier = Multiplier(stored.table, stored.signed, output_bits=stored.output_bits)
+        multiplier.name, multiplier.published, multiplier._body = Path(path).stem, stored.published or {}, stored.body
+        return multiplier
 
     def _entries(self) -> Tensor:
         return self._table
@@ -90,6 +95,8 @@ class Multiplier(BaseMultiplier):
     def _state_changed(self) -> None:
         """Plans anew. A CUDA graph that captured the old factors gets the new ones if they fit, and NaN if not."""
         super()._state_changed()
+        if self._identity() != self._described:
+            self.name, self.published, self._body, self._described = None, {}, None, self._identity()
         factors = factorize(self._table, *self._table_format()[:2])
         if self._planes is not None and self._current is not None:
             if factors is not None and factors.layout == self._layout and self._planes.device == self._table.device:

@@ -58,6 +58,13 @@ def operand_codes(bits: Sequence[int], signed: Sequence[bool]) -> tuple[Tensor, 
     return rows.clone(), columns.clone()
 
 
+def bit_values(bits: int, signed: bool) -> Tensor:
+    """[index, bit]: 0 or 1, and -1 for a set sign bit, so that code = sum of value * 2^bit."""
+    values = (torch.arange(1 << bits)[:, None] + code_range(bits, signed)[0]) >> torch.arange(bits) & 1
+    values[:, -1] *= -1 if signed else 1
+    return values
+
+
 def integer_entries(table: Any) -> Tensor:
     """A checked int32 copy on the CPU."""
     if isinstance(table, Tensor):

@@ -14,8 +14,10 @@ SKEWED = Multiplier.from_function(lambda x, w: x * (w | 1), bits=(4, 3), signed=
 ROWS = SKEWED.table.tolist()
 
 
-def same(a, b):
-    return torch.equal(a.table, b.table) and (a.signed, a.output_bits) == (b.signed, b.output_bits)
+def same(a, b, output_bits=True):
+    return (
+        torch.equal(a.table, b.table) and a.signed == b.signed and (not output_bits or a.output_bits == b.output_bits)
+    )
 
 
 def lines(rows, delimiter=",", end="\n", form="{}"):
@@ -23,18 +25,24 @@ def lines(rows, delimiter=",", end="\n", form="{}"):
 
 
 @pytest.mark.filterwarnings("ignore:.*nothing like a product")
-@pytest.mark.parametrize("suffix", [".npz", ".npy", ".csv", ".CSV"])
+@pytest.mark.parametrize("suffix", [".npz", ".npy", ".csv", ".CSV", ".tsv", ".txt", ".hex", ".coe"])
 def test_round_trip(tmp_path, suffix):
     rng, path = random.Random(0), tmp_path / f"m{suffix}"
     for _ in range(12):
         bits, signed = (rng.randint(2, 8), rng.randint(2, 8)), (rng.random() < 0.5, rng.random() < 0.5)
         m = random_multiplier(bits, signed, rng.randint(sum(bits), 16))
         m.save(path)
-        assert same(Multiplier.load(path, **({"signed": signed} if suffix == ".npy" else {})), m)
+        assert same(
+            Multiplier.load(path, **({"signed": signed} if suffix in (".npy", ".txt") else {})),
+            m,
+            suffix not in (".npy", ".txt"),
+        )
     assert list(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("name", ["table_v1.npz", "table_v1.csv"])
+@pytest.mark.parametrize(
+    "name", ["table_v1.npz", "table_v1.csv", "table_v1.hex", "table_v1.coe", "table_v1.txt", "table_v1.v"]
+)
 def test_stored_versions_open(name):
     m = Multiplier.load(FIXTURES / name)
     assert torch.equal(m.table, truncated((4, 3), 2, (False, True)).table)
@@ -135,3 +143,63 @@ def test_bad_files(tmp_path):
         Multiplier.load(tmp_path / "good.npz", signed=True)
     with pytest.raises(ValueError, match="bits"):
         Multiplier.load(tmp_path / "good.npz", bits=4)
+
+
+@pytest.mark.filterwarnings("ignore:.*nothing like a product")
+@pytest.mark.parametrize(
+    ("name", "named", "signed"),
+    [
+        ("m.bin", None, False),
+        ("m.h", None, True),
+        ("m.h", None, False),
+        ("m.txt", "approxtorch", True),
+        ("m.txt", "tram", (False, True)),
+    ],
+)
+def test_other_tools_formats_round_trip(tmp_path, name, named, signed):
+    m = random_multiplier(signed=signed if isinstance(signed, tuple) else (signed, signed))
+    m.save(tmp_path / name, format=named)
+    assert same(Multiplier.load(tmp_path / name, signed=signed), m)
+
+
+@pytest.mark.parametrize(
+    ("name", "named", "m"),
+    [
+        ("m.bin", None, exact(7)),
+        ("m.bin", None, exact(8, True)),
+        ("m.h", None, exact(4)),
+        ("m.txt", "approxtorch", exact(8, (False, True))),
+        ("m.csv", "tram", exact(4)),
+        ("m.blif", None, exact(4)),
+    ],
+)
+def test_a_format_refuses_what_it_cannot_hold(tmp_path, name, named, m):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(ValueError, match=name):
+        m.save(tmp_path / name, format=named)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+PATTERNS = SKEWED.table.roll([8, 4], [0, 1])
+WORDS = (PATTERNS.flatten() % 128).tolist()
+FOREIGN = {
+    "m.h": "/* {1} */ const int16_t lut [8][16] = {"
+    + ",\n".join("{" + str(row)[1:-1] + "}" for row in PATTERNS.T.tolist())
+    + "};",
+    "m.hex": "@0\n" + " ".join(f"{word:02X}" for word in WORDS) + " // end",
+    "m.coe": "; ROM\nMEMORY_INITIALIZATION_RADIX = 2;\nMEMORY_INITIALIZATION_VECTOR =\n"
+    + " ".join(f"{w:07b}" for w in WORDS)
+    + ";",
+    "m.txt": "INFO: Mean error: 1 2 3\nLUT for approximate multiplier:\n"
+    + lines(TRIPLES, " ")
+    + "LUT for the gradient\n0 0 1\n",
+}
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_foreign_files_and_their_truncation(tmp_path, name):
+    (tmp_path / name).write_text(FOREIGN[name])
+    assert same(Multiplier.load(tmp_path / name), SKEWED)
+    (tmp_path / name).write_text(FOREIGN[name][: len(FOREIGN[name]) * 3 // 4])
+    with pytest.raises(ValueError, match=f"{name}: .*(line|cut short)"):
+        Multiplier.load(tmp_path / name)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...hardware.verilog import swapped
 from ..tables import MAX_BITS, MIN_BITS, Signedness, bits_of_shape, checked_output_bits, integer_entries, operand_codes
 from .records import Found, Stored
 
@@ -51,12 +52,13 @@ def _readings(found: Found, signed: Signedness | None, bits: tuple[int, int] | N
     known = stated if signed is None else signed
     choices = [(False, True) if value is None else (value,) for value in known]
     for shape in _shapes(found.values, bits):
-        entries = integer_entries(found.values.reshape(shape)).numpy()
+        raw = integer_entries(found.values.reshape(shape)).numpy()
         for signs in (Signedness(*pair) for pair in product(*choices)):
-            if not signs and entries.min() < 0 and None in known:
+            if not signs and raw.min() < 0 and None in known:
                 continue
-            open_axes = [axis for axis in range(2) if signs[axis] and stated[axis] is None]
-            for by_pattern in (False, True) if open_axes else (found.by_bit_pattern,):
+            entries = raw - (raw >> (found.word_bits - 1) << found.word_bits) if signs and found.word_bits else raw
+            open_axes = [axis for axis in range(2) if signs[axis] and (found.order_is_certain or stated[axis] is None)]
+            for by_pattern in (False, True) if open_axes and not found.order_is_certain else (found.by_bit_pattern,):
                 rolled = np.roll(entries, [shape[axis] // 2 for axis in open_axes], open_axes) if open_axes else entries
                 table = rolled if by_pattern else entries
                 yield _Reading(table, signs, by_pattern == found.by_bit_pattern, _likeness(table, signs))
@@ -94,4 +96,5 @@ def settle(found: Found, signed: Signedness | None, bits: tuple[int, int] | None
             f"(correlation {reading.likeness:.2f}); check the hints signed= and bits=",
             stacklevel=4,
         )
-    return Stored(table, signs, output_bits)
+    body = swapped(found.body) if found.body and transpose else found.body
+    return Stored(table, signs, output_bits, body, found.published)

@@ -17,6 +17,8 @@ class Stored(NamedTuple):
     table: Tensor
     signed: Signedness
     output_bits: int
+    body: str | None = None  # Verilog statements, where the structure is known
+    published: dict[str, float] | None = None
 
 
 @dataclass
@@ -24,9 +26,13 @@ class Found:
     """A file's numbers, and what it says about them. None stands for what it leaves open."""
 
     values: np.ndarray  # a matrix, or its rows in one run
-    signed: tuple[bool | None, bool | None] = (None, None)  # where stated, that operand is in ascending order
+    signed: tuple[bool | None, bool | None] = (None, None)  # unless the order is certain, a stated operand ascends
     output_bits: int | None = None
     by_bit_pattern: bool = False  # whether this format usually lists a signed operand as 0, 1, ..., -2, -1
+    order_is_certain: bool = False  # whether it always does
+    word_bits: int | None = None  # if values are words of this width, in two's complement for a signed multiplier
+    body: str | None = None
+    published: dict[str, float] | None = None
 
 
 def check_version(found: int, newest: int) -> None:

@@ -140,5 +140,5 @@ def read(path: Path) -> Found:
     return with_stamp(parse(text), text)
 
 
-def write_csv(path: Path, stored: Stored) -> None:
-    np.savetxt(path, stored.table.numpy(), fmt="%d", delimiter=",", header=stamp(stored))
+def write_csv(path: Path, stored: Stored, delimiter: str = ",") -> None:
+    np.savetxt(path, stored.table.numpy(), fmt="%d", delimiter=delimiter, header=stamp(stored))

@@ -1,0 +1,1 @@
+"""Netlists to and from plain arrays, and their cost. The only user of Yosys. Internal."""

@@ -1,0 +1,115 @@
+"""A multiplier whose structure is trained."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ..ops.formats import code_range
+from .base import BaseMultiplier
+from .learned import straight_through
+from .multiplier import Multiplier
+from .tables import BitsLike, SignedLike, bit_values, checked_bits, checked_signed
+
+# Transistors, fitted to exact and truncated multipliers under the flow of `cost`. A partial product takes an AND and
+# about one full adder, and each column in use saves most of an adder.
+_PER_PRODUCT, _PER_COLUMN, _PER_CONSTANT_BIT = 53.8, -46.0, 14.0
+
+
+class LearnedCircuit(BaseMultiplier):
+    """An array multiplier with a gate on each partial product x_i * w_j, plus a constant. It starts exact.
+
+    `cuts[i, j]` is how much of that product's weight 2^(i + j) has been taken off, in table units like `constant`,
+    so one learning rate suits both. Add a multiple of `penalty()` to the loss: it pushes gates shut until the
+    estimated area is within `budget`, and the task's gradient holds open those that it needs. `freeze()` then gives
+    the discrete circuit, on which the weights should be retrained.
+
+    Args:
+        budget: in transistors, as `amnn.multipliers.cost` counts them.
+    """
+
+    _x_bits: Tensor
+    _w_bits: Tensor
+    _full: Tensor
+    _columns: Tensor
+
+    def __init__(self, bits: BitsLike = 8, signed: SignedLike = False, *, budget: float) -> None:
+        widths, signs = checked_bits(bits), checked_signed(signed)
+        if not budget > 0:
+            raise ValueError(f"budget is a positive number of transistors, not {budget!r}")
+        super().__init__(widths, signs, sum(widths))
+        self.budget, self.cuts, self.constant = budget, nn.Parameter(torch.zeros(widths)), nn.Parameter(torch.zeros(()))
+        x, w = (bit_values(n, s) for n, s in zip(widths, signs, strict=True))
+        column = torch.arange(widths[0])[:, None] + torch.arange(widths[1])
+        constants = {
+            "_x_bits": x,
+            "_w_bits": w,
+            "_full": 1 << column,
+            "_columns": column == column.unique()[:, None, None],
+        }
+        for name, value in constants.items():
+            self.register_buffer(name, value.float(), persistent=False)
+        # No choice of gates, with any constant up to this, leaves the output range.
+        positive = (torch.outer(x.sum(0).sign(), w.sum(0).sign()) > 0) << column
+        self._headroom = code_range(sum(widths), bool(signs))[1] - int(positive.sum())
+
+    def gates(self) -> Tensor:
+        """From 0 (shut) to 1, [activation bit, weight bit]."""
+        return 1 - straight_through(self.cuts, self.cuts.clamp(min=0)).minimum(self._full) / self._full
+
+    def _area(self, gates: Tensor, constant_bits: Tensor | int) -> Tensor:
+        columns = (gates * self._columns).amax((1, 2)).sum().detach()  # closing a column is no reason to keep a gate
+        return _PER_PRODUCT * gates.sum() + _PER_COLUMN * columns + _PER_CONSTANT_BIT * constant_bits
+
+    def area(self) -> Tensor:
+        """A differentiable estimate, in transistors."""
+        return self._area(self.gates(), self.constant.clamp(0, 1))
+
+    def penalty(self) -> Tensor:
+        """By how much the estimate exceeds the budget, as a share of the budget."""
+        return (self.area() / self.budget - 1).relu()
+
+    def _integers(self) -> tuple[Tensor, Tensor]:
+        weights = self._full - self.cuts
+        weights = straight_through(weights, weights.round().clamp(min=0).minimum(self._full))
+        return weights, straight_through(self.constant, self.constant.round().clamp(0, self._headroom))
+
+    def _rows(self, weights: Tensor) -> Tensor:
+        """What each activation bit adds, [bit, weight index]. Sums stay clear of autocast and TF32, unlike products."""
+        return (weights[:, None] * self._w_bits).sum(2)
+
+    def _entries(self) -> Tensor:
+        weights, constant = self._integers()
+        return (self._x_bits[:, :, None] * self._rows(weights)).sum(1) + constant
+
+    def _factors(self) -> tuple[Tensor | None, tuple[int, ...], Tensor | None]:
+        """A plane for each activation bit and one for the constant, each in two bytes; made anew for every call."""
+        weights, constant = (value.detach() for value in self._integers())
+        rows = self._rows(weights)
+        # Negated, because 128 is no int8 and -128 is.
+        u, v = -pad(self._x_bits.T, (0, 0, 0, 1), value=1.0), -torch.cat([rows, constant.expand(1, rows.shape[1])])
+        upper, width = ((v + 128) / 256).floor(), len(u)
+        sides = torch.cat([u, u]), torch.cat([upper, v - 256 * upper])
+        planes = torch.stack([pad(side, (0, 256 - side.shape[1], 0, -2 * width % 4)) for side in sides]).to(torch.int8)
+        return planes.unflatten(1, (-1, 4)).mT.contiguous(), self._factor_layout(), None
+
+    def _factor_layout(self) -> tuple[int, ...]:
+        return 1 << 17, 0, 0, self._bits[0] + 1, self._bits[0] + 1
+
+    @torch.no_grad()
+    def freeze(self) -> Multiplier:
+        """Keeps the most open gates that the estimate allows within the budget, wholly open, and shuts the others."""
+        self.table  # noqa: B018 - raises if training has diverged
+        constant, gates = int(self._integers()[1]), torch.zeros_like(self._full)
+        # Among gates that are equally open, the more significant one comes first.
+        ranking = (self.gates() + 1e-4 * self._full.log2()).flatten().argsort(descending=True, stable=True)
+        for position in ranking.tolist():
+            gates.view(-1)[position] = 1
+            if self._area(gates, constant.bit_count()) > self.budget:
+                gates.view(-1)[position] = 0
+                break
+        table = (self._x_bits[:, :, None] * self._rows(gates * self._full)).sum(1) + constant
+        return Multiplier(table, self.signed, output_bits=self.output_bits).to(self.format.device)
+
+    def _check_state(self, state: dict[str, Tensor], output_bits: int) -> None:
+        if state.get("cuts", self.cuts).shape != self.cuts.shape or output_bits != self.output_bits:
+            raise ValueError(f"it is no circuit of {self.bits} bits")
