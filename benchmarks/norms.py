@@ -57,7 +57,7 @@ def _functions(case: Case) -> tuple[Callable[..., Tensor], Callable[..., Tensor]
 
 
 def measure(case: Case, compiled: bool) -> Iterator[tuple[str, dict[str, float]]]:
-    """Large tensors are timed as called. Small ones are bound by the host, so they are timed in a CUDA graph too."""
+    """Device time, from a CUDA graph, and then the time as called, which includes the host."""
     own, eager, parameters = _functions(case)
     order = torch.channels_last if case.channels_last else torch.contiguous_format
     count = 2 if "add" in case.kind else 1
@@ -80,10 +80,11 @@ def measure(case: Case, compiled: bool) -> Iterator[tuple[str, dict[str, float]]
         ("forward", {"copy": copy, **{name: partial(f, *inputs) for name, f in versions.items()}}),
         ("both passes", {name: partial(both_passes, f) for name, f in versions.items()}),
     ):
-        row = {name: milliseconds(call) for name, call in calls.items()}
-        if inputs[0].nbytes < 50e6:
-            row |= {f"{name} in a graph": graph_milliseconds(*[call] * 4) for name, call in calls.items()}
-        yield title, row
+        row = {name: graph_milliseconds(*[call] * 4) for name, call in calls.items()}
+        yield (
+            title,
+            row | {f"{name} called": milliseconds(call, budget=0.1) for name, call in calls.items() if name != "copy"},
+        )
 
 
 def run(report: Report, options: Namespace) -> None:

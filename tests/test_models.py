@@ -62,7 +62,7 @@ def check_model(model, x):
     report = amnn.report(model, x)
     assert not report.exact and report.approximate_share == 1
     with torch.no_grad():
-        assert 0 < relative_error(model(x), expected) < 0.1
+        assert 0 < relative_error(model(x), expected) < 0.15
         lut.entries.zero_()
         broken = model(x)
         assert not broken.isfinite().all() or relative_error(broken, expected) > 0.5

@@ -13,7 +13,7 @@ from ..ops.backends import backend_for
 from ..ops.fused import ACTIVATIONS
 
 # Below this size the host takes longer to launch amnn's kernels than torch's take to run.
-_HOST_BOUND_BYTES = 96 << 20
+_HOST_BOUND_BYTES = 256 << 20
 
 
 @torch.compiler.assume_constant_result

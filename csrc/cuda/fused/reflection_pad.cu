@@ -71,35 +71,51 @@ __global__ void pad_pixels(Sizes s, const P* in, P* out) {
   });
 }
 
+template <typename P>
+using ValueOf = std::remove_reference_t<decltype(P{}.at[0])>;
+
 // Rows are at least a pack wide, and whole packs fill the tensor.
-template <typename P, bool kBackward>
+template <typename P>
 __global__ void pad_rows(Sizes s, const P* packs, P* out) {
-  using Value = Pack<std::remove_reference_t<decltype(out->at[0])>, 1>;
-  const Value* in = reinterpret_cast<const Value*>(packs);
+  const auto* in = reinterpret_cast<const ValueOf<P>*>(packs);
   const int width = int(s.width.value), height = int(s.height.value);
   fill_packs(s.values, out, [&](int64_t pack) {
     int64_t plane = pack * kValues<P>;
     const int w = int(s.width.split(plane)), h = int(s.height.split(plane)), next_h = h + 1 == height ? 0 : h + 1;
-    const int64_t next_plane = plane + (next_h == 0);
-    const auto in_row = [&](int64_t p, int row) {
-      return in + (p * s.in_height + (kBackward ? row + s.pad.top : mirrored(row, s.pad.top, s.in_height))) * s.in_width;
-    };
-    const Value *row = in_row(plane, h), *next_row = in_row(next_plane, next_h);
+    const auto in_row = [&](int64_t p, int row) { return in + (p * s.in_height + mirrored(row, s.pad.top, s.in_height)) * s.in_width; };
+    const auto *row = in_row(plane, h), *next_row = in_row(plane + (next_h == 0), next_h);
     P result;
 #pragma unroll
     for (int i = 0; i < kValues<P>; ++i) {
       const bool wraps = w + i >= width;
-      const int column = w + i - (wraps ? width : 0);
-      result.at[i] = (wraps ? next_row : row)[kBackward ? column + s.pad.left : mirrored(column, s.pad.left, s.in_width)].at[0];
+      result.at[i] = (wraps ? next_row : row)[mirrored(w + i - (wraps ? width : 0), s.pad.left, s.in_width)];
     }
-    // Near the border, the gradient adds the values that mirror these.
+    return result;
+  });
+}
+
+// Rows are whole packs.
+template <typename P>
+__global__ void fold_rows(Sizes s, const P* packs, P* out) {
+  const auto* in = reinterpret_cast<const ValueOf<P>*>(packs) + s.pad.left;
+  const int last = int(s.width.value) - 1;
+  fill_packs(s.values, out, [&](int64_t pack) {
+    int64_t plane = pack * kValues<P>;
+    const int w = int(s.width.split(plane)), h = int(s.height.split(plane));
+    float sums[kValues<P>] = {};
+    for_copies(h, s.pad.top, s.pad.bottom, int(s.height.value), [&](int copy) {
+      const auto* row = in + (plane * s.in_height + copy) * s.in_width;
+      const auto *own = row + w, *left = row - w, *right = row + (2 * last - w);
 #pragma unroll
-    for (int i = 0; i < kValues<P> && kBackward; ++i) {
-      const bool wraps = w + i >= width;
-      const int column = w + i - (wraps ? width : 0), own_h = wraps ? next_h : h;
-      if (column <= s.pad.left || column >= width - 1 - s.pad.right || own_h <= s.pad.top || own_h >= height - 1 - s.pad.bottom)
-        result.at[i] = sum_of_copies(s, in, wraps ? next_plane : plane, own_h, column, 0).at[0];
-    }
+      for (int i = 0; i < kValues<P>; ++i) {
+        const float from_left = unsigned(w + i - 1) < unsigned(s.pad.left) ? float(left[-i]) : 0.f;
+        const float from_right = unsigned(last - 1 - w - i) < unsigned(s.pad.right) ? float(right[-i]) : 0.f;
+        sums[i] += float(own[i]) + from_left + from_right;
+      }
+    });
+    P result;
+#pragma unroll
+    for (int i = 0; i < kValues<P>; ++i) result.at[i] = sums[i];
     return result;
   });
 }
@@ -110,12 +126,13 @@ __global__ void pad_rows(Sizes s, const P* packs, P* out) {
 AMNN_EXPORT int reflection_pad(const Device& device, const void* in, const Padding& pad, const Image& out, int64_t backward) {
   const int values = out.dtype == kFloat32 ? 4 : 8, inner = out.channels_last ? out.channels : 1, sign = backward ? 1 : -1;
   const int64_t total = out.pixels() * out.channels;
-  const bool by_rows = inner == 1 && out.width >= values && total % values == 0, packed = by_rows || inner % values == 0;
+  const bool by_rows = inner == 1 && out.width >= values && (backward ? out.width : total) % values == 0;
+  const bool packed = by_rows || inner % values == 0;
   const Sizes sizes{out.height, out.width, packed && !by_rows ? inner / values : inner, total,
                     out.height + sign * (pad.top + pad.bottom), out.width + sign * (pad.left + pad.right), pad};
   return with_pack(out.dtype, packed, [&](auto pack) {
     using P = decltype(pack);
-    const auto kernel = by_rows ? (backward ? pad_rows<P, true> : pad_rows<P, false>) : (backward ? pad_pixels<P, true> : pad_pixels<P, false>);
+    const auto kernel = by_rows ? (backward ? fold_rows<P> : pad_rows<P>) : (backward ? pad_pixels<P, true> : pad_pixels<P, false>);
     return launch_items(device, kernel, ceil_div<int64_t>(total / kValues<P>, kPacksPerThread), sizes, static_cast<const P*>(in), static_cast<P*>(out.data));
   });
 }
