@@ -13,6 +13,9 @@ defaults:
 
 output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
 overwrite: false
+resume: false
+checkpoint_steps: 2000 # besides the end of every epoch
+keep: best # the epoch with the best validation accuracy, or the last
 seed: 0
 device: auto
 execution: auto
@@ -42,7 +45,21 @@ calibration:
 retrain:
   epochs: 4
   learn: both # weights, tables or both
+  schedule: cosine # or thirds
   table_lr: null # null: scaled to the table's output range
+  table: # constraints on a learned table
+    dropped_bits: 0
+    keep_zeros: false
+    symmetric: false
+  distance_penalty: 0.0 # on a learned table's distance from its start
+  area_penalty: 1.0 # on a learned circuit's area above its budget
+  circuit_share: 0.33 # of the epochs; the others retrain the weights on the discrete circuit
+
+hardware:
+  verilog: false
+  cost: false
+  liberty: null
+  power: null
 
 hydra:
   output_subdir: null

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from ..ops import registry
 from .state import FixedDtypeModule
@@ -65,22 +66,38 @@ class ActivationRange(FixedDtypeModule):
                     "or run a batch in training mode, before evaluating"
                 )
             return self.bounds
+        if torch.compiler.is_compiling() and x.numel():
+            return registry.track_range(x.detach(), self.bounds, self.shrink, momentum, holds_zero)
+        if (parallel := DistributedDataParallel._active_ddp_module) is not None:
+            self._recent.append(self._track_together(x.detach(), momentum, holds_zero, parallel.process_group))
+            return self._recent[-1]
         if x.numel() == 0:
             return self.bounds
-        if torch.compiler.is_compiling():
-            return registry.track_range(x.detach(), self.bounds, self.shrink, momentum, holds_zero)
         if torch._C._current_graph_task_id() != -1 and self._recent:
             return self._recall(x.detach(), holds_zero)
         arguments = self.bounds, self.shrink, momentum, holds_zero
         self._recent.append(track(x, *arguments) if track else registry.track_range(x.detach(), *arguments))
         return self._recent[-1]
 
+    def _extremes(self, x: Tensor, holds_zero: bool) -> Tensor:
+        return registry.track_range(x, self.bounds.clone(), self.shrink, 0.0, holds_zero)[2:]
+
+    def _track_together(self, x: Tensor, momentum: float, holds_zero: bool, group: Any) -> Tensor:
+        """Inside DistributedDataParallel, all ranks follow the extremes of all their batches, so their ranges agree."""
+        own = self._extremes(x, holds_zero) if x.numel() else self.bounds.new_tensor([math.inf, -math.inf])
+        joint = torch.stack([-own[0], own[1]]).nan_to_num(math.inf, math.inf, -math.inf)
+        torch.distributed.all_reduce(joint, torch.distributed.ReduceOp.MAX, group)
+        joint[0].neg_()
+        return torch.cat(
+            [registry.track_range(joint.view(1, 1, 1, 2), self.bounds, self.shrink, momentum, False)[:2], own]
+        )
+
     def _recall(self, x: Tensor, holds_zero: bool) -> Tensor:
         """A forward during backward is activation checkpointing's repeat: it gets the bounds of the first run.
 
         That run is the latest one whose input had the same extremes.
         """
-        extremes = registry.track_range(x, self.bounds.clone(), self.shrink, 0.0, holds_zero)[2:]
+        extremes = self._extremes(x, holds_zero)
         calls = torch.stack([call.to(x.device) for call in reversed(self._recent)])
         distance = (calls[:, 2:] - extremes).abs().sum(1).nan_to_num(math.inf)
         return calls.index_select(0, distance.argmin(0, keepdim=True))[0]

@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 from ..resources import shipped_folder
 from .config import validated
 from .run import run
+from .signals import Interrupted
 
 
 def _job(raw: DictConfig) -> None:
@@ -21,7 +22,10 @@ def _job(raw: DictConfig) -> None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             config.output_dir = HydraConfig.get().runtime.output_dir
         run(config)
-    except (ValueError, OSError, FloatingPointError) as error:
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(stop.exit_code)
+    except (ValueError, OSError, ImportError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
 
 

@@ -2,13 +2,14 @@
 
 import io
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..storage import read_arrays, replacing
+from ..storage import DAMAGED_ARRAY, read_arrays, replacing
 
 CHECKPOINT_VERSION = 1
 
@@ -23,6 +24,19 @@ def snapshot(model: nn.Module) -> State:
         if id(value) not in copies:
             copies[id(value)] = value.detach().to("cpu", copy=True)
     return {key: copies[id(value)] for key, value in state.items()}
+
+
+def random_state(device: torch.device) -> State:
+    return {
+        "cpu": torch.get_rng_state(),
+        **({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}),
+    }
+
+
+def set_random_state(state: State, device: torch.device) -> None:
+    torch.set_rng_state(state["cpu"])
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"], device)
 
 
 def save(path: Path, contents: dict[str, Any]) -> None:
@@ -40,8 +54,11 @@ def read(path: Path) -> dict[str, Any]:
     """A checkpoint, or any other dictionary that torch saved."""
     with path.open("rb") as file:
         try:
+            if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():  # torch does not check the checksums
+                raise ValueError("a checksum is wrong")
+            file.seek(0)
             contents = torch.load(file, map_location="cpu", weights_only=True)
-        except (RuntimeError, pickle.UnpicklingError, EOFError, OSError, ValueError, LookupError) as error:
+        except (RuntimeError, pickle.UnpicklingError, OSError, LookupError, *DAMAGED_ARRAY) as error:
             raise ValueError(f"{path} is damaged, or holds more than tensors and plain values") from error
     if not isinstance(contents, dict):
         raise ValueError(f"{path} holds a {type(contents).__name__}, not a checkpoint or a state_dict")

@@ -40,7 +40,20 @@ class Calibration:
 class Retrain:
     epochs: int
     learn: str
+    schedule: str
     table_lr: float | None
+    table: dict[str, Any]
+    distance_penalty: float
+    area_penalty: float
+    circuit_share: float
+
+
+@dataclass
+class Hardware:
+    verilog: bool
+    cost: bool
+    liberty: str | None
+    power: str | None
 
 
 @dataclass
@@ -52,6 +65,9 @@ class Config:
     optimizer: Target
     output_dir: str
     overwrite: bool
+    resume: bool
+    checkpoint_steps: int
+    keep: str
     seed: int
     device: str
     execution: str
@@ -63,9 +79,15 @@ class Config:
     convert: Convert
     calibration: Calibration
     retrain: Retrain
+    hardware: Hardware
 
 
-_CHOICES = {"execution": ("auto", "eager", "graph", "compile"), "retrain.learn": ("weights", "tables", "both")}
+_CHOICES = {
+    "execution": ("auto", "eager", "graph", "compile"),
+    "retrain.learn": ("weights", "tables", "both"),
+    "keep": ("best", "last"),
+    "retrain.schedule": ("cosine", "thirds"),
+}
 _AT_LEAST = {
     "batch_size": 1,
     "eval_batch_size": 1,
@@ -73,6 +95,10 @@ _AT_LEAST = {
     "pretrain.epochs": 0,
     "retrain.epochs": 0,
     "seed": 0,
+    "checkpoint_steps": 1,
+    "retrain.distance_penalty": 0,
+    "retrain.area_penalty": 0,
+    "retrain.circuit_share": 0,
 }
 
 

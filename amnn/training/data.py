@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from .signals import leave_to_parent
+
 Batch = tuple[Tensor, Tensor]
 
 _AUGMENTED_AT_ONCE = 32  # batches
@@ -77,7 +79,9 @@ class FileSplit(Dataset[tuple[Tensor, int]]):
     def batches(self, order: Sequence[Tensor], seed: int | None = None) -> Iterator[Batch]:
         keys: Any = [[(position, seed) for position in positions.tolist()] for positions in order]
         options: Any = {"num_workers": self.workers, "pin_memory": self.device.type == "cuda"}
-        for images, labels in DataLoader(self, batch_sampler=keys, generator=torch.Generator(), **options):
+        for images, labels in DataLoader(
+            self, batch_sampler=keys, generator=torch.Generator(), worker_init_fn=leave_to_parent, **options
+        ):
             yield images.to(self.device, non_blocking=True), labels.to(self.device, non_blocking=True)
 
 

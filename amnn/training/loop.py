@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +13,26 @@ from tqdm import tqdm
 
 from ..multipliers.base import BaseMultiplier
 from ..running import evaluating
-from . import checkpoints
+from . import checkpoints, ranks, signals
 from .config import Config
 from .data import Data, Split, in_order, shuffled
 from .monitor import Monitor
-from .step import Step, classification_loss, resolve_execution
+from .step import Loss, Step, resolve_execution
+
+PHASES = ("pretrain", "circuit", "retrain")
 
 _REPORT_STEPS = 50  # reading the loss waits for the device
 _WARM_UP_SHARE = 0.05
 
 
 def accuracy(model: nn.Module, data: Data, split: Split, batch_size: int) -> float:
-    """In percent."""
-    correct = torch.zeros((), device=data.mean.device, dtype=torch.float64)
+    """In percent. Ranks take turns with the batches, so each image counts once."""
+    correct = torch.zeros((), device=data.mean.device)
     with evaluating(model):
-        for images, labels in split.batches(in_order(split, batch_size)):
+        for images, labels in split.batches(in_order(split, batch_size)[ranks.own() :: ranks.count()]):
             scores = model(data.normalized(images))
             correct += (scores.argmax(1) == labels).sum() + (scores * 0).sum()
-    if not correct.isfinite():
+    if not ranks.summed(correct).isfinite():
         raise FloatingPointError("the model's outputs are NaN or infinite")
     return 100 * correct.item() / len(split)
 
@@ -40,60 +43,128 @@ def distinct_multipliers(model: nn.Module) -> dict[str, BaseMultiplier]:
     return {name.removesuffix(".multiplier"): module for name, module in modules if isinstance(module, BaseMultiplier)}
 
 
-def rate_factor(step: int, steps: int) -> float:
-    """A short linear warm-up, then a cosine down to 0."""
+def rate_factor(schedule: str, step: int, steps: int) -> float:
+    """A short warm-up and then a cosine down to 0, or a rate that halves after each third."""
+    if schedule == "thirds":
+        return 0.5 ** (3 * step // steps)
     return min(1.0, (step + 1) / (_WARM_UP_SHARE * steps)) * (1 + math.cos(math.pi * step / steps)) / 2
 
 
-class Trainer:
-    """Runs the phases of one run and writes their checkpoints."""
+@dataclass
+class Progress:
+    """Where a phase stands. The schedule and the order of the data follow from the step."""
 
-    def __init__(self, config: Config, data: Data, monitor: Monitor, record: dict[str, Any]) -> None:
-        self.config, self.data, self.monitor = config, data, monitor
-        self._record, self._folder = record, Path(config.output_dir)
+    phase: str
+    step: int = 0
+    best_accuracy: float = -1.0
+    best: checkpoints.State = field(default_factory=dict)
+
+
+class Trainer:
+    """Runs the phases of one run and writes their checkpoints. `resumed` is the checkpoint to go on from."""
+
+    def __init__(self, config: Config, data: Data, monitor: Monitor, resumed: dict[str, Any] | None) -> None:
+        self.config, self.data, self.monitor, self._resumed = config, data, monitor, resumed
+        self.scores: dict[str, float] = dict(resumed["accuracy"]) if resumed else {}
+        self._device = data.mean.device
 
     def accuracy(self, model: nn.Module, split: Split) -> float:
         return accuracy(model, self.data, split, self.config.eval_batch_size)
 
     def save(self, name: str, model: nn.Module, **contents: Any) -> None:
-        checkpoints.save(self._folder / name, {**self._record, "model": checkpoints.snapshot(model), **contents})
+        state = checkpoints.snapshot(model)
+        if spoiled := [key for key, value in state.items() if value.isnan().any()]:
+            raise FloatingPointError(
+                f"{spoiled[0]} has become NaN; lower the learning rates. last.pt is still the last good state"
+            )
+        with ranks.failing_together():
+            if ranks.own() == 0:
+                record = {"config": asdict(self.config), "accuracy": self.scores, "model": state}
+                checkpoints.save(Path(self.config.output_dir) / name, record | contents)
 
-    def fit(self, phase: str, model: nn.Module, optimizers: Sequence[Optimizer], epochs: int) -> None:
-        """Leaves the model at the epoch with the best validation accuracy."""
-        config, data, device = self.config, self.data, self.data.mean.device
-        loss = classification_loss(model, data.normalized, config.bf16)
-        step = Step(loss, optimizers, resolve_execution(config.execution, device), device)
+    def _checkpoint(self, model: nn.Module, optimizers: Sequence[Optimizer], progress: Progress) -> None:
+        ranks.agree_on_buffers(model)
+        random = ranks.gathered(checkpoints.random_state(self._device))
+        self.save(
+            "last.pt", model, **vars(progress), optimizers=[each.state_dict() for each in optimizers], random=random
+        )
+
+    def _start(self, phase: str, model: nn.Module, optimizers: Sequence[Optimizer]) -> Progress:
+        saved, self._resumed = self._resumed, None
+        if saved is None:
+            self._checkpoint(model, optimizers, progress := Progress(phase))
+            return progress
+        try:
+            model.load_state_dict(saved["model"])
+            for optimizer, state in zip(optimizers, saved["optimizers"], strict=True):
+                optimizer.load_state_dict({**state, "param_groups": optimizer.state_dict()["param_groups"]})
+        except (RuntimeError, ValueError) as error:
+            raise ValueError(f"last.pt does not fit this configuration: {str(error)[:600]}") from error
+        checkpoints.set_random_state(saved["random"][ranks.own()], self._device)
+        self.monitor.say(f"resuming {phase} after step {saved['step']}")
+        return Progress(phase, saved["step"], saved["best_accuracy"], saved["best"])
+
+    def _mean_loss(self, losses: list[torch.Tensor], progress: Progress) -> float:
+        mean = ranks.summed(torch.stack(losses).mean()).item() / ranks.count()
+        losses.clear()
+        if not math.isfinite(mean):
+            raise FloatingPointError(
+                f"the loss is {mean} by step {progress.step} of {progress.phase}; lower the learning rates. "
+                "last.pt is still the last good state"
+            )
+        self.monitor.scalar(f"{progress.phase}/loss", mean, progress.step)
+        return mean
+
+    def _validate(self, model: nn.Module, progress: Progress) -> float:
+        ranks.agree_on_buffers(model)
+        score = self.accuracy(model, self.data.validation)
+        self.monitor.scalar(f"{progress.phase}/validation_accuracy", score, progress.step)
+        self.monitor.tables(distinct_multipliers(model), progress.step)
+        if score >= progress.best_accuracy and self.config.keep == "best" and progress.phase != "circuit":
+            progress.best_accuracy, progress.best = score, checkpoints.snapshot(model)
+        return score
+
+    def fit(
+        self,
+        phase: str,
+        model: nn.Module,
+        loss: Loss,
+        optimizers: Sequence[Optimizer],
+        epochs: int,
+        schedule: str = "cosine",
+    ) -> None:
+        """With `keep=best`, leaves the model at the epoch with the best validation accuracy."""
+        config, train = self.config, self.data.train
+        progress, losses = self._start(phase, model, optimizers), []
+        step = Step(loss, optimizers, resolve_execution(config.execution, self._device), self._device)
         groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
-        epoch_steps = len(shuffled(data.train, config.batch_size, 0))
-        steps, done = epochs * epoch_steps, 0
-        best_accuracy, best = -1.0, None
-        with tqdm(total=steps, desc=phase, unit="step", leave=False, disable=None) as bar:
-            for epoch in range(epochs):
-                seed = hash((config.seed, phase == "retrain", epoch))
-                total, count = torch.zeros((), device=device), 0
+        epoch_steps = len(shuffled(train, config.batch_size, 0))
+        steps, hidden = epochs * epoch_steps, True if ranks.own() else None
+        with tqdm(total=steps, initial=progress.step, desc=phase, unit="step", leave=False, disable=hidden) as bar:
+            for epoch in range(progress.step // epoch_steps, epochs):
+                seed = hash((config.seed, PHASES.index(phase), epoch))
+                order = ranks.share_of(shuffled(train, config.batch_size, seed)[progress.step % epoch_steps :])
                 model.train()
-                for images, labels in data.train.batches(shuffled(data.train, config.batch_size, seed), seed + 1):
+                for images, labels in train.batches(order, seed + 1):
                     for group, rate in groups:
-                        group["lr"] = rate * rate_factor(done, steps)
-                    total += step(images, labels)
-                    done, count = done + 1, count + 1
+                        group["lr"] = rate * rate_factor(schedule, progress.step, steps)
+                    losses.append(step(images, labels).clone())
+                    progress.step += 1
                     bar.update()
-                    if done % _REPORT_STEPS == 0 or done % epoch_steps == 0:
-                        mean = total.item() / count
-                        if not math.isfinite(mean):
-                            raise FloatingPointError(
-                                f"the loss is {mean} by step {done} of {phase}; lower the learning rates"
-                            )
-                        self.monitor.scalar(f"{phase}/loss", mean, done)
-                        self.monitor.scalar(f"{phase}/lr", groups[0][0]["lr"], done)
-                        bar.set_postfix(loss=f"{mean:.3f}")
-                        total, count = torch.zeros((), device=device), 0
-                score = self.accuracy(model, data.validation)
-                self.monitor.scalar(f"{phase}/validation_accuracy", score, done)
-                self.monitor.tables(distinct_multipliers(model), done)
-                self.monitor.say(f"{phase} epoch {epoch + 1}/{epochs}: loss {mean:.3f}, validation {score:.2f}%")
-                if score >= best_accuracy:
-                    best_accuracy, best = score, checkpoints.snapshot(model)
-                self.save("last.pt", model, phase=phase, step=done)
-        if best is not None:
-            model.load_state_dict(best)
+                    ends, reports = progress.step % epoch_steps == 0, progress.step % _REPORT_STEPS == 0
+                    stop = max(ranks.gathered(signals.received())) if ranks.count() == 1 or ends or reports else 0
+                    saves = ends or stop or progress.step % config.checkpoint_steps == 0
+                    if saves or reports:
+                        bar.set_postfix(loss=f"{(mean := self._mean_loss(losses, progress)):.3f}")
+                        self.monitor.scalar(f"{phase}/lr", groups[0][0]["lr"], progress.step)
+                    if ends:
+                        score = self._validate(model, progress)
+                        self.monitor.say(
+                            f"{phase} epoch {epoch + 1}/{epochs}: loss {mean:.3f}, validation {score:.2f}%"
+                        )
+                    if saves:
+                        self._checkpoint(model, optimizers, progress)
+                    if stop:
+                        raise signals.Interrupted(stop)
+        if progress.best:
+            model.load_state_dict(progress.best)

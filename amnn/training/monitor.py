@@ -20,21 +20,27 @@ def error_heat_map(multiplier: BaseMultiplier) -> Tensor:
 
 
 class Monitor:
-    def __init__(self, folder: Path) -> None:
-        self._log, self._events = folder / "train.log", SummaryWriter(folder)
+    """Without a folder it is silent, as all ranks but the first are."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder, self._events = folder, None if folder is None else SummaryWriter(folder)
 
     def say(self, text: str) -> None:
-        tqdm.write(text)
-        with self._log.open("a", encoding="utf-8") as file:
-            file.write(text + "\n")
+        if self._folder is not None:
+            tqdm.write(text)
+            with (self._folder / "train.log").open("a", encoding="utf-8") as file:
+                file.write(text + "\n")
 
     def scalar(self, name: str, value: float, step: int) -> None:
-        self._events.add_scalar(name, value, step)
+        if self._events is not None:
+            self._events.add_scalar(name, value, step)
 
     def tables(self, multipliers: dict[str, BaseMultiplier], step: int) -> None:
-        for name, multiplier in multipliers.items():
-            self._events.add_image(f"table_error/{name}", error_heat_map(multiplier), step)
-            self.scalar(f"table_mae/{name}", multiplier.metrics().mae, step)
+        if self._events is not None:
+            for name, multiplier in multipliers.items():
+                self._events.add_image(f"table_error/{name}", error_heat_map(multiplier), step)
+                self.scalar(f"table_mae/{name}", multiplier.metrics().mae, step)
 
     def close(self) -> None:
-        self._events.close()
+        if self._events is not None:
+            self._events.close()

@@ -1,19 +1,22 @@
 """From a configuration to the objects of a run."""
 
 import inspect
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from hydra.utils import get_object
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..calibrate import calibrate
 from ..convert import convert
 from ..fuse import fuse
-from ..multipliers import LearnedMultiplier
+from ..multipliers import LearnedCircuit, LearnedMultiplier
 from ..multipliers.base import BaseMultiplier
+from ..nn.approximate import approximate_layers
 from ..param_groups import param_groups
 from ..quantization.config import QuantConfig
 from .checkpoints import load_weights
@@ -24,6 +27,8 @@ from .data import Data, shuffled
 def choose_device(name: str) -> torch.device:
     try:
         device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+        if device == torch.device("cuda") and "LOCAL_RANK" in os.environ:
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         device = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"device={name} cannot be used: {error}") from error
@@ -51,7 +56,11 @@ def approximate(model: nn.Module, config: Config) -> nn.Module:
 
     def multiplier(key: str, target: Target) -> BaseMultiplier:
         fixed = build(key, target)
-        return fixed if config.retrain.learn == "weights" else LearnedMultiplier(fixed)
+        if isinstance(fixed, LearnedCircuit) and config.retrain.learn != "both":
+            raise ValueError(f"a learned circuit needs retrain.learn=both, not {config.retrain.learn}")
+        if config.retrain.learn == "weights" or isinstance(fixed, LearnedCircuit):
+            return fixed
+        return build("retrain.table", {"_target_": "amnn.LearnedMultiplier", **config.retrain.table}, fixed)
 
     if config.retrain.learn == "tables":
         model.requires_grad_(False)
@@ -72,6 +81,19 @@ def approximate(model: nn.Module, config: Config) -> nn.Module:
         kernel=options.kernel,
         fold_bn=options.fold_bn,
     )
+
+
+def penalties(model: nn.Module, config: Config) -> list[tuple[float, Callable[[], Tensor]]]:
+    weights = {LearnedCircuit: config.retrain.area_penalty, LearnedMultiplier: config.retrain.distance_penalty}
+    modules: list[Any] = [module for module in model.modules() if weights.get(type(module))]
+    return [(weights[type(module)], module.penalty) for module in modules]
+
+
+def freeze_circuits(model: nn.Module) -> None:
+    frozen = {module: module.freeze() for module in model.modules() if isinstance(module, LearnedCircuit)}
+    for layer in approximate_layers(model).values():
+        if isinstance(layer.multiplier, LearnedCircuit):
+            layer.multiplier = frozen[layer.multiplier]
 
 
 def calibrate_on(model: nn.Module, config: Config, data: Data, batches: int) -> None:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from . import ranks
+
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 _WARM_UP_STEPS = 2  # real steps before a capture, in which kernels are built and cuDNN chooses its own
@@ -16,10 +18,18 @@ def logits(output: Tensor | tuple[Tensor, ...]) -> Tensor:
     return output[0] if isinstance(output, tuple) else output
 
 
-def classification_loss(model: nn.Module, prepare: Callable[[Tensor], Tensor], bf16: bool) -> Loss:
+def classification_loss(
+    model: nn.Module,
+    prepare: Callable[[Tensor], Tensor],
+    bf16: bool,
+    penalties: Sequence[tuple[float, Callable[[], Tensor]]] = (),
+) -> Loss:
     def loss(images: Tensor, labels: Tensor) -> Tensor:
         with torch.autocast(images.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
-            return nn.functional.cross_entropy(logits(model(prepare(images))).float(), labels)
+            total = nn.functional.cross_entropy(logits(model(prepare(images))).float(), labels)
+        for weight, penalty in penalties:
+            total = total + weight * penalty()
+        return total
 
     return loss
 
@@ -27,7 +37,9 @@ def classification_loss(model: nn.Module, prepare: Callable[[Tensor], Tensor], b
 def resolve_execution(execution: str, device: torch.device) -> str:
     if execution == "graph" and device.type != "cuda":
         raise ValueError(f"execution=graph needs a CUDA device, but the device is {device}")
-    return execution if execution != "auto" else "graph" if device.type == "cuda" else "eager"
+    if ranks.count() > 1 and execution not in ("auto", "eager"):
+        raise ValueError(f"execution={execution} is for one process; use eager with torchrun")
+    return execution if execution != "auto" else "graph" if device.type == "cuda" and ranks.count() == 1 else "eager"
 
 
 class Step:

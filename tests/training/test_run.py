@@ -133,3 +133,19 @@ def test_an_earlier_run_is_kept_unless_asked(tmp_path):
     assert {path: path.read_bytes() for path in (tmp_path / "run").rglob("*.*")} == before
     quick_run(tmp_path, "seed=1", "overwrite=true")
     assert "seed: 1" in (tmp_path / "run/config.yaml").read_text()
+
+
+def test_a_learned_circuit_ends_as_verilog_with_the_same_accuracy(tmp_path):
+    pytest.importorskip("pyosys")
+    options = (
+        "multiplier=circuit",
+        "multiplier.bits=5",
+        "multiplier.budget=600",
+        "hardware.verilog=true",
+        "hardware.cost=true",
+    )
+    metrics = quick_run(tmp_path, *options, "retrain.epochs=2")
+    (table,) = metrics["tables"].values()
+    assert metrics["accuracy"]["exported"] == metrics["accuracy"]["trained"] and table["changed_entries"]
+    assert table["cost"]["transistors"] < 700 and metrics["relative_cost"] == pytest.approx(table["cost"]["ratio"])
+    assert "case" not in (tmp_path / "run/luts/table_0.v").read_text()

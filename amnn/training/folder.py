@@ -1,0 +1,61 @@
+"""A run's folder: new, overwritten on request, or resumed."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from ..storage import replacing
+from . import checkpoints, ranks
+from .config import Config
+
+# These do not change what is learned, so a resumed run may differ in them.
+_FREE_KEYS = (
+    "output_dir",
+    "overwrite",
+    "resume",
+    "device",
+    "execution",
+    "eval_batch_size",
+    "checkpoint_steps",
+    "hardware",
+)
+_RESULTS = "metrics.json", "last.pt", "best.pt", "train.log", "events.out.tfevents.*"
+
+
+def _differences(saved: Any, now: Any, key: str = "") -> list[str]:
+    """A key that the checkpoint does not know was added by a later release, and counts as equal."""
+    if not (isinstance(saved, dict) and isinstance(now, dict)):
+        return [] if saved == now else [f"{key[1:]} was {saved!r} and is {now!r}"]
+    shared = [name for name in saved if key or name not in _FREE_KEYS]
+    return [text for name in shared for text in _differences(saved[name], now.get(name), f"{key}.{name}")]
+
+
+def checkpoint_to_resume(config: Config) -> dict[str, Any] | None:
+    path = Path(config.output_dir) / "last.pt"
+    if not (config.resume and path.exists()):
+        return None
+    saved = checkpoints.read(path)
+    if not {"config", "phase", "optimizers", "random"} <= saved.keys():
+        raise ValueError(f"{path} is no checkpoint of a run in progress")
+    found = _differences(saved["config"], asdict(config))
+    if len(saved["random"]) != ranks.count():
+        found.append(f"the number of processes was {len(saved['random'])} and is {ranks.count()}")
+    if found:
+        raise ValueError(f"the configuration does not match {path}: {'; '.join(found[:5])}")
+    return saved
+
+
+def claim(config: Config) -> None:
+    folder = Path(config.output_dir)
+    if not (config.overwrite or config.resume) and any((folder / name).exists() for name in _RESULTS[:3]):
+        raise ValueError(
+            f"{folder} holds an earlier run; choose another output_dir, or pass resume=true or overwrite=true"
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    for pattern in (".*.partial*", *(_RESULTS if config.overwrite and not config.resume else ())):
+        for path in folder.glob(pattern):
+            path.unlink()
+    with replacing(folder / "config.yaml") as temporary:
+        OmegaConf.save(asdict(config), temporary)

@@ -1,0 +1,69 @@
+"""The end of a run: the export, its check, metrics.json and the summary."""
+
+import copy
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..multipliers import Multiplier
+from ..nn.approximate import approximate_layers
+from ..report import Report
+from ..storage import replacing
+from .loop import distinct_multipliers
+
+METRICS_VERSION = 1
+
+STAGES = {
+    "float": "float model",
+    "swapped": "multiplier swapped in",
+    "trained": "after retraining",
+    "exported": "with the exported tables",
+}
+
+
+def with_exported_tables(model: nn.Module, folder: Path) -> nn.Module:
+    """A copy of the model that multiplies with the tables as the export holds them: as Verilog, if it has any."""
+    contents, reloaded = json.loads((folder / "manifest.json").read_text(encoding="utf-8")), copy.deepcopy(model)
+    tables = {
+        table["file"]: Multiplier.load(folder / table.get("verilog", table["file"])) for table in contents["tables"]
+    }
+    layers = approximate_layers(reloaded)
+    for entry in contents["layers"]:
+        layer = layers[entry["name"]]
+        layer.multiplier = tables[entry["table"]].to(layer.activation_range.bounds.device)
+    return reloaded
+
+
+def describe_tables(
+    model: nn.Module, starts: dict[str, tuple[Tensor, bool]], products: Report
+) -> dict[str, dict[str, Any]]:
+    """`starts` holds each table as it was at first, and whether it was to be learned."""
+    costs = {name: asdict(layer.cost) for name, layer in products.layers.items() if layer.cost}
+    return {
+        name: {
+            "learned": starts[name][1],
+            "entries": starts[name][0].numel(),
+            "changed_entries": int((multiplier.table != starts[name][0]).sum()),
+            **asdict(multiplier.metrics()),
+            "cost": costs.get(name),
+        }
+        for name, multiplier in distinct_multipliers(model).items()
+    }
+
+
+def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
+    with replacing(folder / "metrics.json") as temporary:
+        temporary.write_text(json.dumps({"version": METRICS_VERSION, **metrics}, indent=2) + "\n", encoding="utf-8")
+
+
+def summary(metrics: dict[str, Any], folder: Path) -> str:
+    lines = ["", "Test accuracy", *(f"  {text:<26}{metrics['accuracy'][key]:6.2f}%" for key, text in STAGES.items())]
+    for name, table in metrics["tables"].items():
+        changed = f"{table['changed_entries']} of {table['entries']} entries changed" if table["learned"] else "fixed"
+        lines.append(f"Table of {name}: {changed}, mean absolute error {table['mae']:.4g}, rank {table['rank']}")
+        if table["learned"] and not table["changed_entries"]:
+            lines.append(f"warning: the learned table of {name} did not change; raise retrain.table_lr or the epochs")
+    return "\n".join([*lines, f"Results are in {folder} ({metrics['seconds']:.0f} s)"])

@@ -1,0 +1,20 @@
+# @package _global_
+# Learns a circuit for ResNet-20 under an area budget, and writes it as Verilog. Needs the `hardware` extra.
+defaults:
+  - override /model: resnet20
+  - override /data: cifar10
+  - override /multiplier: circuit
+
+multiplier:
+  bits: 5
+  budget: 760
+pretrain:
+  epochs: 60
+convert:
+  kinds: [conv]
+retrain:
+  epochs: 12
+  table_lr: 0.02
+hardware:
+  verilog: true
+  cost: true

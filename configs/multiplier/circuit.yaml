@@ -1,0 +1,4 @@
+_target_: amnn.multipliers.LearnedCircuit
+bits: 6
+signed: false
+budget: 800 # transistors

@@ -1,0 +1,4 @@
+_target_: amnn.multipliers.drum
+bits: 8
+kept: 4
+signed: false

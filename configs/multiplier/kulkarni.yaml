@@ -1,0 +1,3 @@
+_target_: amnn.multipliers.kulkarni
+bits: 8
+signed: false

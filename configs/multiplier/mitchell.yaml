@@ -1,0 +1,3 @@
+_target_: amnn.multipliers.mitchell
+bits: 8
+signed: false

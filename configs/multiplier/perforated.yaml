@@ -1,0 +1,5 @@
+_target_: amnn.multipliers.perforated
+bits: 8
+rows: 2
+first: 0
+signed: false
