@@ -1,6 +1,6 @@
 """Quantization-aware training with approximate multipliers, and of the multipliers themselves."""
 
-from . import functional, multipliers, nn
+from . import functional, gradients, multipliers, nn
 from .calibrate import calibrate
 from .convert import convert
 from .export import export
@@ -23,6 +23,7 @@ __all__ = [
     "export",
     "functional",
     "fuse",
+    "gradients",
     "multipliers",
     "nn",
     "param_groups",

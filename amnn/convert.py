@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
+from .functional.estimators import Gradient
 from .multipliers.base import BaseMultiplier
 from .nn import flow, norms
 from .nn.approximate import ApproximateLayer, check_options
@@ -123,7 +124,7 @@ def convert(
     skip: str | Iterable[str] = (),
     overrides: Mapping[str, BaseMultiplier] | None = None,
     quant: QuantConfig | None = None,
-    gradient: str = "ste",
+    gradient: Gradient = "ste",
     kinds: str | Iterable[str] = ("conv", "linear"),
     share: bool = True,
     kernel: str = "auto",
@@ -137,6 +138,7 @@ def convert(
     Args:
         skip: `fnmatchcase` patterns on full module names; these layers stay as they are.
         overrides: a multiplier for the layers that match a pattern. `skip` wins, then the first match.
+        gradient: as for `AMConv2d`. Attention's own two products always use "ste".
         kinds: of "conv", "linear" (attention's projections too) and "attention" (its own two products).
         share: if false, each layer gets a copy of its multiplier.
         fold_bn: folds each BatchNorm into the convolution before it, ahead of quantizing the weights. Its running
@@ -163,7 +165,13 @@ def convert(
         chosen = next((value for pattern, value in overrides.items() if _matches(names, pattern)), multiplier)
         device = next(site.module.parameters()).device
         layers.append(layer := _layer_at(site))
-        layer._attach(chosen if share else copy.deepcopy(chosen), quant, gradient, kernel, device)
+        layer._attach(
+            chosen if share else copy.deepcopy(chosen),
+            quant,
+            "ste" if site.kind == "attention" else gradient,
+            kernel,
+            device,
+        )
         layer._name = names[0]
     _open_attention(model)
     if fold_bn:

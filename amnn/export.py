@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .functional.attention import active_sums
-from .functional.convolution import Operand, integer_sums, quantize_input, quantize_weight
+from .functional.operands import Operand, integer_sums, quantize_input, quantize_weight
 from .functional.settings import Settings
 from .multipliers.base import BaseMultiplier
 from .nn.approximate import ApproximateLayer, Observed, approximate_layers

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from .functional.attention import active_taps
-from .functional.convolution import quantize_input, quantize_weight
+from .functional.operands import quantize_input, quantize_weight
 from .multipliers.base import BaseMultiplier
 from .multipliers.costing import Cost, cost
 from .nn.approximate import ApproximateLayer, Observed, approximate_layers

@@ -69,6 +69,10 @@ def reference_steps(report: Report, options: Namespace) -> None:
     report.add("truncated, fused", step_times(fused, shape, both))
     report.add("float, fused", step_times(amnn.fuse(copy.deepcopy(model)), shape, both))
     report.add("full rank", step_times(approximate(model, full_rank()), shape, both))
+    for gradient in ("slope", "difference"):
+        report.add(
+            f"truncated, {gradient}", step_times(approximate(model, truncated(8, 8), gradient=gradient), shape, both)
+        )
     for bits, columns in ((8, 8), (4, 3)):
         learned = approximate(model, amnn.LearnedMultiplier(truncated(bits, columns)))
         report.add(f"learned {bits}x{bits}", step_times(learned, shape, both))

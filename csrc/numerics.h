@@ -46,8 +46,8 @@ AMNN_INLINE Quantized quantize_value(float value, const Grid& grid, const CodeFo
   return {index, position};
 }
 
-AMNN_INLINE float dequantize_index(int index, const Grid& grid) {
-  return grid.scale * (float(index) - grid.zero) + grid.residual;
+AMNN_INLINE float dequantize_index(int index, const Grid& grid, const float* remap) {
+  return grid.scale * ((remap ? remap[index] : float(index)) - grid.zero) + grid.residual;
 }
 
 // The value of `depth` taps that share one weight grid. Int is wide enough for their centred sum.

@@ -18,7 +18,9 @@ from ..ops.formats import ZERO, Plan, TableFormat
 from ..ops.geometry import Geometry, Padding
 from ..ops.reference import tap_values
 from ..quantization.config import QuantConfig
-from .convolution import Operand, float_backward, integer_sums, output_dtype, quantize_input, quantize_weight, values_of
+from .backward import float_backward
+from .convolution import output_dtype
+from .operands import Operand, integer_sums, quantize_input, quantize_weight, values_of
 from .settings import Settings, make_settings
 
 MASKED_BELOW = -1e4  # an additive mask at or below this masks a tap

@@ -11,7 +11,7 @@ from ..ops import registry
 from ..ops.factorization import factorize
 from ..ops.formats import SCALE, Plan, TableFormat, code_range
 from ..ops.geometry import Padding, Size2d, checked_output_shape, is_channels_last, resolve
-from .convolution import integer_sums
+from .operands import integer_sums
 
 
 def _check_operands(x: Tensor, w: Tensor) -> None:

@@ -32,12 +32,13 @@ class Cost:
         share = f"{100 * self.ratio:.1f}% of the exact multiplier's"
         if self.power is not None:
             return f"power {self.power:g} (your figure), {share}"
-        gates = f"estimated {self.transistors} transistors (exact: {self.exact_transistors}), depth {self.depth} (exact: {self.exact_depth})"
+        gates = f"estimated {self.transistors} transistors (exact: {self.exact_transistors})"
+        gates += f", depth {self.depth} (exact: {self.exact_depth})"
         return f"{gates}, {share}" if self.area is None else f"{gates}, estimated area {self.area:g}, {share}"
 
 
 def read_powers(path: Path) -> dict[str, float]:
-    """Names from the first column or one called name, and figures from the second or one whose name starts with power."""
+    """From the columns called name and power..., or else from the first two."""
     lines = [(number, line) for number, line in enumerate(read_text(path).splitlines(), 1) if not line.startswith("#")]
     delimiter = max(";\t,", key=lambda mark: sum(mark in line for _, line in lines))
     rows = [

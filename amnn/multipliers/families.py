@@ -89,7 +89,7 @@ def _leading_one_wire(name: str, bits: int, skipped: int = 0) -> str:
 
 
 def drum(bits: BitsLike = 8, kept: int = 4, signed: SignedLike = False) -> Multiplier:
-    """Hashemi et al., 2015: multiplies the `kept` bits from each leading one on, the last of them set if any were cut."""
+    """Hashemi et al., 2015: multiplies the `kept` bits from each leading one on, the last set if any were cut."""
     widths = checked_bits(bits)
     _check("kept", kept, 2, max(widths))
 
@@ -137,7 +137,8 @@ def kulkarni(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
 
     lines = [f"wire [{width}:0] {name}e = {name};" for name, width in zip("xw", widths, strict=True)]
     lines += [
-        f"wire [2:0] p{i}{j} = {{xe[{i + 1}] & we[{j + 1}], xe[{i + 1}] & we[{j}] | xe[{i}] & we[{j + 1}], xe[{i}] & we[{j}]}};"
+        f"wire [2:0] p{i}{j} = {{xe[{i + 1}] & we[{j + 1}], "
+        f"xe[{i + 1}] & we[{j}] | xe[{i}] & we[{j + 1}], xe[{i}] & we[{j}]}};"
         for i, j in blocks
     ]
     lines.append("assign p = " + " + ".join(f"(p{i}{j} << {i + j})" for i, j in blocks) + ";")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..functional.convolution import Call, output_dtype, output_is_channels_last, table_convolution
+from ..functional.estimators import Gradient, resolve_gradient
 from ..functional.prepared import may_skip_dispatcher, prepare
 from ..functional.settings import Inputs, Settings, make_settings
 from ..multipliers.base import BaseMultiplier
@@ -17,8 +18,7 @@ from ..ops.geometry import checked_output_shape
 from ..ops.registry import make_plan
 from ..quantization.config import QuantConfig, code_formats
 from ..quantization.ranges import ActivationRange
-
-GRADIENTS = ("ste",)
+from ..quantization.state import FixedDtypeModule
 
 
 class Observed(NamedTuple):
@@ -36,18 +36,27 @@ _known_calls: dict[tuple[Any, ...], Call] = {}
 _MAX_KNOWN_CALLS = 4096
 
 
-def check_options(multiplier: BaseMultiplier, quant: QuantConfig | None, gradient: str, kernel: str) -> None:
+def check_options(multiplier: BaseMultiplier, quant: QuantConfig | None, gradient: Gradient, kernel: str) -> None:
     if not isinstance(multiplier, BaseMultiplier):
         raise TypeError(
             f"multiplier must be an amnn.Multiplier or amnn.LearnedMultiplier, not {type(multiplier).__name__}"
         )
     if quant is not None and not isinstance(quant, QuantConfig):
         raise TypeError(f"quant must be an amnn.QuantConfig, not {type(quant).__name__}")
-    if gradient not in GRADIENTS:
-        raise ValueError(f"unknown gradient {gradient!r}; choose from {', '.join(GRADIENTS)}")
+    resolve_gradient(gradient, [1 << bits for bits in multiplier.bits])
     if kernel not in KERNELS:
         raise ValueError(f"unknown kernel {kernel!r}; choose from {', '.join(KERNELS)}")
     code_formats(quant or QuantConfig(), multiplier.bits, multiplier.signed)
+
+
+class _GradientTables(FixedDtypeModule):
+    """The user's dT/dx and dT/dw. Like the other options of a layer, they are not in its state_dict."""
+
+    tables: Tensor
+
+    def __init__(self, tables: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("tables", tables, persistent=False)
 
 
 class ApproximateLayer(nn.Module):
@@ -60,7 +69,12 @@ class ApproximateLayer(nn.Module):
     _listener: Callable[[Observed], None] | None = None
 
     def _attach(
-        self, multiplier: BaseMultiplier, quant: QuantConfig | None, gradient: str, kernel: str, device: torch.device
+        self,
+        multiplier: BaseMultiplier,
+        quant: QuantConfig | None,
+        gradient: Gradient,
+        kernel: str,
+        device: torch.device,
     ) -> None:
         """A range that the layer has already is kept."""
         check_options(multiplier, quant, gradient, kernel)
@@ -68,6 +82,18 @@ class ApproximateLayer(nn.Module):
         self.quant, self.gradient, self.kernel = quant or QuantConfig(), gradient, kernel
         if not hasattr(self, "activation_range"):
             self.activation_range = ActivationRange("cpu" if device.type == "meta" else device).train(self.training)
+
+    @property
+    def gradient(self) -> Gradient:
+        """The estimator of the operands' gradients. It can be assigned."""
+        return self._gradient if self._own_gradients is None else tuple(self._own_gradients.tables.clone())
+
+    @gradient.setter
+    def gradient(self, gradient: Gradient) -> None:
+        self._estimator, tables = resolve_gradient(gradient, [1 << bits for bits in self.multiplier.bits])
+        self._gradient = gradient if tables is None else "tables"
+        vars(self).pop("_own_gradients", None), self._modules.pop("_own_gradients", None)
+        self._own_gradients = None if tables is None else _GradientTables(tables).to(self.multiplier.format.device)
 
     def _sliding(self) -> tuple[Any, ...]:
         """The stride, padding, dilation, groups and padding mode, as `nn.Conv2d` holds them."""
@@ -149,7 +175,10 @@ class ApproximateLayer(nn.Module):
             bounds = ranges.current(x, self.quant.momentum, padding.adds_zeros, track)
             if self._listener is not None:
                 self._listener(Observed(x, weight, bias, None, call.settings))
-            return table_convolution(Inputs(x, weight, bias, entries, residual, bounds, planes, check), call)
+            tables = None if self._own_gradients is None else self._own_gradients.tables.to(x.device)
+            return table_convolution(
+                Inputs(x, weight, bias, entries, residual, bounds, planes, check), call, self._estimator, tables
+            )
         except ValueError as error:
             raise self._error(error) from None
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..functional.estimators import Gradient
 from ..multipliers.base import BaseMultiplier
 from ..quantization.config import QuantConfig
 from .approximate import ApproximateLayer
@@ -35,7 +36,7 @@ class AMConv2d(WeightedLayer, nn.Conv2d):
     Args:
         multiplier: the table. Layers that are given the same object share it.
         quant: how operands are quantized.
-        gradient: the estimator for the input's and the weight's gradients.
+        gradient: "ste", "slope", "weighted_slope", "difference", an object of `amnn.gradients`, or two tables.
         kernel: "auto" picks the fastest; the others give the same integers.
     """
 
@@ -57,7 +58,7 @@ class AMConv2d(WeightedLayer, nn.Conv2d):
         *,
         multiplier: BaseMultiplier,
         quant: QuantConfig | None = None,
-        gradient: str = "ste",
+        gradient: Gradient = "ste",
         kernel: str = "auto",
     ) -> None:
         sliding = kernel_size, stride, padding, dilation, groups
@@ -108,7 +109,7 @@ class AMLinear(WeightedLayer, nn.Linear):
         *,
         multiplier: BaseMultiplier,
         quant: QuantConfig | None = None,
-        gradient: str = "ste",
+        gradient: Gradient = "ste",
         kernel: str = "auto",
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)

@@ -25,6 +25,7 @@ from .native import (
     pack_geometry,
     pack_integers,
     pack_table,
+    whole_table,
 )
 
 
@@ -60,9 +61,9 @@ class CpuBackend:
             "quantize", image_of(x), pack_integers(padding), pack_integers(codes), grids_of(grids), index, clipped
         )
 
-    def dequantize(self, index: Tensor, crop: Padding, grids: Tensor, out: Tensor) -> None:
+    def dequantize(self, index: Tensor, crop: Padding, grids: Tensor, remap: Tensor | None, out: Tensor) -> None:
         with _as_float32(out) as wide:
-            self._run("dequantize", index, pack_integers(crop), grids_of(grids), image_of(wide))
+            self._run("dequantize", index, pack_integers(crop), grids_of(grids), remap, image_of(wide))
 
     def zero_clipped(self, grad: Tensor, clipped: Tensor) -> None:
         self._run("zero_clipped", image_of(grad), clipped)
@@ -102,3 +103,31 @@ class CpuBackend:
         shape, table = pack_geometry(x.shape, w.shape, geometry), gradient_table(out, skip_zeros)
         workspace = x.new_empty(self._library.size("table_gradient_bytes", shape))
         self._run("table_gradient", shape, x, w, grad.float(), table, x_grid, grids_of(w_grids), workspace, out)
+
+    def pair_input_gradient(
+        self,
+        x: Tensor,
+        w: Tensor,
+        grad: Tensor,
+        slopes: Tensor,
+        w_grids: Tensor,
+        geometry: Geometry,
+        crop: Padding,
+        out: Tensor,
+    ) -> None:
+        shape, padded = pack_geometry(x.shape, w.shape, geometry), out.new_empty(x.shape)
+        self._run("pair_input_gradient", shape, x, w, grad.float(), whole_table(slopes), grids_of(w_grids), padded)
+        out.copy_(padded.narrow(1, crop.top, out.shape[1]).narrow(2, crop.left, out.shape[2]))
+
+    def pair_weight_gradient(
+        self, x: Tensor, w: Tensor, grad: Tensor, values: Tensor, geometry: Geometry, out: Tensor
+    ) -> None:
+        self._run(
+            "pair_weight_gradient",
+            pack_geometry(x.shape, w.shape, geometry),
+            x,
+            w,
+            grad.float(),
+            whole_table(values),
+            out,
+        )

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .build import build, cuda_recipe
 from .choice import Machine, has_tensor_cores
-from .formats import CodeFormat, Epilogue, Plan, TableFormat
+from .formats import OFFSET, SCALE, CodeFormat, Epilogue, Plan, TableFormat
 from .geometry import Geometry, Padding
 from .launches import Convolution, ConvolutionLaunch
 from .native import (
@@ -25,6 +26,7 @@ from .native import (
     lowered,
     pack_geometry,
     pack_integers,
+    whole_table,
 )
 
 PAIR_FLOATS = 2 * 1024  # kMaxPairs of ranges.cu
@@ -79,8 +81,8 @@ class CudaBackend:
     ) -> None:
         self.run("quantize", image_of(x), pack_integers(padding), pack_integers(codes), grids_of(grids), index, clipped)
 
-    def dequantize(self, index: Tensor, crop: Padding, grids: Tensor, out: Tensor) -> None:
-        self.run("dequantize", index, pack_integers(crop), grids_of(grids), image_of(out))
+    def dequantize(self, index: Tensor, crop: Padding, grids: Tensor, remap: Tensor | None, out: Tensor) -> None:
+        self.run("dequantize", index, pack_integers(crop), grids_of(grids), remap, image_of(out))
 
     def zero_clipped(self, grad: Tensor, clipped: Tensor) -> None:
         self.run("zero_clipped", image_of(grad), clipped)
@@ -122,3 +124,60 @@ class CudaBackend:
         self.run(
             "table_gradient", shape, x, w, grad, DTYPES[grad.dtype], table, x_grid, grids_of(w_grids), workspace, out
         )
+
+    def pair_input_gradient(
+        self,
+        x: Tensor,
+        w: Tensor,
+        grad: Tensor,
+        slopes: Tensor,
+        w_grids: Tensor,
+        geometry: Geometry,
+        crop: Padding,
+        out: Tensor,
+    ) -> None:
+        """Lays the operands out as pair_gradient.cu describes."""
+        (outputs, _, _, channels), (low, high) = w.shape, slopes.aminmax()
+        step = ((high - low) / 65535).clamp(min=1e-30)
+        fixed = whole_table(((slopes.T - low) / step).round().int()).to(torch.uint16)
+        scale, offset = (w_grids[..., field].expand(outputs, -1) for field in (SCALE, OFFSET))
+        coefficients, per_kernel = (
+            torch.stack([scale * step, scale * (low + 32768 * step) + offset], 2),
+            w_grids.shape[1] > 1,
+        )
+        coefficients = pad(coefficients, (0, 0, 0, -channels % 4)) if per_kernel else coefficients
+        words = pad(w, (0, -channels % 4)).view(geometry.groups, outputs // geometry.groups, -1, (channels + 3) // 4, 4)
+        # The gradient gets zeros wherever a tap could reach past it.
+        sides = list(zip(w.shape[1:3], geometry.dilation, geometry.stride, x.shape[1:3], grad.shape[2:], strict=True))
+        before = [((kernel - 1) * dilation) // stride for kernel, dilation, stride, _, _ in sides]
+        after = [size // stride + 2 - own for _, _, stride, size, own in sides]
+        planes = pad(grad.transpose(0, 1).float(), (before[1], after[1], before[0], after[0])).contiguous()
+        region = pack_integers((crop.top, crop.left, *out.shape[1:3], *before, *planes.shape[2:]))
+        tensors = x, words.permute(0, 3, 2, 1, 4).contiguous(), planes, fixed, coefficients, out
+        self.run(
+            "pair_input_gradient",
+            pack_geometry(x.shape, w.shape, geometry),
+            region,
+            pack("6P", *lowered(tensors)),
+            per_kernel,
+        )
+
+    def pair_weight_gradient(
+        self, x: Tensor, w: Tensor, grad: Tensor, values: Tensor, geometry: Geometry, out: Tensor
+    ) -> None:
+        shape, table = pack_geometry(x.shape, w.shape, geometry), gradient_table(values, False)
+        workspace = x.new_empty(self.size("table_gradient_bytes", shape, table))
+        parts = out.new_empty(self.size("pair_weight_gradient_parts", shape, table), *out.shape)
+        self.run(
+            "pair_weight_gradient",
+            shape,
+            x,
+            w,
+            grad,
+            DTYPES[grad.dtype],
+            table,
+            values.T.contiguous(),
+            workspace,
+            parts,
+        )
+        torch.sum(parts, 0, out=out)

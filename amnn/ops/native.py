@@ -105,3 +105,8 @@ def grids_of(grids: Tensor | None) -> bytes:
 def gradient_table(out: Tensor, skip_zeros: bool) -> bytes:
     """The table that a gradient of this shape belongs to."""
     return pack_table(out.dtype, out.shape, TableFormat(0, 0, 0, 0, skip_zeros))(0)
+
+
+def whole_table(values: Tensor) -> Tensor:
+    """256 x 256, so that no byte can index outside it."""
+    return torch.nn.functional.pad(values, (0, 256 - values.shape[1], 0, 256 - values.shape[0])).contiguous()

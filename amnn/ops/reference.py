@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .choice import Machine
-from .formats import SCALE, SCHEMES, ZERO, CodeFormat, Epilogue, TableFormat
+from .formats import OFFSET, SCALE, SCHEMES, ZERO, CodeFormat, Epilogue, TableFormat
 from .geometry import Geometry, Padding
 
 name = "reference"
@@ -77,10 +77,10 @@ def quantize(x: Tensor, padding: Padding, codes: CodeFormat, grids: Tensor, inde
         residual.masked_fill_(~x.float().isfinite().all(), torch.nan)
 
 
-def dequantize(index: Tensor, crop: Padding, grids: Tensor, out: Tensor) -> None:
+def dequantize(index: Tensor, crop: Padding, grids: Tensor, remap: Tensor | None, out: Tensor) -> None:
     scale, zero, _, residual = grids[:, :, None, None].unbind(-1)
     inner = index.narrow(1, crop.top, out.shape[2]).narrow(2, crop.left, out.shape[3]).permute(0, 3, 1, 2)
-    out.copy_(scale * (inner - zero) + residual)
+    out.copy_(scale * ((inner if remap is None else remap[inner.long()]) - zero) + residual)
 
 
 def zero_clipped(grad: Tensor, clipped: Tensor) -> None:
@@ -190,3 +190,36 @@ def table_gradient(
         if skip_zeros:
             total.index_fill_(0, x_grid[0, :, ZERO].long(), 0)
     out.copy_(total.where(grad.isfinite().all() & scales.isfinite().all(), torch.nan))
+
+
+def _by_tap(
+    x: Tensor, w: Tensor, grad: Tensor, geometry: Geometry
+) -> Iterator[tuple[tuple[slice, ...], int, int, Tensor, Tensor]]:
+    """Per tap: its place in `x`, row, column, the pairs' indices [N, H, W, group, output, channel] and `grad`."""
+    grad = grad.permute(0, 2, 3, 1).unflatten(3, (geometry.groups, -1, 1)).float()
+    for image in range(len(x)):
+        for i in range(w.shape[1]):
+            for j in range(w.shape[2]):
+                starts = i * geometry.dilation_h, j * geometry.dilation_w
+                sides = zip(starts, grad.shape[1:3], geometry.stride, strict=True)
+                place = (
+                    slice(image, image + 1),
+                    *(slice(start, start + size * step, step) for start, size, step in sides),
+                )
+                a, b = x[place].unflatten(3, (geometry.groups, 1, -1)), w[:, i, j].unflatten(0, (geometry.groups, -1))
+                yield place, i, j, torch.stack(torch.broadcast_tensors(a.long(), b.long())), grad[place[0]]
+
+
+def pair_input_gradient(
+    x: Tensor, w: Tensor, grad: Tensor, slopes: Tensor, w_grids: Tensor, geometry: Geometry, crop: Padding, out: Tensor
+) -> None:
+    grids, total = w_grids.expand(len(w), -1, -1).unflatten(0, (geometry.groups, -1)), out.new_zeros(x.shape)
+    for place, _, _, (a, b), incoming in _by_tap(x, w, grad, geometry):
+        total[place] += (incoming * (grids[..., SCALE] * slopes[a, b] + grids[..., OFFSET])).sum(4).flatten(3)
+    out.copy_(total.narrow(1, crop.top, out.shape[1]).narrow(2, crop.left, out.shape[2]))
+
+
+def pair_weight_gradient(x: Tensor, w: Tensor, grad: Tensor, values: Tensor, geometry: Geometry, out: Tensor) -> None:
+    """`out` starts as zeros."""
+    for _, i, j, (a, b), incoming in _by_tap(x, w, grad, geometry):
+        out[:, i, j] += (incoming * values[a, b]).sum((0, 1, 2)).flatten(0, 1)

@@ -73,16 +73,23 @@ def quantize(
     return index, clipped, grids
 
 
-@operator("(Tensor index, Tensor grids, int[] crop, ScalarType dtype, bool channels_last) -> Tensor")
+@operator("(Tensor index, Tensor grids, int[] crop, ScalarType dtype, bool channels_last, Tensor? remap) -> Tensor")
 def dequantize(
-    real: bool, index: Tensor, grids: Tensor, crop: Sequence[int], dtype: torch.dtype, channels_last: bool
+    real: bool,
+    index: Tensor,
+    grids: Tensor,
+    crop: Sequence[int],
+    dtype: torch.dtype,
+    channels_last: bool,
+    remap: Tensor | None,
 ) -> Tensor:
-    """The values of NHWC indices, less a border, with the shape NCHW."""
+    """The values of NHWC indices, less a border, with the shape NCHW. `remap` replaces each index first."""
     (batch, height, width, channels), pad = index.shape, Padding(*crop)
     shape = batch, channels, height - pad.top - pad.bottom, width - pad.left - pad.right
     out = torch.empty(shape, dtype=dtype, device=index.device, memory_format=memory_format(channels_last))
     if real and batch:
-        backend_for(index.device).dequantize(index.contiguous(), pad, grids.contiguous(), out)
+        remap = None if remap is None else torch.nn.functional.pad(remap.float(), (0, 256 - len(remap)))
+        backend_for(index.device).dequantize(index.contiguous(), pad, grids.contiguous(), remap, out)
     return out
 
 
@@ -189,4 +196,41 @@ def table_gradient(
     backend_for(x.device).table_gradient(
         x.contiguous(), w.contiguous(), grad, Geometry(*geometry), skip_zeros, x_grid, w_grids, out
     )
+    return out
+
+
+def _pair_operands(x: Tensor, w: Tensor, grad: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return x.contiguous(), w.contiguous(), dense(grad.contiguous(memory_format=torch.channels_last)), table.float()
+
+
+@operator("(Tensor x, Tensor w, Tensor grad, Tensor slopes, Tensor w_grids, int[] geometry, int[] crop) -> Tensor")
+def pair_input_gradient(
+    real: bool,
+    x: Tensor,
+    w: Tensor,
+    grad: Tensor,
+    slopes: Tensor,
+    w_grids: Tensor,
+    geometry: Sequence[int],
+    crop: Sequence[int],
+) -> Tensor:
+    """The NHWC gradient of the padded input less a border, where `slopes` holds dT/dx for each pair."""
+    pad = Padding(*crop)
+    shape = x.shape[0], x.shape[1] - pad.top - pad.bottom, x.shape[2] - pad.left - pad.right, x.shape[3]
+    out = x.new_empty(shape, dtype=torch.float32)
+    if real and out.numel():
+        backend_for(x.device).pair_input_gradient(
+            *_pair_operands(x, w, grad, slopes), w_grids.contiguous(), Geometry(*geometry), pad, out
+        )
+    return out
+
+
+@operator("(Tensor x, Tensor w, Tensor grad, Tensor values, int[] geometry) -> Tensor")
+def pair_weight_gradient(
+    real: bool, x: Tensor, w: Tensor, grad: Tensor, values: Tensor, geometry: Sequence[int]
+) -> Tensor:
+    """For each OHWI weight, the sum over its taps of `grad` times the value of their pair."""
+    out = x.new_zeros(w.shape, dtype=torch.float32)
+    if real and grad.numel():
+        backend_for(x.device).pair_weight_gradient(*_pair_operands(x, w, grad, values), Geometry(*geometry), out)
     return out

@@ -24,7 +24,7 @@ class Convert:
     overrides: dict[str, Any]
     kinds: list[str]
     share: bool
-    gradient: str
+    gradient: Any
     kernel: str
     fold_bn: bool
 
@@ -43,6 +43,7 @@ class Retrain:
     schedule: str
     table_lr: float | None
     table: dict[str, Any]
+    distillation: float
     distance_penalty: float
     area_penalty: float
     circuit_share: float
@@ -95,6 +96,7 @@ _AT_LEAST = {
     "pretrain.epochs": 0,
     "retrain.epochs": 0,
     "seed": 0,
+    "retrain.distillation": 0,
     "checkpoint_steps": 1,
     "retrain.distance_penalty": 0,
     "retrain.area_penalty": 0,

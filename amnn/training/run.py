@@ -15,7 +15,7 @@ from ..multipliers import LearnedCircuit
 from ..multipliers.costing import read_powers
 from ..ops.backends import backend_for
 from ..report import Report, report
-from . import folder, ranks, results, setup, signals
+from . import checkpoints, folder, ranks, results, setup, signals
 from .config import Config, Hardware, build
 from .data import Data
 from .loop import Trainer, distinct_multipliers
@@ -54,6 +54,7 @@ def _products(model: nn.Module, example: Tensor, hardware: Hardware, monitor: Mo
 class _Run:
     def __init__(self, trainer: Trainer, model: nn.Module) -> None:
         self.trainer, self.model, self.config, self.data = trainer, model, trainer.config, trainer.data
+        self.teacher: tuple[float, nn.Module] | None = None
 
     def test(self, stage: str, model: nn.Module) -> None:
         score = self.trainer.scores[stage] = self.trainer.accuracy(model, self.data.test)
@@ -63,7 +64,7 @@ class _Run:
     def fit(self, phase: str, epochs: int) -> None:
         config, model = self.config, self.model
         loss = classification_loss(
-            ranks.parallel(model), self.data.normalized, config.bf16, setup.penalties(model, config)
+            ranks.parallel(model), self.data.normalized, config.bf16, setup.penalties(model, config), self.teacher
         )
         if phase == "pretrain":
             return self.trainer.fit(
@@ -80,6 +81,9 @@ class _Run:
                 self.fit("pretrain", config.pretrain.epochs)
             self.test("float", model)
             self.trainer.save("float.pt", model)
+        if config.retrain.distillation:
+            self.teacher = config.retrain.distillation, copy.deepcopy(model).eval()
+            checkpoints.load_weights(self.teacher[1], Path(config.output_dir) / "float.pt")
         multipliers = distinct_multipliers(setup.approximate(model, config))
         starts = {name: (m.table, next(m.parameters(), None) is not None) for name, m in multipliers.items()}
         if fresh:

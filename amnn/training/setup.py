@@ -75,7 +75,9 @@ def approximate(model: nn.Module, config: Config) -> nn.Module:
         skip=options.skip,
         overrides={name: multiplier(f"convert.overrides.{name}", t) for name, t in options.overrides.items()},
         quant=quant,
-        gradient=options.gradient,
+        gradient=build("convert.gradient", options.gradient)
+        if isinstance(options.gradient, dict)
+        else options.gradient,
         kinds=options.kinds,
         share=options.share,
         kernel=options.kernel,

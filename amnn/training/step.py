@@ -10,6 +10,7 @@ from . import ranks
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
+_TEMPERATURE = 4.0
 _WARM_UP_STEPS = 2  # real steps before a capture, in which kernels are built and cuDNN chooses its own
 
 
@@ -23,10 +24,20 @@ def classification_loss(
     prepare: Callable[[Tensor], Tensor],
     bf16: bool,
     penalties: Sequence[tuple[float, Callable[[], Tensor]]] = (),
+    teacher: tuple[float, nn.Module] | None = None,
 ) -> Loss:
+    """`teacher` is a share of the loss, and a model whose softened outputs that share compares with."""
+
     def loss(images: Tensor, labels: Tensor) -> Tensor:
         with torch.autocast(images.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
-            total = nn.functional.cross_entropy(logits(model(prepare(images))).float(), labels)
+            scores = logits(model(inputs := prepare(images))).float()
+            total = nn.functional.cross_entropy(scores, labels)
+            if teacher is not None:
+                with torch.no_grad():
+                    wanted = (teacher[1](inputs).float() / _TEMPERATURE).log_softmax(1)
+                found = (scores / _TEMPERATURE).log_softmax(1)
+                distance = nn.functional.kl_div(found, wanted, reduction="batchmean", log_target=True)
+                total = (1 - teacher[0]) * total + teacher[0] * _TEMPERATURE**2 * distance
         for weight, penalty in penalties:
             total = total + weight * penalty()
         return total

@@ -13,7 +13,7 @@ pretrain:
 convert:
   kinds: [conv]
 retrain:
-  epochs: 12
+  epochs: 9
   table_lr: 0.02
 hardware:
   verilog: true

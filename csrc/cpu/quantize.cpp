@@ -80,9 +80,9 @@ AMNN_EXPORT void quantize(const int& threads, const Image& x, const Padding& pad
   if (!finite && grids.image_stride == 0) grids.data->residual = NAN;
 }
 
-// `crop` is the border of `index` that `out` leaves away.
+// `crop` is the border of `index` that `out` leaves away. `remap` is null or replaces each index.
 AMNN_EXPORT void dequantize(const int& threads, const uint8_t* index, const Padding& crop, const Grids& grids,
-                            const Image& out) {
+                            const float* remap, const Image& out) {
   const int channels = out.channels;
   const int height = out.height + crop.top + crop.bottom, width = out.width + crop.left + crop.right;
 #pragma omp parallel for num_threads(threads) if (out.pixels() * channels > kParallelValues)
@@ -92,13 +92,13 @@ AMNN_EXPORT void dequantize(const int& threads, const uint8_t* index, const Padd
     float* __restrict values = static_cast<float*>(out.data) + out.at(row * count, 0);
     if (out.channels_last && grids.channel_stride == 0) {
       const Grid grid = grids.at(image, 0);
-      for (int64_t i = 0; i < count * channels; ++i) values[i] = dequantize_index(in[i], grid);
+      for (int64_t i = 0; i < count * channels; ++i) values[i] = dequantize_index(in[i], grid, remap);
       continue;
     }
     const int64_t step = out.channels_last ? channels : 1, channel_stride = out.channel_stride();
     for (int c = 0; c < channels; ++c) {
       const Grid grid = grids.at(image, c);
-      for (int64_t w = 0; w < count; ++w) values[c * channel_stride + w * step] = dequantize_index(in[w * channels + c], grid);
+      for (int64_t w = 0; w < count; ++w) values[c * channel_stride + w * step] = dequantize_index(in[w * channels + c], grid, remap);
     }
   }
 }

@@ -47,7 +47,7 @@ __global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width,
   if (poison != 0.f && grids.image_stride == 0) grids.data->residual = NAN;
 }
 
-__global__ void dequantize_octets(PixelSlices work, Divisor height, Divisor width, const uint8_t* index, Padding crop, Grids grids, Image out) {
+__global__ void dequantize_octets(PixelSlices work, Divisor height, Divisor width, const uint8_t* index, Padding crop, Grids grids, const float* remap, Image out) {
   int64_t pixel;
   int octet;
   if (!work.locate(pixel, octet)) return;
@@ -62,7 +62,7 @@ __global__ void dequantize_octets(PixelSlices work, Divisor height, Divisor widt
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
     if (i == 0 || (grids.channel_stride && i < count)) grid = grids.at(at.image, channel + i);
-    values[i] = dequantize_index(indices[i], grid);
+    values[i] = dequantize_index(indices[i], grid, remap);
   }
   store_floats(out.data, out.dtype, out.at(pixel, channel), out.channel_stride(), count, values);
 }
@@ -92,11 +92,11 @@ AMNN_EXPORT int quantize(const Device& device, const Image& x, const Padding& pa
   return launch_items(device, quantize_octets, work.items(), work, height, width, x, pad, format, grids, index, clipped);
 }
 
-// `crop` is the border of `index` that `out` leaves away.
+// `crop` is the border of `index` that `out` leaves away. `remap` is null or replaces each index.
 AMNN_EXPORT int dequantize(const Device& device, const uint8_t* index, const Padding& crop, const Grids& grids,
-                           const Image& out) {
+                           const float* remap, const Image& out) {
   const PixelSlices work(out.pixels(), out.channels, kOctet, out.channels_last);
-  return launch_items(device, dequantize_octets, work.items(), work, Divisor(out.height), Divisor(out.width), index, crop, grids, out);
+  return launch_items(device, dequantize_octets, work.items(), work, Divisor(out.height), Divisor(out.width), index, crop, grids, remap, out);
 }
 
 AMNN_EXPORT int zero_clipped(const Device& device, const Image& grad, const uint8_t* clipped) {

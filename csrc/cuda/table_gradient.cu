@@ -5,6 +5,8 @@
 // grouped and depthwise layers, where lanes read different channels. Each lane's bins then join the table column of
 // its weight. Skipping zeros does not pay: an atomic cannot be predicated, and the branch costs more than it does.
 //
+// With a value for each pair, the same bins give the weight's gradient: their dot product with the weight's column.
+//
 // Shared atomics bound the speed, and for layers with few pixels the global atomics of the last step.
 #include "launch.cuh"
 
@@ -58,6 +60,8 @@ struct Operands {
   const void* grad;  // NHWC
   int dtype;
   Grids w_grids;
+  const float* values;  // [column][row]; with these, the weight's gradient is wanted
+  float* parts;         // [span][lanes that share an output][output][tap][channel]
 };
 
 __global__ void sum_chunk_norms(Geometry shape, Plan plan, Operands in) {
@@ -184,7 +188,19 @@ __global__ void __launch_bounds__(kBlock, 1) bin_gradient(Geometry shape, Plan p
   __syncthreads();
 
   // Warp i now takes the bins of lane i, with its lanes over indices.
-  for (int t = 0; t < taps; ++t) {
+  for (int t = 0; in.values && t < taps; ++t) {
+    const int* bins = dynamic_shared<int>() + t * tap_words + warp;
+    const float* values = in.values + (columns[t][warp] & (plan.columns - 1)) * plan.rows;
+    float sum = 0.f;
+#pragma unroll 8
+    for (int a = lane; a < plan.rows; a += kWarp) sum = __fmaf_rn(float(bins[a * kBinStride]), __ldg(values + a), sum);
+    sum = warp_sum(sum);
+    const int own = output + (warp & (plan.lanes - 1));
+    if (lane != 0 || own >= shape.outputs) continue;
+    const int64_t part = (int64_t(span) << (5 - lane_bits)) + (warp >> lane_bits);
+    in.parts[(part * shape.outputs + own) * shape.depth() + first_k + t] = float(sum * (plan.norms[int64_t(span) * shape.outputs + own] / kFixedOne));
+  }
+  for (int t = 0; !in.values && t < taps; ++t) {
     const int* bins = dynamic_shared<int>() + t * tap_words + lane * kBinStride + warp;
     unsigned long long* totals = plan.totals + columns[t][warp] * plan.rows + lane;
     const int share = shares[t][warp];
@@ -205,6 +221,18 @@ __global__ void to_float(Plan plan, Table table, const Grid* x_grid, float* out)
   out[a * plan.columns + item / plan.rows] = gradient_entry(int64_t(total), *plan.bound, plan.shift, table, x_grid, a);
 }
 
+int bin(const Device& device, const Geometry& shape, const Plan& plan, const Operands& in) {
+  AMNN_TRY(launch(device, sum_chunk_norms, plan.chunks * ceil_div(shape.outputs, kWarp), kThreads, 0, shape, plan, in));
+  AMNN_TRY(cudaMemsetAsync(plan.totals, 0, (plan.total_count() + 1) * sizeof(int64_t), device.stream));
+  AMNN_TRY(launch_items(device, sum_span_norms, plan.spans * shape.outputs, shape, plan, in));
+  AMNN_TRY(launch_items(device, fix_gradient, plan.runs * shape.outputs, shape, plan, in));
+  const int64_t run_warps = ceil_div<int64_t>(int64_t(shape.taps()) * shape.channels, kUnfoldSlices * kWarp);
+  AMNN_TRY(launch_items(device, unfold_indices, plan.runs * run_warps * kWarp, shape, plan, in, run_warps));
+  AMNN_TRY(launch(device, plan.taps == kWideTaps ? bin_gradient<kWideTaps> : bin_gradient<kNarrowTaps>,
+                  plan.spans * plan.tap_tiles * plan.output_tiles, kBlock, plan.shared_bytes(plan.taps), shape, plan, in));
+  return 0;
+}
+
 }  // namespace
 
 AMNN_EXPORT int64_t table_gradient_bytes(const Device& device, const Geometry& shape, const Table& table) {
@@ -218,16 +246,21 @@ AMNN_EXPORT int table_gradient(const Device& device, const Geometry& shape, cons
                                char* memory, float* out) {
   Workspace workspace{memory};
   const Plan plan(device, shape, table, workspace);
-  const Operands in{x, w, grad, int(dtype), w_grids};
-  AMNN_TRY(launch(device, sum_chunk_norms, plan.chunks * ceil_div(shape.outputs, kWarp), kThreads, 0, shape, plan, in));
-  AMNN_TRY(cudaMemsetAsync(plan.totals, 0, (plan.total_count() + 1) * sizeof(int64_t), device.stream));
-  AMNN_TRY(launch_items(device, sum_span_norms, plan.spans * shape.outputs, shape, plan, in));
-  AMNN_TRY(launch_items(device, fix_gradient, plan.runs * shape.outputs, shape, plan, in));
-  const int64_t run_warps = ceil_div<int64_t>(int64_t(shape.taps()) * shape.channels, kUnfoldSlices * kWarp);
-  AMNN_TRY(launch_items(device, unfold_indices, plan.runs * run_warps * kWarp, shape, plan, in, run_warps));
-  AMNN_TRY(launch(device, plan.taps == kWideTaps ? bin_gradient<kWideTaps> : bin_gradient<kNarrowTaps>,
-                  plan.spans * plan.tap_tiles * plan.output_tiles, kBlock, plan.shared_bytes(plan.taps), shape, plan, in));
+  const Operands in{x, w, grad, int(dtype), w_grids, nullptr, nullptr};
+  AMNN_TRY(bin(device, shape, plan, in));
   return launch_items(device, to_float, plan.rows * plan.columns, plan, table, x_grid, out);
+}
+
+AMNN_EXPORT int64_t pair_weight_gradient_parts(const Device& device, const Geometry& shape, const Table& table) {
+  Workspace workspace{};
+  const Plan plan(device, shape, table, workspace);
+  return plan.spans * (kWarp / plan.lanes);
+}
+
+AMNN_EXPORT int pair_weight_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const void* grad,
+                                     int64_t dtype, const Table& table, const float* values, char* memory, float* parts) {
+  Workspace workspace{memory};
+  return bin(device, shape, Plan(device, shape, table, workspace), {x, w, grad, int(dtype), Grids{}, values, parts});
 }
 
 }  // namespace amnn

@@ -36,7 +36,8 @@ def test_round_trip_and_icarus_agrees(tmp_path, name):
         pytest.skip("needs Icarus Verilog")
     (a, b), width = m.bits, m.output_bits
     (tmp_path / "bench.v").write_text(
-        f"module bench; reg [{a + b}:0] i; wire [{width - 1}:0] o; {verilog.module_name('dut_1')} dut(i[{a + b - 1}:{b}], i[{b - 1}:0], o);"
+        f"module bench; reg [{a + b}:0] i; wire [{width - 1}:0] o;"
+        f"{verilog.module_name('dut_1')} dut(i[{a + b - 1}:{b}], i[{b - 1}:0], o);"
         f'initial for (i = 0; i < {1 << (a + b)}; i = i + 1) #1 $display("%d", o); endmodule'
     )
     subprocess.run(["iverilog", "-o", "sim", "bench.v", "dut_1.v"], cwd=tmp_path, check=True)

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.cases import Shape, taps
+from tests.cases import Shape, relative_error, taps
 
 
 def quantize(values, low, high, scheme, bits, signed):
@@ -26,8 +26,11 @@ def quantize(values, low, high, scheme, bits, signed):
     return codes.double() + passing, scale.double(), offset.double(), unclamped(torch.zeros(())).clamp(lowest, highest)
 
 
-def convolve(conv, x, weight, bias, table):
-    """The output of `conv`, with its current range, for float64 leaves on the CPU."""
+def convolve(conv, x, weight, bias, table, slopes=None):
+    """The output of `conv`, with its current range, for float64 leaves on the CPU.
+
+    `slopes` makes dT/dx and dT/dw from the indices of the padded input and of the weight.
+    """
     m, quant = conv.multiplier, conv.quant
     schemes = quant.scheme if isinstance(quant.scheme, tuple) else (quant.scheme,) * 2
     schemes = [s or ("symmetric" if signed else "affine") for s, signed in zip(schemes, m.signed, strict=True)]
@@ -42,8 +45,28 @@ def convolve(conv, x, weight, bias, table):
     a, b = taps(qx, qw, shape)
     row, column = (v.detach().long() + (s << (n - 1)) for v, n, s in zip((a, b), m.bits, m.signed, strict=True))
     product = table[row, column] + a * b - (a * b).detach()
+    if slopes is not None:
+        indices = (q.detach().long() + (s << (n - 1)) for q, n, s in zip((qx, qw), m.bits, m.signed, strict=True))
+        by_x, by_w = (values[row, column] for values in slopes(*indices))
+        product = table[row, column] + by_x * (a - a.detach()) + by_w * (b - b.detach())
     value = sx * sw * product + sx * ow * a + sw * ox * b + ox * ow
     if quant.skip_zeros:  # a skipped tap still passes a gradient to its activation
-        value = torch.where(a.detach() == zero, sx * (a - a.detach()) * (sw * b + ow).detach(), value)
+        value = torch.where(
+            a.detach() == zero, sx * (a - a.detach()) * (sw * (b if slopes is None else by_x) + ow).detach(), value
+        )
     size = torch.conv2d(padded.detach(), weight.detach(), None, conv.stride, 0, conv.dilation, conv.groups).shape
     return value.sum((2, 3)).view(size) + (0 if bias is None else bias[:, None, None])
+
+
+def check_against_contract(conv, x, device, tolerance=2e-5, slopes=None):
+    conv.to(device)(x.to(device) * 0.7)  # a range that clips
+    conv.eval()
+    x = x.to(device).requires_grad_()
+    own = [x, conv.weight, conv.bias, conv.multiplier.entries]
+    leaves = [t.detach().cpu().double().requires_grad_() for t in own]
+    out, expected = conv(x), convolve(conv, *leaves, slopes)
+    assert relative_error(out, expected) < tolerance, conv
+    grad = torch.randn(out.shape)
+    pairs = torch.autograd.grad(out, own, grad.to(device)), torch.autograd.grad(expected, leaves, grad.double())
+    for name, found, wanted in zip(("input", "weight", "bias", "table"), *pairs, strict=True):
+        assert (found.cpu() - wanted).norm() <= tolerance * wanted.norm() + 1e-9, (name, conv)

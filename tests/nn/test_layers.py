@@ -7,23 +7,9 @@ import amnn
 from amnn import AMConv2d, AMLinear, LearnedMultiplier, QuantConfig
 from amnn.multipliers import exact, truncated
 from tests.cases import EDGES, generated_shapes, random_multiplier, relative_error
-from tests.nn.contract import convolve
+from tests.nn.contract import check_against_contract
 
 SCHEMES = ["affine", "symmetric", "offset", ("offset", "symmetric"), ("symmetric", "affine"), ("affine", "offset")]
-
-
-def check_against_contract(conv, x, device, tolerance=2e-5):
-    conv.to(device)(x.to(device) * 0.7)  # a range that clips
-    conv.eval()
-    x = x.to(device).requires_grad_()
-    own = [x, conv.weight, conv.bias, conv.multiplier.entries]
-    leaves = [t.detach().cpu().double().requires_grad_() for t in own]
-    out, expected = conv(x), convolve(conv, *leaves)
-    assert relative_error(out, expected) < tolerance, conv
-    grad = torch.randn(out.shape)
-    pairs = torch.autograd.grad(out, own, grad.to(device)), torch.autograd.grad(expected, leaves, grad.double())
-    for name, found, wanted in zip(("input", "weight", "bias", "table"), *pairs, strict=True):
-        assert (found.cpu() - wanted).norm() <= tolerance * wanted.norm() + 1e-9, (name, conv)
 
 
 @pytest.mark.parametrize("skip_zeros", [False, True])

@@ -19,7 +19,9 @@ def test_opcheck(device, layout):
         (registry.track_range, (x, bounds, torch.ones_like(bounds), 0.1, True)),
         (registry.quantize, (x, bounds, "tensor", codes, pad)),
         (registry.quantize, (weight, None, "kernel", codes, [0] * 5)),
-        (registry.dequantize, (index, grid, pad, torch.bfloat16, last)),
+        (registry.dequantize, (index, grid, pad, torch.bfloat16, last, None)),
+        (registry.pair_input_gradient, (index, w, grad, table.float(), grids, geometry, pad)),
+        (registry.pair_weight_gradient, (index, w, grad, table.float(), geometry)),
         (registry.zero_clipped, (x, clipped)),
         (registry.table_conv, (*operands, None, None, None, None, None, torch.int32, last, "auto", None, [])),
         (
