@@ -20,10 +20,8 @@ _FIXED = {
     "exact 5x4": "exact,bits:[5,4]",
     **{f"truncated {n}x{n}-{c}": f"truncated,bits:{n},columns:{c}" for n, c in ((8, 8), (6, 5), (5, 3), (5, 4))},
 }
-_LEARNED = {
-    f"learned {n}x{n}@{budget}": f"LearnedCircuit,bits:{n},budget:{budget}"
-    for n, budget in ((5, 780), (6, 780), (5, 640))
-}
+_STARTS = (5, 5, 780), (6, 6, 780), (5, 5, 640), (5, 4, 630), (6, 4, 790), (6, 4, 680)  # widths and budget
+_LEARNED = {f"learned {x}x{w}@{budget}": f"LearnedCircuit,bits:[{x},{w}],budget:{budget}" for x, w, budget in _STARTS}
 
 
 def _train(name: str, multiplier: str, folder: Path, overrides: list[str]) -> None:

@@ -57,7 +57,10 @@ def _functions(case: Case) -> tuple[Callable[..., Tensor], Callable[..., Tensor]
 
 
 def measure(case: Case, compiled: bool) -> Iterator[tuple[str, dict[str, float]]]:
-    """Device time, from a CUDA graph, and then the time as called, which includes the host."""
+    """Device time, from a CUDA graph, and then the time as called, which includes the host.
+
+    A graph replays a copy more slowly than a call runs it, so "copy called" is the one to compare with.
+    """
     own, eager, parameters = _functions(case)
     order = torch.channels_last if case.channels_last else torch.contiguous_format
     count = 2 if "add" in case.kind else 1
@@ -83,7 +86,7 @@ def measure(case: Case, compiled: bool) -> Iterator[tuple[str, dict[str, float]]
         row = {name: graph_milliseconds(*[call] * 4) for name, call in calls.items()}
         yield (
             title,
-            row | {f"{name} called": milliseconds(call, budget=0.1) for name, call in calls.items() if name != "copy"},
+            row | {f"{name} called": milliseconds(call, budget=0.1) for name, call in calls.items()},
         )
 
 

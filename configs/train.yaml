@@ -47,7 +47,7 @@ retrain:
   learn: both # weights, tables or both
   schedule: cosine # or thirds
   table_lr: null # null: scaled to the table's output range
-  distillation: 0.0 # the share of the loss that compares with the float model's outputs
+  distillation: 0.9 # the share of the loss that compares with the float model's outputs
   table: # constraints on a learned table
     dropped_bits: 0
     keep_zeros: false

@@ -37,7 +37,7 @@ class Cost:
         return f"{gates}, {share}" if self.area is None else f"{gates}, estimated area {self.area:g}, {share}"
 
 
-def read_powers(path: Path) -> dict[str, float]:
+def read_powers(path: Path, needs_exact: bool = True) -> dict[str, float]:
     """From the columns called name and power..., or else from the first two."""
     lines = [(number, line) for number, line in enumerate(read_text(path).splitlines(), 1) if not line.startswith("#")]
     delimiter = max(";\t,", key=lambda mark: sum(mark in line for _, line in lines))
@@ -60,7 +60,7 @@ def read_powers(path: Path) -> dict[str, float]:
         if name in powers:
             raise ValueError(f"{path}: line {number} repeats the name {name!r}")
         powers[name] = float(value.replace(",", "."))
-    if not powers.get("exact"):
+    if needs_exact and not powers.get("exact"):
         raise ValueError(f"{path}: needs a row named exact, with the power of the exact multiplier, to compare with")
     return powers
 

@@ -2,7 +2,9 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 from unittest import mock
 
 import hydra
@@ -11,17 +13,18 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from ..resources import shipped_folder
-from .config import validated
+from .config import Config, ScreenConfig, validated
 from .run import run
+from .screening import screen
 from .signals import Interrupted
 
 
-def _job(raw: DictConfig) -> None:
+def _job(work: Callable[[Any], Any], schema: type[Config], raw: DictConfig) -> None:
     try:
-        config = validated(raw)
+        config = validated(raw, schema)
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             config.output_dir = HydraConfig.get().runtime.output_dir
-        run(config)
+        work(config)
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         sys.exit(stop.exit_code)
@@ -29,8 +32,19 @@ def _job(raw: DictConfig) -> None:
         sys.exit(f"error: {error}")
 
 
-def main() -> None:
+def _launch(name: str, work: Callable[[Any], Any], schema: type[Config]) -> None:
+    def job(raw: DictConfig) -> None:
+        _job(work, schema, raw)
+
     # From Python 3.14 on, argparse checks help texts and rejects the lazy one that Hydra 1.3 passes.
     checks_help = hasattr(argparse.ArgumentParser, "_check_help")
     with mock.patch.object(argparse.ArgumentParser, "_check_help") if checks_help else nullcontext():
-        hydra.main(str(shipped_folder("configs")), "train", version_base="1.3")(_job)()
+        hydra.main(str(shipped_folder("configs")), name, version_base="1.3")(job)()
+
+
+def main() -> None:
+    _launch("train", run, Config)
+
+
+def screen_main() -> None:
+    _launch("screen", screen, ScreenConfig)

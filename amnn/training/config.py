@@ -83,6 +83,18 @@ class Config:
     hardware: Hardware
 
 
+@dataclass
+class Screen:
+    multipliers: str
+    sensitivity: bool
+    budget: float | None
+
+
+@dataclass
+class ScreenConfig(Config):
+    screen: Screen
+
+
 _CHOICES = {
     "execution": ("auto", "eager", "graph", "compile"),
     "retrain.learn": ("weights", "tables", "both"),
@@ -104,11 +116,11 @@ _AT_LEAST = {
 }
 
 
-def validated(raw: DictConfig) -> Config:
+def validated(raw: DictConfig, schema: type[Config] = Config) -> Any:
     """Rejects unknown keys, also those added with `+` or in a file, and values of the wrong kind."""
     try:
         merged = OmegaConf.merge(
-            OmegaConf.structured(Config), OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
+            OmegaConf.structured(schema), OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
         )
         config = cast(Config, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
@@ -116,6 +128,8 @@ def validated(raw: DictConfig) -> Config:
     for key, choices in _CHOICES.items():
         if (value := OmegaConf.select(merged, key)) not in choices:
             raise ValueError(f"{key} is {value!r}; choose from {', '.join(choices)}")
+    if config.retrain.distillation > 1:
+        raise ValueError(f"retrain.distillation is a share of the loss, not {config.retrain.distillation}")
     for key, least in _AT_LEAST.items():
         if (value := OmegaConf.select(merged, key)) < least:
             raise ValueError(f"{key} must be at least {least}, not {value}")

@@ -6,14 +6,15 @@ defaults:
   - override /multiplier: circuit
 
 multiplier:
-  bits: 5
-  budget: 760
+  bits: [6, 4]
+  budget: 790
 pretrain:
   epochs: 60
 convert:
   kinds: [conv]
 retrain:
   epochs: 9
+  distillation: 0.0
   table_lr: 0.02
 hardware:
   verilog: true

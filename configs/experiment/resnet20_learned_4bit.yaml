@@ -14,4 +14,5 @@ convert:
   kinds: [conv]
 retrain:
   epochs: 15
+  distillation: 0.0
   table_lr: 0.05

@@ -93,7 +93,7 @@ def test_every_config_composes(path):
     if group == "model":
         target = {key: value for key, value in config.model.items() if key != "weights"}
         assert build("model", target, channels=1, classes=7)(torch.zeros(2, 1, 32, 32)).shape == (2, 7)
-    if not needs_path:
+    if "path" not in config.multiplier:
         assert build("multiplier", config.multiplier).table.dim() == 2
 
 

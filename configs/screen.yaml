@@ -1,0 +1,13 @@
+# amnn-screen takes train.py's model, data, quant, convert, calibration and hardware keys, and these.
+defaults:
+  - train
+  - _self_
+
+screen:
+  multipliers: ??? # a folder of multiplier files, or one .npz of named tables
+  sensitivity: false
+  budget: null # a share of the costliest multiplier's cost
+
+hydra:
+  help:
+    app_name: amnn-screen
