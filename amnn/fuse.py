@@ -122,7 +122,7 @@ def fuse(model: Model) -> Model:
     for module in model.modules():
         if type(module) in _SWAPS:
             module.__class__ = _SWAPS[type(module)]
-        if isinstance(module, tuple(_SWAPS.values())):
+        if isinstance(module, norms.Fused):
             module.only_where_faster = True
     for module in list(model.modules()):
         if flow.is_chain(module):

@@ -62,7 +62,6 @@ def active_sums(
     zero, form = x.grids[0, :, ZERO].long(), settings.table._replace(skip_zeros=0)
     plan = Plan(settings.kernel, planes, settings.factor_layout)
     sums = integer_sums(x.indices.where(active, zero.byte()), w.indices, entries, form, settings.geometry, True, plan)
-    # Entries of 0 must stay 0 there, and any output range holds that.
     return sums - _row_sums(~active, w.indices, entries.index_select(0, zero)[0], form, settings.geometry)
 
 

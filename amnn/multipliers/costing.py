@@ -46,7 +46,11 @@ def read_powers(path: Path, needs_exact: bool = True) -> dict[str, float]:
     ]
     rows, columns = [row for row in rows if sum(map(bool, row[1])) > 1], [0, 1]
     for position, (_, cells) in enumerate(rows):
-        if found := [i for i, cell in enumerate(cells) if i and cell.lower().startswith("power")]:
+        if found := [
+            i
+            for i, cell in enumerate(cells)
+            if cell.lower().startswith("power") and (i or "name" in map(str.lower, cells))
+        ]:
             columns, rows = (
                 [next((i for i, c in enumerate(cells) if c.lower() == "name"), 0), found[0]],
                 rows[position + 1 :],

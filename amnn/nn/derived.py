@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -17,7 +16,9 @@ def _blank(*bases: type) -> Any:
     return object.__new__(derived_class(*bases))
 
 
-@cache
+_classes: dict[tuple[type, ...], type] = {}
+
+
 def derived_class(*bases: type) -> type:
     """A class with these bases that can be pickled, though no module holds it."""
 
@@ -25,7 +26,9 @@ def derived_class(*bases: type) -> type:
         return _blank, bases, self.__getstate__()
 
     name = next((base for base in bases if not base.__module__.startswith("amnn.nn")), bases[-1]).__name__
-    return type(name, bases, {"__reduce_ex__": reduce, "__module__": __name__})
+    if bases not in _classes:
+        _classes[bases] = type(name, bases, {"__reduce_ex__": reduce, "__module__": __name__})
+    return _classes[bases]
 
 
 class _Redirect(TorchFunctionMode):

@@ -79,7 +79,7 @@ def called(module: nn.Module, node: Any) -> nn.Module | None:
 def exclusive_pairs(model: nn.Module, second_kind: type[nn.Module]) -> list[tuple[nn.Module, nn.Module]]:
     """Modules whose output goes to a module of this kind and nowhere else, where neither serves any other purpose."""
     owners = Counter(child for parent in model.modules() for child in parent._modules.values())
-    pairs = []
+    pairs: list[tuple[nn.Module | None, nn.Module | None]] = []
     for parent in model.modules():
         if is_chain(parent):
             pairs += pairwise(parent._modules.values())

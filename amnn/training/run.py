@@ -108,8 +108,8 @@ def _run(config: Config, device: torch.device) -> dict[str, Any]:
     out, execution = Path(config.output_dir), resolve_execution(config.execution, device)
     torch.manual_seed(config.seed)
     with ranks.failing_together():  # one rank downloads
-        data: Data = build("data", config.data, device=device) if ranks.own() == 0 else None
-    data = data or build("data", config.data, device=device)
+        first = build("data", config.data, device=device) if ranks.own() == 0 else None
+    data: Data = first or build("data", config.data, device=device)
     model, resumed = setup.float_model(config, data), folder.checkpoint_to_resume(config)
     _rehearse(model, config, data)
     with ranks.failing_together():

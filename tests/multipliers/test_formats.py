@@ -1,4 +1,5 @@
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,8 @@ def test_round_trip(tmp_path, suffix):
     "name", ["table_v1.npz", "table_v1.csv", "table_v1.hex", "table_v1.coe", "table_v1.txt", "table_v1.v"]
 )
 def test_stored_versions_open(name):
+    if name.endswith(".v"):
+        pytest.importorskip("pyosys")
     m = Multiplier.load(FIXTURES / name)
     assert torch.equal(m.table, truncated((4, 3), 2, (False, True)).table)
     assert (m.signed, m.output_bits) == ((False, True), 9)
@@ -85,6 +88,8 @@ TEXTS = {
     "one line": lines(ROWS, end=","),
     "triples": "a b product\n" + lines(TRIPLES, " "),
     "triples of bit patterns": lines((x % 16, w % 8, v) for x, w, v in TRIPLES),
+    "triples with the value first": "product,a,b\n" + lines((v, x, w) for x, w, v in TRIPLES),
+    "labels with exponents": lines([[0, *range(-4, 4)], *LABELLED], form="{:.2e}"),
     "triples with the weight first": "w,x,value\n" + lines((w, x, v) for x, w, v in TRIPLES),
 }
 
@@ -107,6 +112,7 @@ def test_text_as_people_save_it(tmp_path, name):
         (lines(ROWS).replace("-24", "2.5"), r"line 1, value 7: '2.5' is not an integer"),
         (lines(ROWS).replace("-24", "1.000"), "thousands separator"),
         (lines(ROWS).replace("24,24", "24,", 1), "line 1, value 2: '' is not a number"),
+        (re.sub(r"-(\d+)", r"(\1)", lines(ROWS)), r"line 1, value 5: '\(8\)' is not a number"),
         (lines(TRIPLES[1:]), rf"pair \({TRIPLES[0][0]}, {TRIPLES[0][1]}\) is missing"),
         (lines([*TRIPLES, TRIPLES[2]]), "line 129 repeats the pair .* of line 3"),
         (lines([*TRIPLES, (300, 0, 0)]), "more than 8 bits"),
@@ -198,7 +204,7 @@ FOREIGN = {
 
 @pytest.mark.parametrize("name", FOREIGN)
 def test_foreign_files_and_their_truncation(tmp_path, name):
-    (tmp_path / name).write_text(FOREIGN[name])
+    (tmp_path / name).write_text(FOREIGN[name], newline="\r")
     assert same(Multiplier.load(tmp_path / name), SKEWED)
     (tmp_path / name).write_text(FOREIGN[name][: len(FOREIGN[name]) * 3 // 4])
     with pytest.raises(ValueError, match=f"{name}: .*(line|cut short)"):

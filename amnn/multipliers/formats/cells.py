@@ -31,6 +31,7 @@ def read_text(path: Path) -> str:
             text = data.decode("latin-1")
     if "\0" in text:
         raise ValueError("expected text, found binary data")
+    text = re.sub("\r\n?", "\n", text)
     return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").replace("\x1a", "")
 
 

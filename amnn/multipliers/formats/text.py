@@ -15,6 +15,8 @@ TEXT_VERSION = 1
 
 _SIDES = [1 << bits for bits in range(MIN_BITS, MAX_BITS + 1)]
 _STAMP = re.compile(r"amnn\W+table\W+version\W+(\d+)(?:\W+(u?)int(\d)\W+x\W+(u?)int(\d)\W+(\d+)\W+bits)?")
+_NUMBER_LIKE = re.compile(r"\W*\d[\d\W]*")
+_OPERAND_NAMES = ("x", "w"), ("a", "b"), ("activation", "weight")
 _LABEL = re.compile(r"[^-\d]*(-?\d{1,4})(?:[.,]0*)?\D*")
 
 
@@ -41,7 +43,8 @@ def with_stamp(found: Found, text: str) -> Found:
 
 
 def _holds_data(row: Row) -> bool:
-    numbers = sum(map(is_number, row.cells))
+    """Cells such as (32) count too: such a row must be refused by name, not passed over as a title."""
+    numbers = sum(is_number(cell) or _NUMBER_LIKE.fullmatch(cell) is not None for cell in row.cells)
     return numbers == len(row.cells) or (numbers >= 3 and 2 * numbers > len(row.cells))
 
 
@@ -63,7 +66,10 @@ def _body(rows: list[Row]) -> tuple[Row | None, list[Row]]:
 
 
 def _labels(cells: list[str]) -> np.ndarray | None:
-    matches = [_LABEL.fullmatch(cell) for cell in cells]
+    plain = [
+        f"{float(cell.replace(',', '.')):g}" if is_number(cell) and "x" not in cell.lower() else cell for cell in cells
+    ]
+    matches = [_LABEL.fullmatch(cell) for cell in plain]
     return np.array([int(match[1]) for match in matches if match]) if all(matches) else None
 
 
@@ -126,12 +132,17 @@ def triples(rows: list[Row]) -> Found:
 
 def parse(text: str) -> Found:
     above, rows = _body(split_rows(text))
-    if len(rows) == 1 or len(rows[0].cells) == 1:
+    names, width = [cell.lower() for cell in above.cells] if above else [], len(rows[0].cells)
+    if len(rows) == 1 and len(names) == width and above and any(map(is_number, above.cells)):
+        integers([above])  # a row of data that is not all numbers
+    if len(rows) == 1 or width == 1:
         return Found(integers(rows).flatten())
-    if len(rows[0].cells) != 3:
+    if width != 3:
         return _matrix(above, rows)
-    if above and [cell.lower() for cell in above.cells[:2]] in (["w", "x"], ["b", "a"], ["weight", "activation"]):
-        rows = [Row(row.line, [row.cells[1], row.cells[0], row.cells[2]]) for row in rows]
+    for operands in _OPERAND_NAMES:
+        if len(names) == 3 and set(operands) < set(names):
+            order = [names.index(name) for name in (*operands, *(set(names) - set(operands)))]
+            rows = [Row(row.line, [row.cells[column] for column in order]) for row in rows]
     return triples(rows)
 
 
