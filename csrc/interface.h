@@ -17,11 +17,17 @@ enum Scheme : int { kAffine, kSymmetric, kOffset };
 enum PadMode : int { kZeros, kReflect, kReplicate, kCircular };
 
 template <typename T>
-AMNN_INLINE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+AMNN_INLINE constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
 template <typename T>
-AMNN_INLINE constexpr T lesser(T a, T b) { return a < b ? a : b; }
+AMNN_INLINE constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
 template <typename T>
-AMNN_INLINE constexpr T greater(T a, T b) { return a > b ? a : b; }
+AMNN_INLINE constexpr T greater(T a, T b) {
+  return a > b ? a : b;
+}
 
 // A dense tensor of four dimensions, stored as NCHW or NHWC.
 struct Image {

@@ -70,7 +70,8 @@ struct Terms {
   AMNN_INLINE float value(Int sum, Int activations) const {
     return value(product, window, constant, zero, shift, sum, activations);
   }
-  AMNN_INLINE static float value(float product, float window, float constant, Int zero, Int shift, Int sum, Int activations) {
+  AMNN_INLINE static float value(float product, float window, float constant, Int zero, Int shift, Int sum,
+                                 Int activations) {
     return product * float(sum - zero * activations + shift) + window * float(activations) + constant;
   }
 };
@@ -102,10 +103,12 @@ AMNN_INLINE int64_t weighted_bin(int bin, int share, int shift) {
 }
 
 // A bound of infinity stands for any non-finite gradient or scale.
-AMNN_INLINE float gradient_entry(int64_t total, double bound, int shift, const Table& table, const Grid* x_grid, int a) {
+AMNN_INLINE float gradient_entry(int64_t total, double bound, int shift, const Table& table, const Grid* x_grid,
+                                 int a) {
   if (!(bound < INFINITY)) return NAN;
   if (table.skip_zeros && a == x_grid->zero) return 0.f;
-  return float(double(total) * (bound * double(int64_t(1) << shift) / (kFixedOne * kFixedOne)) * (x_grid ? x_grid->scale : 1.f));
+  return float(double(total) * (bound * double(int64_t(1) << shift) / (kFixedOne * kFixedOne)) *
+               (x_grid ? x_grid->scale : 1.f));
 }
 
 AMNN_INLINE double column_bound(double norm, const Grids& w_grids, int output, int channels) {

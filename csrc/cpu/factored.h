@@ -47,7 +47,8 @@ class Features {
         for (int pack = 0; pack < packs; ++pack) {
           Words four = Words(_mm512_i32gather_epi32(indices, planes + pack * kTableSide, 4)) ^ 0x80808080u;
           for (int plane = 4 * pack; plane < lesser(width_, 4 * pack + 4); ++plane, four >>= 8)
-            _mm_mask_storeu_epi32(&words_[(run * width_ + plane) * quads_ + c / 4], (1u << lesser(4, quads_ - c / 4)) - 1, _mm512_cvtepi32_epi8(__m512i(four)));
+            _mm_mask_storeu_epi32(&words_[(run * width_ + plane) * quads_ + c / 4],
+                                  (1u << lesser(4, quads_ - c / 4)) - 1, _mm512_cvtepi32_epi8(__m512i(four)));
         }
       }
       index_sums_[run] = _mm512_reduce_add_epi32(sums);
@@ -67,7 +68,8 @@ class Features {
         for (int tap = 0; tap < shape_.taps(); ++tap)
           for (int plane = first; plane < first + factors_.widths[level]; ++plane, out += quads_ * 2 * sizeof(Line))
             for (int c = 0; c < channels; ++c)
-              total += out[c / 4 * 2 * sizeof(Line) + c % 4] = planes[(plane / 4 * kTableSide + weights[lane][tap * channels + c]) * 4 + plane % 4];
+              total += out[c / 4 * 2 * sizeof(Line) + c % 4] =
+                  planes[(plane / 4 * kTableSide + weights[lane][tap * channels + c]) * 4 + plane % 4];
       }
       total *= 128;
       std::memcpy(out, &total, sizeof total);
@@ -75,7 +77,8 @@ class Features {
   }
 
   // `runs` are the positions of kPixels windows' first taps; each gets 32 sums and the sum of its indices.
-  __attribute__((target("avx512vnni"), noinline)) void sum(const int64_t* runs, const Line* weights, Line* sums, int* windows) const {
+  __attribute__((target("avx512vnni"), noinline)) void sum(const int64_t* runs, const Line* weights, Line* sums,
+                                                           int* windows) const {
     __m512i low[kPixels] = {}, high[kPixels] = {};
     const int64_t run_words = width_ * quads_;
     for (int level = 0, first = 0; level < kLevels; first += factors_.widths[level++]) {

@@ -10,7 +10,8 @@ namespace amnn {
 AMNN_EXPORT void pair_input_gradient(const int& threads, const Geometry& shape, const uint8_t* x, const uint8_t* w,
                                      const float* grad, const float* slopes, const Grids& grids, float* out) {
   const int channels = shape.group_channels();
-  const int64_t plane = int64_t(shape.out_h) * shape.out_w, values = int64_t(shape.height) * shape.width * shape.channels;
+  const int64_t plane = int64_t(shape.out_h) * shape.out_w,
+                values = int64_t(shape.height) * shape.width * shape.channels;
 #pragma omp parallel for num_threads(threads)
   for (int64_t image = 0; image < shape.batch; ++image) {
     std::fill_n(out + image * values, values, 0.f);

@@ -65,8 +65,10 @@ AMNN_EXPORT void quantize(const int& threads, const Image& x, const Padding& pad
       }
       const auto pad_column = [&](int64_t w) {
         const int64_t from = pad.source(int(w), x.width);
-        if (from < 0) std::memset(out + w * channels, zero, channels);
-        else std::memcpy(out + w * channels, out + from * channels, channels);
+        if (from < 0)
+          std::memset(out + w * channels, zero, channels);
+        else
+          std::memcpy(out + w * channels, out + from * channels, channels);
       };
       for (int w = -pad.left; w < 0; ++w) pad_column(w);
       for (int w = x.width; w < x.width + pad.right; ++w) pad_column(w);
@@ -88,7 +90,8 @@ AMNN_EXPORT void dequantize(const int& threads, const uint8_t* index, const Padd
 #pragma omp parallel for num_threads(threads) if (out.pixels() * channels > kParallelValues)
   for (int64_t row = 0; row < int64_t(out.batch) * out.height; ++row) {
     const int64_t image = row / out.height, count = out.width;
-    const uint8_t* __restrict in = index + ((image * height + row % out.height + crop.top) * width + crop.left) * channels;
+    const uint8_t* __restrict in =
+        index + ((image * height + row % out.height + crop.top) * width + crop.left) * channels;
     float* __restrict values = static_cast<float*>(out.data) + out.at(row * count, 0);
     if (out.channels_last && grids.channel_stride == 0) {
       const Grid grid = grids.at(image, 0);
@@ -98,7 +101,8 @@ AMNN_EXPORT void dequantize(const int& threads, const uint8_t* index, const Padd
     const int64_t step = out.channels_last ? channels : 1, channel_stride = out.channel_stride();
     for (int c = 0; c < channels; ++c) {
       const Grid grid = grids.at(image, c);
-      for (int64_t w = 0; w < count; ++w) values[c * channel_stride + w * step] = dequantize_index(in[w * channels + c], grid, remap);
+      for (int64_t w = 0; w < count; ++w)
+        values[c * channel_stride + w * step] = dequantize_index(in[w * channels + c], grid, remap);
     }
   }
 }

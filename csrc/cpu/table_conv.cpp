@@ -39,9 +39,14 @@ template <typename Int>
 class Worker {
  public:
   Worker(const Problem& problem, int pixels)
-      : p_(problem), corners_(pixels), sums_(new Sums[pixels + kSparePixels]), windows_(new Sums[pixels]),
-        slabs_(new Line[p_.slab && !p_.features ? kSlabTaps * kPaddedLines : 0]()), totals_(sizeof(Int) > 4 ? pixels : 0),
-        values_(new Values[pixels]), shared_windows_(pixels + kSparePixels) {}
+      : p_(problem),
+        corners_(pixels),
+        sums_(new Sums[pixels + kSparePixels]),
+        windows_(new Sums[pixels]),
+        slabs_(new Line[p_.slab && !p_.features ? kSlabTaps * kPaddedLines : 0]()),
+        totals_(sizeof(Int) > 4 ? pixels : 0),
+        values_(new Values[pixels]),
+        shared_windows_(pixels + kSparePixels) {}
 
   void run(int64_t first_pixel, int pixels, int first_output, int outputs) {
     const Geometry& shape = p_.shape;
@@ -127,7 +132,9 @@ class Worker {
       const int taps = int(lesser<int64_t>(kSlabTaps, end - k));
       for (int t = 0; t < taps; ++t) fill_slab(k + t, &slabs_[t * kPaddedLines]);
       const int64_t* offsets = &p_.x_offsets[k];
-      const bool adjacent = taps == kSlabTaps && std::adjacent_find(offsets, offsets + taps, [](int64_t a, int64_t b) { return b != a + 1; }) == offsets + taps;
+      const bool adjacent = taps == kSlabTaps && std::adjacent_find(offsets, offsets + taps, [](int64_t a, int64_t b) {
+                                                   return b != a + 1;
+                                                 }) == offsets + taps;
       adjacent ? add_slabs<true>(offsets, taps, k == begin) : add_slabs<false>(offsets, taps, k == begin);
     }
     spread_windows();
@@ -139,7 +146,8 @@ class Worker {
     packed_output_ = output_[0];
     for (int pixel = 0; pixel < pixels_; pixel += Features::kPixels) {
       int64_t runs[Features::kPixels];
-      for (int i = 0; i < Features::kPixels; ++i) runs[i] = (corners_[lesser(pixel + i, pixels_ - 1)] - p_.x + channel_[0]) / p_.shape.group_channels();
+      for (int i = 0; i < Features::kPixels; ++i)
+        runs[i] = (corners_[lesser(pixel + i, pixels_ - 1)] - p_.x + channel_[0]) / p_.shape.group_channels();
       p_.features->sum(runs, packed_.data(), reinterpret_cast<Line*>(&sums_[pixel]), &shared_windows_[pixel]);
     }
     spread_windows();
@@ -149,13 +157,15 @@ class Worker {
   // All lanes of a tile inside one group see the same activations.
   void spread_windows() {
     if (!p_.epilogue.x_grid) return;
-    for (int pixel = 0; pixel < pixels_; ++pixel) std::fill_n(windows_[pixel].lane, kTileOutputs, shared_windows_[pixel]);
+    for (int pixel = 0; pixel < pixels_; ++pixel)
+      std::fill_n(windows_[pixel].lane, kTileOutputs, shared_windows_[pixel]);
   }
 
   // Per pixel, vector code forms the table positions of a few taps, and scalar code looks them up.
   __attribute__((noinline)) void sum_directly(int64_t begin, int64_t end) {
     const int outputs = outputs_;
-    const bool depthwise = outputs == kTileOutputs && p_.shape.groups == p_.shape.outputs && p_.shape.group_channels() == 1;
+    const bool depthwise =
+        outputs == kTileOutputs && p_.shape.groups == p_.shape.outputs && p_.shape.group_channels() == 1;
     const uint16_t* stored = p_.stored;
     std::fill_n(sums_.get(), pixels_, Sums{});
     std::fill_n(windows_.get(), pixels_, Sums{});
@@ -163,16 +173,20 @@ class Worker {
       const int taps = int(lesser<int64_t>(kSlabTaps, end - k)), bias = taps * table_bias(p_.table);
       alignas(64) uint16_t columns[kSlabTaps][kTileOutputs], positions[kSlabTaps][kTileOutputs];
       for (int t = 0; t < taps; ++t)
-        for (int lane = 0; lane < kTileOutputs; ++lane) columns[t][lane] = weights_[lane][p_.w_offsets[k + t]] * kTableSide;
+        for (int lane = 0; lane < kTileOutputs; ++lane)
+          columns[t][lane] = weights_[lane][p_.w_offsets[k + t]] * kTableSide;
       for (int pixel = 0; pixel < pixels_; ++pixel) {
         alignas(64) uint16_t window[kTileOutputs] = {};
         for (int t = 0; t < taps; ++t) {
           const uint8_t* x = corners_[pixel] + p_.x_offsets[k + t];
           uint8_t indices[kTileOutputs] = {};
-          if (depthwise) std::memcpy(indices, x + channel_[0], kTileOutputs);
-          else for (int lane = 0; lane < outputs; ++lane) indices[lane] = x[channel_[lane]];
+          if (depthwise)
+            std::memcpy(indices, x + channel_[0], kTileOutputs);
+          else
+            for (int lane = 0; lane < outputs; ++lane) indices[lane] = x[channel_[lane]];
 #pragma omp simd
-          for (int lane = 0; lane < kTileOutputs; ++lane) positions[t][lane] = columns[t][lane] + indices[lane], window[lane] += indices[lane];
+          for (int lane = 0; lane < kTileOutputs; ++lane)
+            positions[t][lane] = columns[t][lane] + indices[lane], window[lane] += indices[lane];
         }
 #pragma omp simd
         for (int lane = 0; lane < kTileOutputs; ++lane) windows_[pixel].lane[lane] += window[lane];
@@ -196,12 +210,16 @@ class Worker {
   }
 
   const Int* sums(int pixel) const {
-    if constexpr (sizeof(Int) > 4) return totals_[pixel].sum;
-    else return sums_[pixel].lane;
+    if constexpr (sizeof(Int) > 4)
+      return totals_[pixel].sum;
+    else
+      return sums_[pixel].lane;
   }
   const Int* windows(int pixel) const {
-    if constexpr (sizeof(Int) > 4) return totals_[pixel].window;
-    else return windows_[pixel].lane;
+    if constexpr (sizeof(Int) > 4)
+      return totals_[pixel].window;
+    else
+      return windows_[pixel].lane;
   }
 
   // Adds the value of the taps from `k` on that share a weight grid.
@@ -251,9 +269,11 @@ class Worker {
   void store(int64_t first_pixel) const {
     void* out = p_.epilogue.out.data;
     if (p_.epilogue.out.dtype == kInt32)
-      return for_each_output(first_pixel, [&](int64_t at, int pixel, int lane) { static_cast<int*>(out)[at] = int(sums(pixel)[lane]); });
+      return for_each_output(
+          first_pixel, [&](int64_t at, int pixel, int lane) { static_cast<int*>(out)[at] = int(sums(pixel)[lane]); });
     if (p_.epilogue.out.dtype == kInt64)
-      return for_each_output(first_pixel, [&](int64_t at, int pixel, int lane) { static_cast<int64_t*>(out)[at] = sums(pixel)[lane]; });
+      return for_each_output(
+          first_pixel, [&](int64_t at, int pixel, int lane) { static_cast<int64_t*>(out)[at] = sums(pixel)[lane]; });
     float bias[kTileOutputs];
     for (int lane = 0; lane < outputs_; ++lane) bias[lane] = output_bias(p_.epilogue, output_[lane]);
     const float* residual = static_cast<const float*>(p_.epilogue.residual);
@@ -283,7 +303,8 @@ void run_tasks(const Problem& problem, int threads) {
   // A slab serves one group; direct tiles may cross groups.
   const int span = problem.slab ? shape.group_outputs() : shape.outputs, span_tiles = ceil_div(span, kTileOutputs);
   const int64_t tiles = int64_t(shape.outputs / span) * span_tiles, total = shape.out_pixels();
-  const int64_t runs = greater(ceil_div<int64_t>(total, problem.slab ? kSlabPixels : kDirectPixels), ceil_div<int64_t>(threads, tiles));
+  const int64_t runs =
+      greater(ceil_div<int64_t>(total, problem.slab ? kSlabPixels : kDirectPixels), ceil_div<int64_t>(threads, tiles));
   const int pixels = int(ceil_div(total, runs));
 #pragma omp parallel num_threads(threads)
   {

@@ -39,8 +39,8 @@ void fix_span(const float* grad, int stride, int pixels, int outputs, double* no
 }
 
 // All lanes see the same activations.
-__attribute__((noinline)) void bin_together(const uint8_t* x, const int64_t* corners, const int64_t (&at)[kTapsAtOnce], const Line* fixed,
-                  int pixels, Line* bins) {
+__attribute__((noinline)) void bin_together(const uint8_t* x, const int64_t* corners, const int64_t (&at)[kTapsAtOnce],
+                                            const Line* fixed, int pixels, Line* bins) {
   const uint8_t* taps[kTapsAtOnce];
   for (int t = 0; t < kTapsAtOnce; ++t) taps[t] = x + at[t];
   for (int p = 0; p < pixels; ++p) {
@@ -101,7 +101,8 @@ AMNN_EXPORT void table_gradient(const int& threads, const Geometry& shape, const
     double* norm = &norms[span * shape.outputs + tile.first];
     fix_span(grad + first * shape.outputs + tile.first, shape.outputs, span_pixels(span), tile.outputs, norm,
              fixed + task % tile_count * total + first);
-    for (int lane = 0; lane < tile.outputs; ++lane) bound = greater(bound, column_bound(norm[lane], w_grids, tile.first + lane, channels));
+    for (int lane = 0; lane < tile.outputs; ++lane)
+      bound = greater(bound, column_bound(norm[lane], w_grids, tile.first + lane, channels));
   }
 
 #pragma omp parallel num_threads(threads)
@@ -134,7 +135,8 @@ AMNN_EXPORT void table_gradient(const int& threads, const Geometry& shape, const
         if (first_channel[0] == first_channel[kLineWords - 1]) {
           bin_together(x + first_channel[0], corners.data(), at, tile_grad, pixels, bins.data());
         } else {
-          for (int t = 0; t < taps; ++t) bin_apart(x + at[t], corners.data(), first_channel, tile_grad, pixels, &bins[t * kPaddedLines]);
+          for (int t = 0; t < taps; ++t)
+            bin_apart(x + at[t], corners.data(), first_channel, tile_grad, pixels, &bins[t * kPaddedLines]);
         }
         for (int t = 0; t < taps; ++t) {
           const Line* tap_bins = &bins[t * kPaddedLines];
@@ -145,7 +147,8 @@ AMNN_EXPORT void table_gradient(const int& threads, const Geometry& shape, const
             const float scale = w_grids.data ? w_grids.at(output, int((k0 + t) % channels)).scale : 1.f;
             const int share = column_share(norms[span * shape.outputs + output], scale, bound);
             int64_t* column = &own[(w[output * depth + k0 + t] & (table.columns - 1)) * table.rows];
-            for (int i = 0; i < count; ++i) column[used[i]] += weighted_bin(int(tap_bins[used[i]].words[lane]), share, shift);
+            for (int i = 0; i < count; ++i)
+              column[used[i]] += weighted_bin(int(tap_bins[used[i]].words[lane]), share, shift);
           }
         }
       }

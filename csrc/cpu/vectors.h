@@ -26,7 +26,8 @@ union alignas(64) Line {
   uint32_t words[kLineWords];
 };
 
-// Lines for one line per activation index. The spare ones keep equal indices of neighbouring arrays out of one cache set.
+// Lines for one line per activation index. The spare ones keep equal indices of neighbouring arrays out of one cache
+// set.
 constexpr int kPaddedLines = kTableSide + 5;
 
 // Keeps the compiler from gathering table indices into vectors, which costs more than it saves.

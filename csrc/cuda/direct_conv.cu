@@ -23,7 +23,8 @@ struct Packed {
   int quads, grid_count;
 
   Packed(Workspace& workspace, const Geometry& shape, const Epilogue& epilogue)
-      : quads(ceil_div(shape.outputs, kQuad)), grid_count(epilogue.w_grids.channel_stride ? shape.group_channels() : 1) {
+      : quads(ceil_div(shape.outputs, kQuad)),
+        grid_count(epilogue.w_grids.channel_stride ? shape.group_channels() : 1) {
     table = workspace.take<uint16_t>(kTableEntries);
     w = workspace.take<uint32_t>(shape.depth() * quads);
     grids = workspace.take<Grid>(int64_t(grid_count) * quads * kQuad);
@@ -41,15 +42,18 @@ __global__ void pack(Geometry shape, Table table, Epilogue epilogue, const uint8
   if (k >= shape.depth()) return;
   const int quad = int(item % packed.quads), channel = int(k / shape.taps()), tap = int(k % shape.taps());
   uint8_t weights[kQuad];
-  load(w + quad * kQuad * shape.depth() + int64_t(tap) * shape.group_channels() + channel, shape.depth(), shape.outputs - quad * kQuad, weights);
+  load(w + quad * kQuad * shape.depth() + int64_t(tap) * shape.group_channels() + channel, shape.depth(),
+       shape.outputs - quad * kQuad, weights);
   store(reinterpret_cast<uint8_t*>(packed.w + item), 1, kQuad, weights);
   if (!epilogue.x_grid || tap != 0 || channel >= packed.grid_count) return;
   for (int i = 0; i < kQuad; ++i)
-    packed.grids[(int64_t(channel) * kQuad + i) * packed.quads + quad] = epilogue.w_grids.at(lesser(quad * kQuad + i, shape.outputs - 1), channel);
+    packed.grids[(int64_t(channel) * kQuad + i) * packed.quads + quad] =
+        epilogue.w_grids.at(lesser(quad * kQuad + i, shape.outputs - 1), channel);
 }
 
 template <Sharing kSharing, bool kSharedTable>
-__global__ void __launch_bounds__(kBlock, 1) direct_sums(Geometry shape, Table table, Epilogue epilogue, const uint8_t* x, Packed packed) {
+__global__ void __launch_bounds__(kBlock, 1)
+    direct_sums(Geometry shape, Table table, Epilogue epilogue, const uint8_t* x, Packed packed) {
   uint16_t* shared_table = dynamic_shared<uint16_t>();
   if (kSharedTable) {
     copy_table(packed.table, table.rows, shared_table);
@@ -66,10 +70,13 @@ __global__ void __launch_bounds__(kBlock, 1) direct_sums(Geometry shape, Table t
     int channels[kQuad];
 #pragma unroll
     for (int i = 0; i < kQuad; ++i)
-      channels[i] = kSharing == kAdjacentChannels ? output + i : lesser(output + i, shape.outputs - 1) / shape.group_outputs() * shape.group_channels();
+      channels[i] = kSharing == kAdjacentChannels
+                        ? output + i
+                        : lesser(output + i, shape.outputs - 1) / shape.group_outputs() * shape.group_channels();
     const uint8_t* corners[kPixels];
 #pragma unroll
-    for (int p = 0; p < kPixels; ++p) corners[p] = x + shape.corner(lesser(first + p, pixels - 1)) * shape.channels + channels[0];
+    for (int p = 0; p < kPixels; ++p)
+      corners[p] = x + shape.corner(lesser(first + p, pixels - 1)) * shape.channels + channels[0];
     const uint32_t* w = packed.w + quad;
     float values[kPixels][kQuad] = {};
 
@@ -78,12 +85,14 @@ __global__ void __launch_bounds__(kBlock, 1) direct_sums(Geometry shape, Table t
 #pragma unroll
       for (int p = 0; p < kPixels; ++p)
 #pragma unroll
-        for (int i = 0; i < kQuad; ++i) sums[p][i] = -depth * table_bias(table), windows[p][i] = -depth * int(x_grid.zero);
+        for (int i = 0; i < kQuad; ++i)
+          sums[p][i] = -depth * table_bias(table), windows[p][i] = -depth * int(x_grid.zero);
       for (int c = grid * grid_channels; c < (grid + 1) * grid_channels; ++c)
         for (int tap_h = 0; tap_h < shape.kernel_h; ++tap_h) {
           int64_t at = int64_t(tap_h * shape.dilation_h) * shape.width * shape.channels + c;
 #pragma unroll 3
-          for (int tap_w = 0; tap_w < shape.kernel_w; ++tap_w, w += packed.quads, at += int64_t(shape.dilation_w) * shape.channels) {
+          for (int tap_w = 0; tap_w < shape.kernel_w;
+               ++tap_w, w += packed.quads, at += int64_t(shape.dilation_w) * shape.channels) {
             const unsigned weights = __ldg(w);
 #pragma unroll
             for (int i = 0; i < kQuad; ++i) weight_sums[i] = __dp4a(weights, 1u << (8 * i), unsigned(weight_sums[i]));
@@ -110,7 +119,8 @@ __global__ void __launch_bounds__(kBlock, 1) direct_sums(Geometry shape, Table t
       }
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) {
-        const Terms<int> terms(table, x_grid, packed.grids[(int64_t(grid) * kQuad + i) * packed.quads + quad], depth, weight_sums[i]);
+        const Terms<int> terms(table, x_grid, packed.grids[(int64_t(grid) * kQuad + i) * packed.quads + quad], depth,
+                               weight_sums[i]);
 #pragma unroll
         for (int p = 0; p < kPixels; ++p) values[p][i] += terms.value(sums[p][i], windows[p][i]);
       }
@@ -129,12 +139,13 @@ __global__ void __launch_bounds__(kBlock, 1) direct_sums(Geometry shape, Table t
 }
 
 template <Sharing kSharing>
-int launch_sums(const Device& device, const Geometry& shape, const Table& table, const Epilogue& epilogue, const uint8_t* x,
-                const Packed& packed) {
+int launch_sums(const Device& device, const Geometry& shape, const Table& table, const Epilogue& epilogue,
+                const uint8_t* x, const Packed& packed) {
   const bool fits = device.shared_bytes >= kTableBytes;
   const int64_t blocks = ceil_div<int64_t>(ceil_div<int64_t>(shape.out_pixels(), kPixels) * packed.quads, kBlock);
-  return launch(device, fits ? direct_sums<kSharing, true> : direct_sums<kSharing, false>, lesser<int64_t>(blocks, device.multiprocessors),
-                kBlock, fits ? kTableBytes : 0, shape, table, epilogue, x, packed);
+  return launch(device, fits ? direct_sums<kSharing, true> : direct_sums<kSharing, false>,
+                lesser<int64_t>(blocks, device.multiprocessors), kBlock, fits ? kTableBytes : 0, shape, table, epilogue,
+                x, packed);
 }
 
 }  // namespace
@@ -146,12 +157,13 @@ AMNN_EXPORT int64_t direct_conv_bytes(const Device&, const Geometry& shape, cons
 }
 
 // At most kNarrowDepth taps may share a weight grid.
-AMNN_EXPORT int direct_conv(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const Table& table,
-                            const Epilogue& epilogue, char* memory) {
+AMNN_EXPORT int direct_conv(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
+                            const Table& table, const Epilogue& epilogue, char* memory) {
   Workspace workspace{memory};
   const Packed packed(workspace, shape, epilogue);
   AMNN_TRY(launch_items(device, pack, kTableEntries + shape.depth() * packed.quads, shape, table, epilogue, w, packed));
-  if (shape.groups == 1 || shape.group_outputs() % kQuad == 0) return launch_sums<kSameChannel>(device, shape, table, epilogue, x, packed);
+  if (shape.groups == 1 || shape.group_outputs() % kQuad == 0)
+    return launch_sums<kSameChannel>(device, shape, table, epilogue, x, packed);
   const bool depthwise = shape.groups == shape.channels && shape.groups == shape.outputs;
   if (depthwise && (reinterpret_cast<uintptr_t>(x) | shape.channels) % kQuad == 0)
     return launch_sums<kAdjacentChannels>(device, shape, table, epilogue, x, packed);

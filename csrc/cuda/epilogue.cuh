@@ -9,12 +9,15 @@ constexpr int kQuad = 4;
 template <typename Int>
 __device__ __forceinline__ void store_sums(const Image& out, int64_t pixel, int output, const Int (&sums)[kQuad]) {
   const int64_t at = out.at(pixel, output);
-  if (out.dtype == kInt32) store(static_cast<int*>(out.data) + at, out.channel_stride(), out.channels - output, sums);
-  else store(static_cast<int64_t*>(out.data) + at, out.channel_stride(), out.channels - output, sums);
+  if (out.dtype == kInt32)
+    store(static_cast<int*>(out.data) + at, out.channel_stride(), out.channels - output, sums);
+  else
+    store(static_cast<int64_t*>(out.data) + at, out.channel_stride(), out.channels - output, sums);
 }
 
 // `values` include the bias.
-__device__ __forceinline__ void store_values(const Epilogue& epilogue, int64_t pixel, int output, float (&values)[kQuad]) {
+__device__ __forceinline__ void store_values(const Epilogue& epilogue, int64_t pixel, int output,
+                                             float (&values)[kQuad]) {
   const Image& out = epilogue.out;
   const int64_t at = out.at(pixel, output);
   if (epilogue.residual) {

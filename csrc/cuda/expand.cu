@@ -23,7 +23,8 @@ struct Operand {
   int64_t runs;
 };
 
-__device__ uint32_t one_hot_word(const Table& table, const Grid* x_grid, const Factors& factors, bool weights, int first, int index) {
+__device__ uint32_t one_hot_word(const Table& table, const Grid* x_grid, const Factors& factors, bool weights,
+                                 int first, int index) {
   const bool narrow_rows = table.rows <= table.columns, two_bytes = factors.widths[kLevels - 2] != 0;
   const int side = factors.widths[kLevels - 1];
   uint32_t word = 0;
@@ -39,7 +40,8 @@ __device__ uint32_t one_hot_word(const Table& table, const Grid* x_grid, const F
   return word;
 }
 
-__global__ void expand_quads(int channels, Table table, const Grid* x_grid, Factors factors, Operand x, Operand w, int64_t x_blocks) {
+__global__ void expand_quads(int channels, Table table, const Grid* x_grid, Factors factors, Operand x, Operand w,
+                             int64_t x_blocks) {
   __shared__ uint32_t planes[kMaxWidth / 4][kTableSide];
   __shared__ int plane_words[kMaxWidth];
   const bool weights = blockIdx.x >= x_blocks;
@@ -63,7 +65,8 @@ __global__ void expand_quads(int channels, Table table, const Grid* x_grid, Fact
 #pragma unroll
   for (int n = 0; n < kItemsPerThread; ++n) {
     runs[n] = (first + n * kThreads) / quads, own_quads[n] = int(first + n * kThreads - runs[n] * quads);
-    load(operand.indices + runs[n] * channels + 4 * own_quads[n], 1, runs[n] < operand.runs ? channels - 4 * own_quads[n] : 0, indices[n]);
+    load(operand.indices + runs[n] * channels + 4 * own_quads[n], 1,
+         runs[n] < operand.runs ? channels - 4 * own_quads[n] : 0, indices[n]);
   }
   __syncthreads();
 #pragma unroll
@@ -73,7 +76,8 @@ __global__ void expand_quads(int channels, Table table, const Grid* x_grid, Fact
     const uint32_t present = ~0u >> (8 * greater(0, 4 * own_quads[n] + 4 - channels));
     for (int pack = 0; pack < packs; ++pack) {
       const uint32_t* plane = planes[pack];
-      const uint32_t a = plane[indices[n][0]], b = plane[indices[n][1]], c = plane[indices[n][2]], d = plane[indices[n][3]];
+      const uint32_t a = plane[indices[n][0]], b = plane[indices[n][1]], c = plane[indices[n][2]],
+                     d = plane[indices[n][3]];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const unsigned pairs = i < 2 ? 0x5140 : 0x7362;
@@ -83,20 +87,23 @@ __global__ void expand_quads(int channels, Table table, const Grid* x_grid, Fact
     }
 #pragma unroll
     for (int level = 0; level < kLevels; out += factors.level_words[level++])
-      for (int word = factors.widths[level] * quads; word + own_quads[n] < factors.level_words[level]; word += quads) out[word] = 0;
+      for (int word = factors.widths[level] * quads; word + own_quads[n] < factors.level_words[level]; word += quads)
+        out[word] = 0;
   }
 }
 
 }  // namespace
 
-AMNN_EXPORT int expand(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const Table& table,
-                       const Grid* x_grid, const Factors& factors, uint32_t* x_features, uint32_t* w_features) {
-  const Operand activations{x, x_features, shape.in_pixels() * shape.groups}, weights{w, w_features, int64_t(shape.outputs) * shape.taps()};
+AMNN_EXPORT int expand(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
+                       const Table& table, const Grid* x_grid, const Factors& factors, uint32_t* x_features,
+                       uint32_t* w_features) {
+  const Operand activations{x, x_features, shape.in_pixels() * shape.groups},
+      weights{w, w_features, int64_t(shape.outputs) * shape.taps()};
   const auto blocks = [&](const Operand& operand) {
     return ceil_div<int64_t>(operand.runs * ceil_div(shape.group_channels(), 4), kThreads * kItemsPerThread);
   };
-  return launch(device, expand_quads, blocks(activations) + blocks(weights), kThreads, 0, shape.group_channels(), table, x_grid,
-                factors, activations, weights, blocks(activations));
+  return launch(device, expand_quads, blocks(activations) + blocks(weights), kThreads, 0, shape.group_channels(), table,
+                x_grid, factors, activations, weights, blocks(activations));
 }
 
 }  // namespace amnn

@@ -91,27 +91,32 @@ __global__ void finish_quads(PixelSlices work, Geometry shape, Table table, Epil
   for (int p = 0; p < kPixelsPerThread; ++p) {
     const int64_t pixel = first + p * work.pixels;
     if (pixel >= pixels) break;
-    if (epilogue.x_grid) store_values(epilogue, pixel, output, values[p]);
-    else store_sums(epilogue.out, pixel, output, sums[p]);
+    if (epilogue.x_grid)
+      store_values(epilogue, pixel, output, values[p]);
+    else
+      store_sums(epilogue.out, pixel, output, sums[p]);
   }
 }
 
 }  // namespace
 
 // `index_sums` is workspace for outputs + pixels * groups values.
-AMNN_EXPORT int finish(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const Table& table,
-                       const Epilogue& epilogue, const int* partials, int64_t parts, int64_t* index_sums) {
+AMNN_EXPORT int finish(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
+                       const Table& table, const Epilogue& epilogue, const int* partials, int64_t parts,
+                       int64_t* index_sums) {
   int64_t* windows = index_sums + shape.outputs;
   if (epilogue.x_grid) {
     int lanes = 1;
     while (lanes < kWarp && 4 * lanes * kRunBytes <= shape.group_channels()) lanes *= 2;
     const int weight_blocks = ceil_div(shape.outputs, kThreads / kWarp);
     const int64_t items = int64_t(weight_blocks) * kThreads + shape.out_pixels() * shape.groups * lanes;
-    AMNN_TRY(launch_items(device, sum_indices, items, shape, x, w, epilogue.x_grid, weight_blocks, lanes, index_sums, windows));
+    AMNN_TRY(launch_items(device, sum_indices, items, shape, x, w, epilogue.x_grid, weight_blocks, lanes, index_sums,
+                          windows));
   }
-  const PixelSlices work(ceil_div<int64_t>(shape.out_pixels(), kPixelsPerThread), shape.outputs, kQuad, epilogue.out.channels_last);
-  return launch_items(device, shape.depth() <= kNarrowDepth ? finish_quads<int> : finish_quads<int64_t>, work.items(), work,
-                      shape, table, epilogue, partials, int(parts), index_sums, windows);
+  const PixelSlices work(ceil_div<int64_t>(shape.out_pixels(), kPixelsPerThread), shape.outputs, kQuad,
+                         epilogue.out.channels_last);
+  return launch_items(device, shape.depth() <= kNarrowDepth ? finish_quads<int> : finish_quads<int64_t>, work.items(),
+                      work, shape, table, epilogue, partials, int(parts), index_sums, windows);
 }
 
 }  // namespace amnn

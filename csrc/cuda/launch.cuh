@@ -26,7 +26,8 @@ int launch(const Device& device, void (*kernel)(Parameters...), int64_t blocks, 
   if (blocks == 0) return 0;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   AMNN_TRY(cudaSetDevice(device.index));
-  if (shared_bytes > 47 * 1024) AMNN_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  if (shared_bytes > 47 * 1024)
+    AMNN_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   kernel<<<unsigned(blocks), threads, shared_bytes, device.stream>>>(arguments...);
   return cudaGetLastError();
 }
@@ -75,8 +76,10 @@ struct PixelSlices {
   Divisor inner, middle;
 
   PixelSlices(int64_t pixel_count, int channels, int slice_channels, bool channels_last)
-      : pixels(pixel_count), slices(ceil_div(channels, slice_channels)),
-        inner(channels_last ? slices : lesser(slices, slice_channels / 2)), middle(pixels) {}
+      : pixels(pixel_count),
+        slices(ceil_div(channels, slice_channels)),
+        inner(channels_last ? slices : lesser(slices, slice_channels / 2)),
+        middle(pixels) {}
   int64_t items() const { return pixels * ceil_div<int64_t>(slices, inner.value) * inner.value; }
 
   __device__ __forceinline__ bool locate(int64_t& pixel, int& slice) const {
@@ -96,9 +99,12 @@ struct alignas(lesser<int>(sizeof(T) * N, 16)) Pack {
 // Calls body with a null pointer to the float type that `dtype` names.
 template <typename Body>
 __device__ __forceinline__ void with_float_type(int dtype, Body body) {
-  if (dtype == kFloat32) body(static_cast<float*>(nullptr));
-  else if (dtype == kFloat16) body(static_cast<__half*>(nullptr));
-  else body(static_cast<__nv_bfloat16*>(nullptr));
+  if (dtype == kFloat32)
+    body(static_cast<float*>(nullptr));
+  else if (dtype == kFloat16)
+    body(static_cast<__half*>(nullptr));
+  else
+    body(static_cast<__nv_bfloat16*>(nullptr));
 }
 
 template <typename T, int N>
@@ -134,19 +140,24 @@ __device__ __forceinline__ void store(T* data, int64_t stride, int count, const 
 }
 
 template <int N>
-__device__ __forceinline__ void load_floats(const void* data, int dtype, int64_t at, int64_t stride, int count, float (&values)[N]) {
-  with_float_type(dtype, [&](auto* type) { load(static_cast<decltype(type)>(const_cast<void*>(data)) + at, stride, count, values); });
+__device__ __forceinline__ void load_floats(const void* data, int dtype, int64_t at, int64_t stride, int count,
+                                            float (&values)[N]) {
+  with_float_type(dtype, [&](auto* type) {
+    load(static_cast<decltype(type)>(const_cast<void*>(data)) + at, stride, count, values);
+  });
 }
 
 template <int N>
-__device__ __forceinline__ void store_floats(void* data, int dtype, int64_t at, int64_t stride, int count, const float (&values)[N]) {
+__device__ __forceinline__ void store_floats(void* data, int dtype, int64_t at, int64_t stride, int count,
+                                             const float (&values)[N]) {
   with_float_type(dtype, [&](auto* type) { store(static_cast<decltype(type)>(data) + at, stride, count, values); });
 }
 
 // Reduces over aligned groups of `lanes` lanes, a power of two. Every lane gets the result.
 template <typename T, typename Combine>
 __device__ __forceinline__ T warp_reduce(T value, Combine combine, int lanes = kWarp) {
-  for (int distance = lanes / 2; distance > 0; distance /= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  for (int distance = lanes / 2; distance > 0; distance /= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
   return value;
 }
 

@@ -34,10 +34,12 @@ __global__ void __launch_bounds__(kBlock, 1) input_gradient(Geometry shape, Regi
     __syncthreads();
   }
   const char* table = kSharedTable ? dynamic_shared<char>() : reinterpret_cast<const char*>(in.slopes);
-  const int rows = ceil_div(r.height, shape.stride_h), columns = ceil_div(r.width, shape.stride_w), outputs = shape.group_outputs();
+  const int rows = ceil_div(r.height, shape.stride_h), columns = ceil_div(r.width, shape.stride_w),
+            outputs = shape.group_outputs();
   const int channels = shape.group_channels(), quads = ceil_div(channels, kChannels), slices = quads * shape.groups;
   const int64_t pixels = int64_t(shape.batch) * rows * columns, tiles = ceil_div<int64_t>(pixels, kWarpPixels);
-  const int64_t grad_plane = int64_t(shape.batch) * r.grad_height * r.grad_width, jobs = tiles * slices * shape.stride_h * shape.stride_w;
+  const int64_t grad_plane = int64_t(shape.batch) * r.grad_height * r.grad_width,
+                jobs = tiles * slices * shape.stride_h * shape.stride_w;
 
   for (int64_t job = item_index() / kWarp; job < jobs; job += int64_t(gridDim.x) * (kBlock / kWarp)) {
     const int slice = int(job % slices), group = slice / quads, channel = slice % quads * kChannels;
@@ -47,27 +49,33 @@ __global__ void __launch_bounds__(kBlock, 1) input_gradient(Geometry shape, Regi
     unsigned offsets[kPixels][kChannels];
 #pragma unroll
     for (int p = 0; p < kPixels; ++p) {
-      const int64_t pixel = job / slices % tiles * kWarpPixels + p * kWarp + threadIdx.x % kWarp, inside = lesser(pixel, pixels - 1);
+      const int64_t pixel = job / slices % tiles * kWarpPixels + p * kWarp + threadIdx.x % kWarp,
+                    inside = lesser(pixel, pixels - 1);
       const int64_t image = inside / columns / rows;
-      const int u = int(inside / columns % rows), v = int(inside % columns), h = u * shape.stride_h + phase_h, w = v * shape.stride_w + phase_w;
+      const int u = int(inside / columns % rows), v = int(inside % columns), h = u * shape.stride_h + phase_h,
+                w = v * shape.stride_w + phase_w;
       const bool exists = pixel < pixels && h < r.height && w < r.width;
       targets[p] = exists ? (image * r.height + h) * r.width + w : -1;
-      grads[p] = in.grad + group * outputs * grad_plane + (image * r.grad_height + u + r.grad_top) * r.grad_width + v + r.grad_left;
-      load(in.x + ((image * shape.height + h + r.top) * shape.width + w + r.left) * shape.channels + group * channels + channel, 1,
-           exists ? channels - channel : 0, offsets[p]);
+      grads[p] = in.grad + group * outputs * grad_plane + (image * r.grad_height + u + r.grad_top) * r.grad_width + v +
+                 r.grad_left;
+      load(in.x + ((image * shape.height + h + r.top) * shape.width + w + r.left) * shape.channels + group * channels +
+               channel,
+           1, exists ? channels - channel : 0, offsets[p]);
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) offsets[p][c] *= sizeof(uint16_t);
     }
     float sums[kPixels][kChannels] = {}, common[kPixels] = {};
     for (int tap = 0; tap < shape.taps(); ++tap) {
-      const int down = phase_h + r.top - tap / shape.kernel_w * shape.dilation_h, right = phase_w + r.left - tap % shape.kernel_w * shape.dilation_w;
+      const int down = phase_h + r.top - tap / shape.kernel_w * shape.dilation_h,
+                right = phase_w + r.left - tap % shape.kernel_w * shape.dilation_w;
       if (down % shape.stride_h || right % shape.stride_w) continue;
       int64_t at = down / shape.stride_h * r.grad_width + right / shape.stride_w;
       const uint32_t* weights = in.w + (int64_t(slice) * shape.taps() + tap) * outputs;
 #pragma unroll 4
       for (int o = 0; o < outputs; ++o, at += grad_plane) {
         const unsigned word = __ldg(weights + o);
-        const float2* own = in.coefficients + (kPerKernel ? int64_t(group * outputs + o) * quads * kChannels + channel : group * outputs + o);
+        const float2* own = in.coefficients + (kPerKernel ? int64_t(group * outputs + o) * quads * kChannels + channel
+                                                          : group * outputs + o);
         float2 k = __ldg(own);
         float g[kPixels];
 #pragma unroll
@@ -82,7 +90,8 @@ __global__ void __launch_bounds__(kBlock, 1) input_gradient(Geometry shape, Regi
 #pragma unroll
           for (int p = 0; p < kPixels; ++p) {
             // Setting the exponent of 2^23 converts without the slow conversion unit.
-            const float slope = __uint_as_float(*reinterpret_cast<const uint16_t*>(row + offsets[p][c]) | 0x4b000000u) - (0x1p23f + 0x1p15f);
+            const float slope = __uint_as_float(*reinterpret_cast<const uint16_t*>(row + offsets[p][c]) | 0x4b000000u) -
+                                (0x1p23f + 0x1p15f);
             sums[p][c] = __fmaf_rn(g[p], kPerKernel ? __fmaf_rn(slope, k.x, k.y) : slope, sums[p][c]);
           }
         }
@@ -92,14 +101,16 @@ __global__ void __launch_bounds__(kBlock, 1) input_gradient(Geometry shape, Regi
     for (int p = 0; p < kPixels; ++p) {
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) sums[p][c] += common[p];
-      if (targets[p] >= 0) store(in.out + targets[p] * shape.channels + group * channels + channel, 1, channels - channel, sums[p]);
+      if (targets[p] >= 0)
+        store(in.out + targets[p] * shape.channels + group * channels + channel, 1, channels - channel, sums[p]);
     }
   }
 }
 
 }  // namespace
 
-AMNN_EXPORT int pair_input_gradient(const Device& device, const Geometry& shape, const Region& region, const Operands& operands, int64_t per_kernel) {
+AMNN_EXPORT int pair_input_gradient(const Device& device, const Geometry& shape, const Region& region,
+                                    const Operands& operands, int64_t per_kernel) {
   const bool fits = device.shared_bytes >= kTableBytes;
   const auto kernel = fits ? (per_kernel ? input_gradient<true, true> : input_gradient<true, false>)
                            : (per_kernel ? input_gradient<false, true> : input_gradient<false, false>);

@@ -1,6 +1,6 @@
 // Float images to padded NHWC indices and back, and the gradient mask of clipped values.
-// A thread takes 8 channels of one pixel. `clipped` holds one bit per unpadded value: [pixel][ceil(channels / 8)] bytes.
-// Memory bounds the speed.
+// A thread takes 8 channels of one pixel. `clipped` holds one bit per unpadded value: [pixel][ceil(channels / 8)]
+// bytes. Memory bounds the speed.
 #include "launch.cuh"
 
 namespace amnn {
@@ -17,8 +17,8 @@ struct Position {
   }
 };
 
-__global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width, Image x, Padding pad, CodeFormat format, Grids grids, uint8_t* index,
-                                uint8_t* clipped) {
+__global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width, Image x, Padding pad,
+                                CodeFormat format, Grids grids, uint8_t* index, uint8_t* clipped) {
   int64_t padded_pixel;
   int octet;
   if (!work.locate(padded_pixel, octet)) return;
@@ -42,12 +42,14 @@ __global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width,
     indices[i] = int(q.index), bits |= (q.clipped() && i < count) << i, poison += values[i] * 0.f;
   }
   store(index + padded_pixel * x.channels + channel, 1, count, indices);
-  if (h >= 0 && w >= 0 && h == at.h - pad.top && w == at.w - pad.left) clipped[pixel * work.slices + octet] = uint8_t(bits);
+  if (h >= 0 && w >= 0 && h == at.h - pad.top && w == at.w - pad.left)
+    clipped[pixel * work.slices + octet] = uint8_t(bits);
   // Grids that were fitted to the values themselves are marked already.
   if (poison != 0.f && grids.image_stride == 0) grids.data->residual = NAN;
 }
 
-__global__ void dequantize_octets(PixelSlices work, Divisor height, Divisor width, const uint8_t* index, Padding crop, Grids grids, const float* remap, Image out) {
+__global__ void dequantize_octets(PixelSlices work, Divisor height, Divisor width, const uint8_t* index, Padding crop,
+                                  Grids grids, const float* remap, Image out) {
   int64_t pixel;
   int octet;
   if (!work.locate(pixel, octet)) return;
@@ -89,14 +91,16 @@ AMNN_EXPORT int quantize(const Device& device, const Image& x, const Padding& pa
                          const Grids& grids, uint8_t* index, uint8_t* clipped) {
   const Divisor height(x.height + pad.top + pad.bottom), width(x.width + pad.left + pad.right);
   const PixelSlices work(x.batch * height.value * width.value, x.channels, kOctet, x.channels_last);
-  return launch_items(device, quantize_octets, work.items(), work, height, width, x, pad, format, grids, index, clipped);
+  return launch_items(device, quantize_octets, work.items(), work, height, width, x, pad, format, grids, index,
+                      clipped);
 }
 
 // `crop` is the border of `index` that `out` leaves away. `remap` is null or replaces each index.
 AMNN_EXPORT int dequantize(const Device& device, const uint8_t* index, const Padding& crop, const Grids& grids,
                            const float* remap, const Image& out) {
   const PixelSlices work(out.pixels(), out.channels, kOctet, out.channels_last);
-  return launch_items(device, dequantize_octets, work.items(), work, Divisor(out.height), Divisor(out.width), index, crop, grids, remap, out);
+  return launch_items(device, dequantize_octets, work.items(), work, Divisor(out.height), Divisor(out.width), index,
+                      crop, grids, remap, out);
 }
 
 AMNN_EXPORT int zero_clipped(const Device& device, const Image& grad, const uint8_t* clipped) {

@@ -5,9 +5,9 @@
 namespace amnn {
 namespace {
 
-constexpr int kShortRow = 32;         // up to here one thread takes a row
-constexpr int kBlockValues = 8192;    // least work for a block of the first pass
-constexpr int kMaxPairs = 1024;       // amnn/ops/cuda.py allocates this many
+constexpr int kShortRow = 32;       // up to here one thread takes a row
+constexpr int kBlockValues = 8192;  // least work for a block of the first pass
+constexpr int kMaxPairs = 1024;     // amnn/ops/cuda.py allocates this many
 
 struct Values {
   const void* data;
@@ -131,7 +131,8 @@ AMNN_EXPORT int fit_grids(const Device& device, const void* values, int64_t dtyp
 
 AMNN_EXPORT int track_range(const Device& device, const void* values, int64_t dtype, int64_t count, float* range,
                             const float* shrink, const float& momentum, int64_t holds_zero, float* pairs, float* seen) {
-  return reduce_rows(device, {values, count, int(dtype)}, 1, pairs, MoveRange{range, seen, shrink, momentum, holds_zero != 0});
+  return reduce_rows(device, {values, count, int(dtype)}, 1, pairs,
+                     MoveRange{range, seen, shrink, momentum, holds_zero != 0});
 }
 
 }  // namespace amnn

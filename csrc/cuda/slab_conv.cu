@@ -89,7 +89,8 @@ __global__ void pack(Geometry shape, Plan plan, Table table, const Grid* x_grid,
   load(x + pixel * shape.channels + group * channels + quad * kStepChannels, 1, channels - quad * kStepChannels, bytes);
   uint32_t words[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) words[i] = bytes[4 * i] | bytes[4 * i + 1] << 8 | bytes[4 * i + 2] << 16 | bytes[4 * i + 3] << 24;
+  for (int i = 0; i < 4; ++i)
+    words[i] = bytes[4 * i] | bytes[4 * i + 1] << 8 | bytes[4 * i + 2] << 16 | bytes[4 * i + 3] << 24;
   store(packed.x + (int64_t(group) * plan.quads + quad) * pixels + pixel, pixels, plan.quads - quad, words);
 }
 
@@ -126,7 +127,8 @@ struct Sums {
 };
 
 template <int kPixels, bool kSharedTable>
-__global__ void __launch_bounds__(kBlock, 1) slab_sums(Geometry shape, Plan plan, Table table, Packed packed, int* partials) {
+__global__ void __launch_bounds__(kBlock, 1)
+    slab_sums(Geometry shape, Plan plan, Table table, Packed packed, int* partials) {
   char* slabs = dynamic_shared<char>();
   uint16_t* shared_table = reinterpret_cast<uint16_t*>(slabs + kSlabBytes);
   if (kSharedTable) copy_table(packed.table, table.columns, shared_table);
@@ -148,11 +150,13 @@ __global__ void __launch_bounds__(kBlock, 1) slab_sums(Geometry shape, Plan plan
 
     // The step that is loaded next, relative to this thread's first pixel.
     const int64_t corner = shape.corner(lesser(first_pixel, pixels - 1));
-    const uint32_t* x = packed.x + (int64_t(group) * plan.quads + begin / taps) * shape.in_pixels() + corner + shape.tap_offset(begin % taps);
+    const uint32_t* x = packed.x + (int64_t(group) * plan.quads + begin / taps) * shape.in_pixels() + corner +
+                        shape.tap_offset(begin % taps);
     int tap_h = begin % taps / shape.kernel_w, tap_w = begin % taps % shape.kernel_w;
     unsigned apart[kPixels], next[kPixels];
 #pragma unroll
-    for (int p = 0; p < kPixels; ++p) apart[p] = unsigned(shape.corner(lesser(first_pixel + p * kBlock, pixels - 1)) - corner);
+    for (int p = 0; p < kPixels; ++p)
+      apart[p] = unsigned(shape.corner(lesser(first_pixel + p * kBlock, pixels - 1)) - corner);
     const auto load_step = [&] {
 #pragma unroll
       for (int p = 0; p < kPixels; ++p) next[p] = __ldg(x + apart[p]);
@@ -164,7 +168,9 @@ __global__ void __launch_bounds__(kBlock, 1) slab_sums(Geometry shape, Plan plan
     };
     const uint2* w = packed.w + int64_t(tile) * plan.steps * 8 + fill_column;
     const auto fill = [&](uint2 weights, int step) {
-      if (fills) fill_slab(table_bytes + fill_row * sizeof(uint16_t), weights, slabs + fill_row * kLineBytes + step % 2 * 128 + fill_column * 16);
+      if (fills)
+        fill_slab(table_bytes + fill_row * sizeof(uint16_t), weights,
+                  slabs + fill_row * kLineBytes + step % 2 * 128 + fill_column * 16);
     };
 
     load_step();
@@ -199,8 +205,10 @@ __global__ void __launch_bounds__(kBlock, 1) slab_sums(Geometry shape, Plan plan
       }
     }
 
-    const unsigned missing = (plan.quads * kStepChannels - shape.group_channels()) * greater(0, end - greater(begin, plan.steps - taps));
-    const unsigned bias = table_bias(table), excess = missing * (packed.table[0] - bias) + (end - begin) * kStepChannels * bias;
+    const unsigned missing =
+        (plan.quads * kStepChannels - shape.group_channels()) * greater(0, end - greater(begin, plan.steps - taps));
+    const unsigned bias = table_bias(table),
+                   excess = missing * (packed.table[0] - bias) + (end - begin) * kStepChannels * bias;
 #pragma unroll
     for (int p = 0; p < kPixels; ++p) {
       const int64_t pixel = first_pixel + p * kBlock;
@@ -222,10 +230,12 @@ __global__ void __launch_bounds__(kBlock, 1) slab_sums(Geometry shape, Plan plan
 }
 
 template <int kPixels>
-int launch_sums(const Device& device, const Geometry& shape, const Plan& plan, const Table& table, const Packed& packed, int* partials) {
+int launch_sums(const Device& device, const Geometry& shape, const Plan& plan, const Table& table, const Packed& packed,
+                int* partials) {
   const bool fits = device.shared_bytes >= kSlabBytes + kTableBytes;
-  return launch(device, fits ? slab_sums<kPixels, true> : slab_sums<kPixels, false>, lesser<int64_t>(plan.jobs, device.multiprocessors),
-                kBlock, kSlabBytes + (fits ? kTableBytes : 0), shape, plan, table, packed, partials);
+  return launch(device, fits ? slab_sums<kPixels, true> : slab_sums<kPixels, false>,
+                lesser<int64_t>(plan.jobs, device.multiprocessors), kBlock, kSlabBytes + (fits ? kTableBytes : 0),
+                shape, plan, table, packed, partials);
 }
 
 }  // namespace
@@ -240,8 +250,8 @@ AMNN_EXPORT int64_t slab_conv_bytes(const Device& device, const Geometry& shape,
   return workspace.bytes;
 }
 
-AMNN_EXPORT int slab_conv(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const Table& table,
-                          const Grid* x_grid, char* memory, int* partials) {
+AMNN_EXPORT int slab_conv(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
+                          const Table& table, const Grid* x_grid, char* memory, int* partials) {
   const Plan plan = make_plan(device, shape, table.rows);
   Workspace workspace{memory};
   const Packed packed(workspace, shape, plan);

@@ -14,8 +14,8 @@ namespace amnn {
 namespace {
 
 constexpr int kBlock = 1024;
-constexpr int kRun = 16;             // pixels that a lane loads together
-constexpr int kChunkPixels = 256;    // of one partial norm
+constexpr int kRun = 16;           // pixels that a lane loads together
+constexpr int kChunkPixels = 256;  // of one partial norm
 constexpr int kMinSpan = 2048, kMaxSpan = 16384;
 constexpr int kEnoughBlocks = 512;
 constexpr int kBinStride = kWarp + 1;  // words; odd, so that a column reads without conflicts too
@@ -33,14 +33,18 @@ struct Plan {
   unsigned long long* totals;   // [copy][column][row], then the bound: zeroed together
   double* bound;
 
-  Plan(const Device& device, const Geometry& shape, const Table& table, Workspace& workspace) : rows(table.rows), columns(table.columns) {
+  Plan(const Device& device, const Geometry& shape, const Table& table, Workspace& workspace)
+      : rows(table.rows), columns(table.columns) {
     for (lanes = kWarp; lanes / 2 >= shape.outputs;) lanes /= 2;
     output_tiles = ceil_div(shape.outputs, lanes);
     taps = shared_bytes(kWideTaps) + 2048 <= device.shared_bytes ? kWideTaps : kNarrowTaps;
     tap_tiles = int(ceil_div<int64_t>(shape.depth(), taps));
     const int64_t pixels = shape.out_pixels();
-    for (span = kMaxSpan; span > kMinSpan && int64_t(tap_tiles) * output_tiles * ceil_div<int64_t>(pixels, span) < kEnoughBlocks;) span /= 2;
-    runs = ceil_div<int64_t>(pixels, kRun), chunks = ceil_div<int64_t>(pixels, kChunkPixels), spans = ceil_div<int64_t>(pixels, span);
+    for (span = kMaxSpan;
+         span > kMinSpan && int64_t(tap_tiles) * output_tiles * ceil_div<int64_t>(pixels, span) < kEnoughBlocks;)
+      span /= 2;
+    runs = ceil_div<int64_t>(pixels, kRun), chunks = ceil_div<int64_t>(pixels, kChunkPixels),
+    spans = ceil_div<int64_t>(pixels, span);
     shift = total_shift(spans * shape.depth() * shape.outputs);
     copies = lesser(64, 4 * kTableEntries / (rows * columns));
     chunk_norms = workspace.take<double>(chunks * shape.outputs);
@@ -102,11 +106,13 @@ __global__ void fix_gradient(Geometry shape, Plan plan, Operands in) {
   if (run >= plan.runs) return;
   const int output = int(item - run * shape.outputs);
   float values[kRun];
-  load_floats(in.grad, in.dtype, first * shape.outputs + output, shape.outputs, int(lesser<int64_t>(kRun, shape.out_pixels() - first)), values);
+  load_floats(in.grad, in.dtype, first * shape.outputs + output, shape.outputs,
+              int(lesser<int64_t>(kRun, shape.out_pixels() - first)), values);
   const double gain = fixed_point_gain(plan.norms[first / plan.span * shape.outputs + output]);
   const auto fix = [&](int i) { return __double2int_rn(values[i] * gain); };
 #pragma unroll
-  for (int i = 0; i < kRun; i += 4) plan.fixed[(first + i) / 4 * shape.outputs + output] = make_int4(fix(i), fix(i + 1), fix(i + 2), fix(i + 3));
+  for (int i = 0; i < kRun; i += 4)
+    plan.fixed[(first + i) / 4 * shape.outputs + output] = make_int4(fix(i), fix(i + 1), fix(i + 2), fix(i + 3));
 }
 
 // One warp per run of pixels and 32 * kSlices of its taps.
@@ -138,19 +144,22 @@ __global__ void __launch_bounds__(kBlock, 1) bin_gradient(Geometry shape, Plan p
   __shared__ int tap_offsets[kTaps], group_offsets[kWarp], shares[kTaps][kWarp], columns[kTaps][kWarp];
   const int tap_words = plan.rows * kBinStride, lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   const unsigned tile = blockIdx.x / plan.tap_tiles, span = tile / plan.output_tiles;
-  const int first_k = (blockIdx.x - tile * plan.tap_tiles) * kTaps, taps = int(lesser<int64_t>(kTaps, shape.depth() - first_k));
+  const int first_k = (blockIdx.x - tile * plan.tap_tiles) * kTaps,
+            taps = int(lesser<int64_t>(kTaps, shape.depth() - first_k));
   const int output = (tile - span * plan.output_tiles) * plan.lanes + (lane & (plan.lanes - 1));
 
   // Warp t works out what concerns tap t, while the others clear the bins.
   if (warp < kTaps) {
-    const int channels = shape.group_channels(), k = first_k + lesser(warp, taps - 1), o = lesser(output, shape.outputs - 1);
+    const int channels = shape.group_channels(), k = first_k + lesser(warp, taps - 1),
+              o = lesser(output, shape.outputs - 1);
     const float scale = in.w_grids.data ? in.w_grids.at(o, k % channels).scale : 1.f;
     columns[warp][lane] = blockIdx.x % plan.copies * plan.columns + (in.w[o * shape.depth() + k] & (plan.columns - 1));
     shares[warp][lane] = column_share(plan.norms[int64_t(span) * shape.outputs + o], scale, *plan.bound);
     if (lane == 0) tap_offsets[warp] = k / channels * shape.channels + k % channels;
     if (warp == 0) group_offsets[lane] = o / shape.group_outputs() * channels;
   } else {
-    for (int i = threadIdx.x - kTaps * kWarp; i < kTaps * tap_words / 4; i += kBlock - kTaps * kWarp) dynamic_shared<int4>()[i] = make_int4(0, 0, 0, 0);
+    for (int i = threadIdx.x - kTaps * kWarp; i < kTaps * tap_words / 4; i += kBlock - kTaps * kWarp)
+      dynamic_shared<int4>()[i] = make_int4(0, 0, 0, 0);
   }
   __syncthreads();
 
@@ -179,7 +188,8 @@ __global__ void __launch_bounds__(kBlock, 1) bin_gradient(Geometry shape, Plan p
 #pragma unroll
         for (int p = 0; p < 4; ++p) {
           // One instruction picks byte p, scales it to a row of bins and adds this lane's place.
-          const unsigned at = __dp4a(words[i], unsigned(kBinStride * sizeof(int)) << (8 * p), unsigned((t * tap_words + lane) * sizeof(int)));
+          const unsigned at = __dp4a(words[i], unsigned(kBinStride * sizeof(int)) << (8 * p),
+                                     unsigned((t * tap_words + lane) * sizeof(int)));
           atomicAdd(reinterpret_cast<int*>(dynamic_shared<char>() + at), values[p]);
         }
       }
@@ -198,7 +208,8 @@ __global__ void __launch_bounds__(kBlock, 1) bin_gradient(Geometry shape, Plan p
     const int own = output + (warp & (plan.lanes - 1));
     if (lane != 0 || own >= shape.outputs) continue;
     const int64_t part = (int64_t(span) << (5 - lane_bits)) + (warp >> lane_bits);
-    in.parts[(part * shape.outputs + own) * shape.depth() + first_k + t] = float(sum * (plan.norms[int64_t(span) * shape.outputs + own] / kFixedOne));
+    in.parts[(part * shape.outputs + own) * shape.depth() + first_k + t] =
+        float(sum * (plan.norms[int64_t(span) * shape.outputs + own] / kFixedOne));
   }
   for (int t = 0; !in.values && t < taps; ++t) {
     const int* bins = dynamic_shared<int>() + t * tap_words + lane * kBinStride + warp;
@@ -206,10 +217,12 @@ __global__ void __launch_bounds__(kBlock, 1) bin_gradient(Geometry shape, Plan p
     const int share = shares[t][warp];
     int values[kTableSide / kWarp];
 #pragma unroll
-    for (int i = 0; i < kTableSide / kWarp; ++i) values[i] = i * kWarp + lane < plan.rows ? bins[i * kWarp * kBinStride] : 0;
+    for (int i = 0; i < kTableSide / kWarp; ++i)
+      values[i] = i * kWarp + lane < plan.rows ? bins[i * kWarp * kBinStride] : 0;
 #pragma unroll
     for (int i = 0; i < kTableSide / kWarp; ++i)
-      if (values[i]) atomicAdd(totals + i * kWarp, static_cast<unsigned long long>(weighted_bin(values[i], share, plan.shift)));
+      if (values[i])
+        atomicAdd(totals + i * kWarp, static_cast<unsigned long long>(weighted_bin(values[i], share, plan.shift)));
   }
 }
 
@@ -229,7 +242,8 @@ int bin(const Device& device, const Geometry& shape, const Plan& plan, const Ope
   const int64_t run_warps = ceil_div<int64_t>(int64_t(shape.taps()) * shape.channels, kUnfoldSlices * kWarp);
   AMNN_TRY(launch_items(device, unfold_indices, plan.runs * run_warps * kWarp, shape, plan, in, run_warps));
   AMNN_TRY(launch(device, plan.taps == kWideTaps ? bin_gradient<kWideTaps> : bin_gradient<kNarrowTaps>,
-                  plan.spans * plan.tap_tiles * plan.output_tiles, kBlock, plan.shared_bytes(plan.taps), shape, plan, in));
+                  plan.spans * plan.tap_tiles * plan.output_tiles, kBlock, plan.shared_bytes(plan.taps), shape, plan,
+                  in));
   return 0;
 }
 
@@ -241,9 +255,9 @@ AMNN_EXPORT int64_t table_gradient_bytes(const Device& device, const Geometry& s
   return workspace.bytes;
 }
 
-AMNN_EXPORT int table_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const void* grad,
-                               int64_t dtype, const Table& table, const Grid* x_grid, const Grids& w_grids,
-                               char* memory, float* out) {
+AMNN_EXPORT int table_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
+                               const void* grad, int64_t dtype, const Table& table, const Grid* x_grid,
+                               const Grids& w_grids, char* memory, float* out) {
   Workspace workspace{memory};
   const Plan plan(device, shape, table, workspace);
   const Operands in{x, w, grad, int(dtype), w_grids, nullptr, nullptr};
@@ -257,8 +271,9 @@ AMNN_EXPORT int64_t pair_weight_gradient_parts(const Device& device, const Geome
   return plan.spans * (kWarp / plan.lanes);
 }
 
-AMNN_EXPORT int pair_weight_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const void* grad,
-                                     int64_t dtype, const Table& table, const float* values, char* memory, float* parts) {
+AMNN_EXPORT int pair_weight_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
+                                     const void* grad, int64_t dtype, const Table& table, const float* values,
+                                     char* memory, float* parts) {
   Workspace workspace{memory};
   return bin(device, shape, Plan(device, shape, table, workspace), {x, w, grad, int(dtype), Grids{}, values, parts});
 }

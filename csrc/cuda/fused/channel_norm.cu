@@ -45,7 +45,8 @@ struct Plan {
     if (n.channels_last) {
       images = sets, length = n.positions * n.images / sets, row_packs = n.channels / values;
       tiles = ceil_div(row_packs, kWarp), lanes = ceil_div(row_packs, tiles);
-      const int64_t step = kThreads / lanes * kUnroll, wanted = greater<int64_t>(1, kBlocksPerMultiprocessor * device.multiprocessors / (images * tiles));
+      const int64_t step = kThreads / lanes * kUnroll,
+                    wanted = greater<int64_t>(1, kBlocksPerMultiprocessor * device.multiprocessors / (images * tiles));
       chunk = lesser<int64_t>(ceil_div(length, wanted * step), 64) * step;
       chunks = ceil_div(length, chunk), blocks = images * chunks * tiles;
     } else {
@@ -76,9 +77,11 @@ struct Walk {
       chunk = block / plan.tiles % unsigned(plan.chunks), image = block / plan.tiles / unsigned(plan.chunks);
       lane = threadIdx.x / plan.lanes, step = kThreads / plan.lanes, channel = column * kPackValues;
       inside = column < plan.row_packs && lane < step;
-      first = (image * plan.length + chunk * plan.chunk + lane) * plan.row_packs + column, stride = int64_t(step) * plan.row_packs;
+      first = (image * plan.length + chunk * plan.chunk + lane) * plan.row_packs + column,
+      stride = int64_t(step) * plan.row_packs;
     } else {
-      const int64_t piece = (int64_t(block) * kThreads + threadIdx.x) >> (__ffs(plan.lanes) - 1), plane = piece / plan.chunks;
+      const int64_t piece = (int64_t(block) * kThreads + threadIdx.x) >> (__ffs(plan.lanes) - 1),
+                    plane = piece / plan.chunks;
       chunk = piece - plane * plan.chunks, image = plane / channels, channel = int(plane - image * channels);
       lane = threadIdx.x & (plan.lanes - 1), step = plan.lanes, inside = image < plan.images;
       first = plane * plan.length + chunk * plan.chunk + lane, stride = step;
@@ -120,10 +123,12 @@ struct Walk {
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) shared[c][threadIdx.x] = own(c);
       __syncthreads();
-      const int c = threadIdx.x % kChannels, column = threadIdx.x / kChannels, first_column = blockIdx.x % plan.tiles * plan.lanes;
+      const int c = threadIdx.x % kChannels, column = threadIdx.x / kChannels,
+                first_column = blockIdx.x % plan.tiles * plan.lanes;
       if (column >= plan.lanes || first_column + column >= plan.row_packs) return;
       Sums total{};
-      for (int t = column; t < kThreads; t += plan.lanes) total.first += shared[c][t].first, total.second += shared[c][t].second;
+      for (int t = column; t < kThreads; t += plan.lanes)
+        total.first += shared[c][t].first, total.second += shared[c][t].second;
       all[int64_t(blockIdx.x / plan.tiles) * plan.norm.channels + first_column * kChannels + threadIdx.x] = total;
     } else {
       const Sums mine = own(0), total{warp_sum(mine.first, plan.lanes), warp_sum(mine.second, plan.lanes)};
@@ -138,17 +143,22 @@ __global__ void __launch_bounds__(kThreads) sum_moments(Plan plan, const void* x
   using W = Walk<kValues<P>, kChannelsLast>;
   const W walk(plan, false);
   float origin[W::kChannels] = {}, first[W::kChannels] = {}, second[W::kChannels] = {};
-  walk.visit(false, [&](int64_t at) { return read_pack<P>(x, at); }, [&](int64_t at, const P& pack) {
+  walk.visit(
+      false, [&](int64_t at) { return read_pack<P>(x, at); },
+      [&](int64_t at, const P& pack) {
 #pragma unroll
-    for (int i = 0; i < kValues<P>; ++i) {
-      const int c = i % W::kChannels;
-      if (i == c && at == walk.first) origin[c] = float(pack.at[i]);
-      const float distance = float(pack.at[i]) - origin[c];
-      first[c] += distance, second[c] = __fmaf_rn(distance, distance, second[c]);
-    }
-  });
+        for (int i = 0; i < kValues<P>; ++i) {
+          const int c = i % W::kChannels;
+          if (i == c && at == walk.first) origin[c] = float(pack.at[i]);
+          const float distance = float(pack.at[i]) - origin[c];
+          first[c] += distance, second[c] = __fmaf_rn(distance, distance, second[c]);
+        }
+      });
   const double n = walk.count * (kValues<P> / W::kChannels);
-  walk.store_sums(plan, [&](int c) { return Sums{n * origin[c] + first[c], second[c] + origin[c] * (2.0 * first[c] + n * origin[c])}; }, sums);
+  walk.store_sums(
+      plan,
+      [&](int c) { return Sums{n * origin[c] + first[c], second[c] + origin[c] * (2.0 * first[c] + n * origin[c])}; },
+      sums);
 }
 
 // A block of the small kernels takes one statistic: a channel of the batch, or a group of one image.
@@ -189,7 +199,8 @@ struct Parameters {
 __global__ void make_coefficients(Plan plan, Parameters p, const Sums* sums, Coefficients* coefficients) {
   const Statistic s(plan);
   const int channel = s.channel;
-  double mean = p.running_mean ? p.running_mean[channel] : 0, variance = p.running_variance ? p.running_variance[channel] : 1;
+  double mean = p.running_mean ? p.running_mean[channel] : 0,
+         variance = p.running_variance ? p.running_variance[channel] : 1;
   if (plan.norm.measured) {
     Sums own{};
 #pragma unroll 4
@@ -204,13 +215,15 @@ __global__ void make_coefficients(Plan plan, Parameters p, const Sums* sums, Coe
     __syncthreads();
     if (p.running_mean && threadIdx.x == 0) {
       p.running_mean[channel] = float(old_mean + p.momentum * (mean - old_mean));
-      p.running_variance[channel] = float(old_variance + p.momentum * (variance * s.count / (s.count - 1) - old_variance));
+      p.running_variance[channel] =
+          float(old_variance + p.momentum * (variance * s.count / (s.count - 1) - old_variance));
     }
   }
   const float inverse = 1.f / sqrtf(float(variance + p.epsilon));
   for (int c = threadIdx.x; c < s.channels; c += blockDim.x) {
     const float scale = inverse * (p.weight ? p.weight[channel + c] : 1.f), lost = float(mean - float(mean));
-    coefficients[s.coefficients + c] = {float(mean), scale, (p.bias ? p.bias[channel + c] : 0.f) - lost * scale, inverse};
+    coefficients[s.coefficients + c] = {float(mean), scale, (p.bias ? p.bias[channel + c] : 0.f) - lost * scale,
+                                        inverse};
   }
 }
 
@@ -252,17 +265,19 @@ __global__ void __launch_bounds__(kThreads, 2) normalize(Plan plan, Tensors t) {
   const W walk(plan, true);
   Coefficients k[W::kChannels];
   walk.fetch(t.coefficients, k);
-  walk.visit(true, [&](int64_t at) { return Loaded<P>::at(t, at, false); }, [&](int64_t at, const Loaded<P>& in) {
-    P out;
-    int passed = 0;
+  walk.visit(
+      true, [&](int64_t at) { return Loaded<P>::at(t, at, false); },
+      [&](int64_t at, const Loaded<P>& in) {
+        P out;
+        int passed = 0;
 #pragma unroll
-    for (int i = 0; i < kValues<P>; ++i) {
-      const float z = in.z(t, i, k[i % W::kChannels]);
-      out.at[i] = activate(plan.norm.activation, z), passed |= !(z <= 0.f) << i;
-    }
-    write_pack(t.out, at, out);
-    if (t.passed) t.passed[at] = uint8_t(passed);
-  });
+        for (int i = 0; i < kValues<P>; ++i) {
+          const float z = in.z(t, i, k[i % W::kChannels]);
+          out.at[i] = activate(plan.norm.activation, z), passed |= !(z <= 0.f) << i;
+        }
+        write_pack(t.out, at, out);
+        if (t.passed) t.passed[at] = uint8_t(passed);
+      });
 }
 
 template <typename P, bool kChannelsLast>
@@ -272,19 +287,22 @@ __global__ void __launch_bounds__(kThreads, 2) sum_gradients(Plan plan, Tensors 
   Coefficients k[W::kChannels];
   walk.fetch(t.coefficients, k);
   float first[W::kChannels] = {}, second[W::kChannels] = {};
-  walk.template visit<true>(false, [&](int64_t at) { return Loaded<P>::at(t, at, true); }, [&](int64_t, const Loaded<P>& in) {
+  walk.template visit<true>(
+      false, [&](int64_t at) { return Loaded<P>::at(t, at, true); },
+      [&](int64_t, const Loaded<P>& in) {
 #pragma unroll
-    for (int i = 0; i < kValues<P>; ++i) {
-      const int c = i % W::kChannels;
-      const float dz = in.grad_z(t, plan.norm.activation, i, k[c]);
-      first[c] += dz, second[c] = __fmaf_rn(dz, in.centred(i, k[c]), second[c]);
-    }
-  });
+        for (int i = 0; i < kValues<P>; ++i) {
+          const int c = i % W::kChannels;
+          const float dz = in.grad_z(t, plan.norm.activation, i, k[c]);
+          first[c] += dz, second[c] = __fmaf_rn(dz, in.centred(i, k[c]), second[c]);
+        }
+      });
   walk.store_sums(plan, [&](int c) { return Sums{first[c], second[c]}; }, sums);
 }
 
 // `parameter_grads` is [weight or bias][set][channel]. BatchNorm spreads a block over rows, GroupNorm over channels.
-__global__ void make_corrections(Plan plan, const Sums* sums, const Coefficients* coefficients, Correction* corrections, float* parameter_grads) {
+__global__ void make_corrections(Plan plan, const Sums* sums, const Coefficients* coefficients, Correction* corrections,
+                                 float* parameter_grads) {
   const Statistic s(plan);
   const bool one = s.channels == 1;
   const float inverse = coefficients[s.coefficients].inverse_deviation;
@@ -306,7 +324,8 @@ __global__ void make_corrections(Plan plan, const Sums* sums, const Coefficients
   if (!one) weighted = block_sum(weighted);
   const double share = plan.norm.measured ? -1 / s.count : 0;
   for (int c = threadIdx.x; c < s.channels; c += blockDim.x)
-    corrections[s.coefficients + c] = {float(share * weighted.second * inverse * inverse), float(share * weighted.first)};
+    corrections[s.coefficients + c] = {float(share * weighted.second * inverse * inverse),
+                                       float(share * weighted.first)};
 }
 
 template <typename P, bool kChannelsLast>
@@ -316,31 +335,36 @@ __global__ void __launch_bounds__(kThreads, 2) input_gradients(Plan plan, Tensor
   Coefficients k[W::kChannels];
   Correction correction[W::kChannels];
   walk.fetch(t.coefficients, k), walk.fetch(corrections, correction);
-  walk.template visit<true>(true, [&](int64_t at) { return Loaded<P>::at(t, at, true); }, [&](int64_t at, const Loaded<P>& in) {
-    P grad_x, grad_z;
+  walk.template visit<true>(
+      true, [&](int64_t at) { return Loaded<P>::at(t, at, true); },
+      [&](int64_t at, const Loaded<P>& in) {
+        P grad_x, grad_z;
 #pragma unroll
-    for (int i = 0; i < kValues<P>; ++i) {
-      const int c = i % W::kChannels;
-      const float dz = in.grad_z(t, plan.norm.activation, i, k[c]);
-      grad_z.at[i] = dz;
-      grad_x.at[i] = __fmaf_rn(k[c].scale, dz, __fmaf_rn(correction[c].slope, in.centred(i, k[c]), correction[c].constant));
-    }
-    write_pack(t.out, at, grad_x);
-    if (t.grad_residual) write_pack(t.grad_residual, at, grad_z);
-  });
+        for (int i = 0; i < kValues<P>; ++i) {
+          const int c = i % W::kChannels;
+          const float dz = in.grad_z(t, plan.norm.activation, i, k[c]);
+          grad_z.at[i] = dz;
+          grad_x.at[i] =
+              __fmaf_rn(k[c].scale, dz, __fmaf_rn(correction[c].slope, in.centred(i, k[c]), correction[c].constant));
+        }
+        write_pack(t.out, at, grad_x);
+        if (t.grad_residual) write_pack(t.grad_residual, at, grad_z);
+      });
 }
 
 template <typename Kernel, typename... Arguments>
 int launch_statistics(const Device& device, const Plan& plan, Kernel kernel, Arguments... arguments) {
   const Norm& norm = plan.norm;
   const int64_t sums = norm.groups ? plan.chunks * (norm.channels / norm.groups) : plan.chunks * plan.images;
-  return launch(device, kernel, norm.groups ? norm.images * norm.groups : norm.channels, sums > 4 * kWarp ? kThreads : kWarp, 0, plan, arguments...);
+  return launch(device, kernel, norm.groups ? norm.images * norm.groups : norm.channels,
+                sums > 4 * kWarp ? kThreads : kWarp, 0, plan, arguments...);
 }
 
-#define AMNN_WALK(kernel, ...)                                                                                  \
-  with_pack(norm.dtype, norm.packed, [&](auto pack) {                                                           \
-    using P = decltype(pack);                                                                                   \
-    return launch(device, norm.channels_last ? kernel<P, true> : kernel<P, false>, plan.blocks, kThreads, 0, plan, __VA_ARGS__); \
+#define AMNN_WALK(kernel, ...)                                                                                     \
+  with_pack(norm.dtype, norm.packed, [&](auto pack) {                                                              \
+    using P = decltype(pack);                                                                                      \
+    return launch(device, norm.channels_last ? kernel<P, true> : kernel<P, false>, plan.blocks, kThreads, 0, plan, \
+                  __VA_ARGS__);                                                                                    \
   })
 
 }  // namespace
@@ -350,8 +374,8 @@ AMNN_EXPORT int64_t channel_norm_bytes(const Device& device, const Norm& norm) {
   return plan.sum_count() * sizeof(Sums) + plan.sets * norm.channels * sizeof(Correction);
 }
 
-AMNN_EXPORT int channel_norm_statistics(const Device& device, const Norm& norm, const void* x, const Parameters& parameters,
-                                        Sums* sums, Coefficients* coefficients) {
+AMNN_EXPORT int channel_norm_statistics(const Device& device, const Norm& norm, const void* x,
+                                        const Parameters& parameters, Sums* sums, Coefficients* coefficients) {
   const Plan plan(device, norm);
   if (norm.measured) AMNN_TRY(AMNN_WALK(sum_moments, x, sums));
   return launch_statistics(device, plan, make_coefficients, parameters, sums, coefficients);
@@ -362,7 +386,8 @@ AMNN_EXPORT int channel_norm(const Device& device, const Norm& norm, const Tenso
   return AMNN_WALK(normalize, tensors);
 }
 
-AMNN_EXPORT int channel_norm_backward(const Device& device, const Norm& norm, const Tensors& tensors, Sums* sums, float* parameter_grads) {
+AMNN_EXPORT int channel_norm_backward(const Device& device, const Norm& norm, const Tensors& tensors, Sums* sums,
+                                      float* parameter_grads) {
   const Plan plan(device, norm);
   Correction* corrections = reinterpret_cast<Correction*>(sums + plan.sum_count());
   AMNN_TRY(AMNN_WALK(sum_gradients, tensors, sums));

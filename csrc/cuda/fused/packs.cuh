@@ -22,10 +22,14 @@ __device__ __forceinline__ float before_activation(int activation, float z, floa
 
 // `at` counts packs.
 template <typename P>
-__device__ __forceinline__ P read_pack(const void* data, int64_t at) { return static_cast<const P*>(data)[at]; }
+__device__ __forceinline__ P read_pack(const void* data, int64_t at) {
+  return static_cast<const P*>(data)[at];
+}
 
 template <typename P>
-__device__ __forceinline__ void write_pack(void* data, int64_t at, const P& pack) { static_cast<P*>(data)[at] = pack; }
+__device__ __forceinline__ void write_pack(void* data, int64_t at, const P& pack) {
+  static_cast<P*>(data)[at] = pack;
+}
 
 template <typename P>
 constexpr int kValues = sizeof(P) / sizeof(P::at[0]);

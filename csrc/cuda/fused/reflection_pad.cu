@@ -82,7 +82,9 @@ __global__ void pad_rows(Sizes s, const P* packs, P* out) {
   fill_packs(s.values, out, [&](int64_t pack) {
     int64_t plane = pack * kValues<P>;
     const int w = int(s.width.split(plane)), h = int(s.height.split(plane)), next_h = h + 1 == height ? 0 : h + 1;
-    const auto in_row = [&](int64_t p, int row) { return in + (p * s.in_height + mirrored(row, s.pad.top, s.in_height)) * s.in_width; };
+    const auto in_row = [&](int64_t p, int row) {
+      return in + (p * s.in_height + mirrored(row, s.pad.top, s.in_height)) * s.in_width;
+    };
     const auto *row = in_row(plane, h), *next_row = in_row(plane + (next_h == 0), next_h);
     P result;
 #pragma unroll
@@ -123,17 +125,26 @@ __global__ void fold_rows(Sizes s, const P* packs, P* out) {
 }  // namespace
 
 // Writes `out`: the padded tensor, or with `backward` the input's gradient. Both tensors are aligned to 16 bytes.
-AMNN_EXPORT int reflection_pad(const Device& device, const void* in, const Padding& pad, const Image& out, int64_t backward) {
-  const int values = out.dtype == kFloat32 ? 4 : 8, inner = out.channels_last ? out.channels : 1, sign = backward ? 1 : -1;
+AMNN_EXPORT int reflection_pad(const Device& device, const void* in, const Padding& pad, const Image& out,
+                               int64_t backward) {
+  const int values = out.dtype == kFloat32 ? 4 : 8, inner = out.channels_last ? out.channels : 1,
+            sign = backward ? 1 : -1;
   const int64_t total = out.pixels() * out.channels;
   const bool by_rows = inner == 1 && out.width >= values && (backward ? out.width : total) % values == 0;
   const bool packed = by_rows || inner % values == 0;
-  const Sizes sizes{out.height, out.width, packed && !by_rows ? inner / values : inner, total,
-                    out.height + sign * (pad.top + pad.bottom), out.width + sign * (pad.left + pad.right), pad};
+  const Sizes sizes{out.height,
+                    out.width,
+                    packed && !by_rows ? inner / values : inner,
+                    total,
+                    out.height + sign * (pad.top + pad.bottom),
+                    out.width + sign * (pad.left + pad.right),
+                    pad};
   return with_pack(out.dtype, packed, [&](auto pack) {
     using P = decltype(pack);
-    const auto kernel = by_rows ? (backward ? fold_rows<P> : pad_rows<P>) : (backward ? pad_pixels<P, true> : pad_pixels<P, false>);
-    return launch_items(device, kernel, ceil_div<int64_t>(total / kValues<P>, kPacksPerThread), sizes, static_cast<const P*>(in), static_cast<P*>(out.data));
+    const auto kernel =
+        by_rows ? (backward ? fold_rows<P> : pad_rows<P>) : (backward ? pad_pixels<P, true> : pad_pixels<P, false>);
+    return launch_items(device, kernel, ceil_div<int64_t>(total / kValues<P>, kPacksPerThread), sizes,
+                        static_cast<const P*>(in), static_cast<P*>(out.data));
   });
 }
 

@@ -23,7 +23,8 @@ struct Plan {
   Plan(const Device& device, const Rows& rows, bool backward) {
     packs = rows.width / (rows.packed ? (rows.dtype == kFloat32 ? 4 : 8) : 1);
     // Half-precision packs hold twice the values, so the backward pass spreads them over twice the lanes.
-    lanes = power_of_two_above(ceil_div<int64_t>(packs, backward && rows.dtype != kFloat32 ? kKept / 2 : kKept), backward ? kMaxBackwardLanes : kMaxLanes);
+    lanes = power_of_two_above(ceil_div<int64_t>(packs, backward && rows.dtype != kFloat32 ? kKept / 2 : kKept),
+                               backward ? kMaxBackwardLanes : kMaxLanes);
     lanes = greater(lanes, power_of_two_above(packs, 4));
     threads = greater(lanes, kThreads), blocks = ceil_div<int64_t>(rows.count, threads / lanes);
     if (backward) blocks = lesser<int64_t>(blocks, device.multiprocessors * kMaxBackwardLanes / threads);
@@ -50,7 +51,8 @@ __device__ __forceinline__ Pack<float, N> weights_at(const float* weight, int64_
 }
 
 template <typename P>
-__global__ void __launch_bounds__(kMaxLanes) normalize_rows(Rows rows, Plan plan, const P* x, const float* weight, P* out, float* inverses) {
+__global__ void __launch_bounds__(kMaxLanes)
+    normalize_rows(Rows rows, Plan plan, const P* x, const float* weight, P* out, float* inverses) {
   const int lane = threadIdx.x & (plan.lanes - 1);
   const int64_t row = item_index() >> (__ffs(plan.lanes) - 1), packs = row < rows.count ? plan.packs : 0;
   x += row * plan.packs, out += row * plan.packs;
@@ -73,7 +75,8 @@ __global__ void __launch_bounds__(kMaxLanes) normalize_rows(Rows rows, Plan plan
   const auto write = [&](int64_t at, P pack) {
     const auto weights = weights_at<kValues<P>>(weight, at);
 #pragma unroll
-    for (int i = 0; i < kValues<P>; ++i) pack.at[i] = activate(rows.activation, float(pack.at[i]) * inverse * weights.at[i]);
+    for (int i = 0; i < kValues<P>; ++i)
+      pack.at[i] = activate(rows.activation, float(pack.at[i]) * inverse * weights.at[i]);
     out[at] = pack;
   };
 #pragma unroll
@@ -84,12 +87,14 @@ __global__ void __launch_bounds__(kMaxLanes) normalize_rows(Rows rows, Plan plan
 
 // The lanes of a row go on to further rows, and add up the weight's gradient in their own line of `weight_grads`.
 template <typename P>
-__global__ void __launch_bounds__(kMaxBackwardLanes) row_gradients(Rows rows, Plan plan, const P* x, const P* grad, const float* weight,
-                                                                  const float* inverses, P* grad_x, float* weight_grads) {
+__global__ void __launch_bounds__(kMaxBackwardLanes)
+    row_gradients(Rows rows, Plan plan, const P* x, const P* grad, const float* weight, const float* inverses,
+                  P* grad_x, float* weight_grads) {
   constexpr int kCount = kValues<P>, kOwn = kCount > 4 ? kKept / 2 : kKept;
   using Floats = Pack<float, kCount>;
   const int lane = threadIdx.x & (plan.lanes - 1), bits = __ffs(plan.lanes) - 1;
-  const int64_t line = item_index() >> bits, lines = int64_t(gridDim.x) * blockDim.x >> bits, rest = lane + kOwn * plan.lanes;
+  const int64_t line = item_index() >> bits, lines = int64_t(gridDim.x) * blockDim.x >> bits,
+                rest = lane + kOwn * plan.lanes;
   Floats* sums = reinterpret_cast<Floats*>(weight_grads) + line * plan.packs;
   Floats own[kOwn] = {};
   for (int64_t at = rest; weight_grads && at < plan.packs; at += plan.lanes) sums[at] = Floats{};
@@ -101,7 +106,8 @@ __global__ void __launch_bounds__(kMaxBackwardLanes) row_gradients(Rows rows, Pl
     next_inverse = inverses[row];
 #pragma unroll
     for (int k = 0; k < kOwn; ++k)
-      if (const int at = lane + k * plan.lanes; at < plan.packs) next[k][0] = x[row * plan.packs + at], next[k][1] = grad[row * plan.packs + at];
+      if (const int at = lane + k * plan.lanes; at < plan.packs)
+        next[k][0] = x[row * plan.packs + at], next[k][1] = grad[row * plan.packs + at];
   };
   fetch(line);
   int turn = 0;
@@ -152,11 +158,13 @@ __global__ void __launch_bounds__(kMaxBackwardLanes) row_gradients(Rows rows, Pl
 
 }  // namespace
 
-AMNN_EXPORT int rms_norm(const Device& device, const Rows& rows, const void* x, const float* weight, void* out, float* inverses) {
+AMNN_EXPORT int rms_norm(const Device& device, const Rows& rows, const void* x, const float* weight, void* out,
+                         float* inverses) {
   const Plan plan(device, rows, false);
   return with_pack(rows.dtype, rows.packed, [&](auto pack) {
     using P = decltype(pack);
-    return launch(device, normalize_rows<P>, plan.blocks, plan.threads, 0, rows, plan, static_cast<const P*>(x), weight, static_cast<P*>(out), inverses);
+    return launch(device, normalize_rows<P>, plan.blocks, plan.threads, 0, rows, plan, static_cast<const P*>(x), weight,
+                  static_cast<P*>(out), inverses);
   });
 }
 
@@ -166,8 +174,8 @@ AMNN_EXPORT int64_t rms_norm_lines(const Device& device, const Rows& rows) {
 }
 
 // `weight_grads` is null or [rms_norm_lines][width], for the caller to sum.
-AMNN_EXPORT int rms_norm_backward(const Device& device, const Rows& rows, const void* x, const void* grad, const float* weight,
-                                  const float* inverses, void* grad_x, float* weight_grads) {
+AMNN_EXPORT int rms_norm_backward(const Device& device, const Rows& rows, const void* x, const void* grad,
+                                  const float* weight, const float* inverses, void* grad_x, float* weight_grads) {
   const Plan plan(device, rows, true);
   return with_pack(rows.dtype, rows.packed, [&](auto pack) {
     using P = decltype(pack);
