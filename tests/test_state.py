@@ -78,3 +78,13 @@ def test_casts_spare_tables_and_ranges(cast):
     before = {key: value for key, value in saved(model).items() if "multiplier" in key or "range" in key}
     after = cast(model).state_dict()
     torch.testing.assert_close({key: after[key] for key in before}, before, rtol=0, atol=0)
+
+
+def test_tables_stay_float32_whatever_the_default_type():
+    torch.set_default_dtype(torch.float64)
+    try:
+        for multiplier in (amnn.LearnedMultiplier(exact(4)), amnn.LearnedCircuit(4, budget=300)):
+            amnn.AMLinear(4, 4, multiplier=multiplier)(torch.randn(2, 4)).sum().backward()
+            assert all(parameter.grad.dtype == torch.float32 for parameter in multiplier.parameters())
+    finally:
+        torch.set_default_dtype(torch.float32)

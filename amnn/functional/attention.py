@@ -123,7 +123,7 @@ class TableProduct(torch.autograd.Function):
             out = (out if check is None else out + check * 0).to(dtype)
         ctx.save_for_backward(*qx, *qw, active)
         ctx.settings, ctx.table_shape = settings, entries.shape
-        return out.transpose(0, 1).contiguous()
+        return out.transpose(0, 1).clone(memory_format=torch.contiguous_format)  # no view, so it can change in place
 
     @staticmethod
     @once_differentiable

@@ -37,7 +37,8 @@ class LearnedCircuit(BaseMultiplier):
         if not budget > 0:
             raise ValueError(f"budget is a positive number of transistors, not {budget!r}")
         super().__init__(widths, signs, sum(widths))
-        self.budget, self.cuts, self.constant = budget, nn.Parameter(torch.zeros(widths)), nn.Parameter(torch.zeros(()))
+        self.budget = budget
+        self.cuts, self.constant = (nn.Parameter(torch.zeros(shape, dtype=torch.float32)) for shape in (widths, ()))
         x, w = (bit_values(n, s) for n, s in zip(widths, signs, strict=True))
         column = torch.arange(widths[0])[:, None] + torch.arange(widths[1])
         constants = {

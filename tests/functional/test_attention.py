@@ -100,3 +100,9 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=message):
             attention(*arguments, multiplier=m, **options)
+
+
+def test_the_output_of_a_single_head_can_change_in_place():
+    q = torch.randn(1, 1, 4, 8, requires_grad=True)
+    attention(q, q, q, multiplier=exact()).relu_().sum().backward()
+    assert q.grad.any()
