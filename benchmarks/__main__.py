@@ -26,6 +26,7 @@ def main() -> None:
         "suites", nargs="*", metavar="SUITE", help=f"from {', '.join(SUITES)}; default: all that can run"
     )
     parser.add_argument("--tables", type=Path, help="an .npz of 256 x 256 tables, for the suite `tables`")
+    parser.add_argument("--plot", type=Path, help="draw that suite's times against rank into this image")
     parser.add_argument("--compile", action="store_true", help="also time steps under torch.compile")
     parser.add_argument("--json", type=Path, help="write every row to this file")
     options = parser.parse_args()

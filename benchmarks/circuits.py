@@ -20,7 +20,8 @@ _FIXED = {
     "exact 5x4": "exact,bits:[5,4]",
     **{f"truncated {n}x{n}-{c}": f"truncated,bits:{n},columns:{c}" for n, c in ((8, 8), (6, 5), (5, 3), (5, 4))},
 }
-_STARTS = (5, 5, 780), (6, 6, 780), (5, 5, 640), (5, 4, 630), (6, 4, 790), (6, 4, 680)  # widths and budget
+# Activation bits, weight bits and budget.
+_STARTS = (6, 6, 780), (5, 5, 830), (5, 5, 780), (5, 5, 640), (6, 4, 790), (5, 4, 665), (5, 4, 630)
 _LEARNED = {f"learned {x}x{w}@{budget}": f"LearnedCircuit,bits:[{x},{w}],budget:{budget}" for x, w, budget in _STARTS}
 
 

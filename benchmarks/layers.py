@@ -3,6 +3,7 @@
 import copy
 from argparse import Namespace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 import amnn
 from amnn.functional import lut_conv2d, table_gradient
+from amnn.plots import Point, scatter
 
 from . import peer
 from .measure import Report, geometric_means, graph_milliseconds, milliseconds, require
@@ -90,6 +92,15 @@ def _check_kernels(name: str, multiplier: amnn.Multiplier) -> None:
         require(torch.equal(lut_conv2d(x, w, multiplier, kernel=kernel), expected), f"{name} on the {kernel} kernel")
 
 
+def plot_against_rank(rows: list[dict[str, Any]], path: Path) -> None:
+    series: dict[str, list[Point]] = {}
+    for row in rows:
+        if "rank" in row:
+            kind = f"{row['kernel']} kernel"
+            series.setdefault(kind, []).append(("", row["rank"], row["graph"]))
+    scatter(series, path, xlabel="rank of the table", ylabel="forward pass in a CUDA graph, ms", xscale="log")
+
+
 def real_tables(report: Report, options: Namespace) -> None:
     """Each row is a geometric mean over the reference layers. Exact and all-zero tables are only checked."""
     rows, tables = [], np.load(options.tables)
@@ -97,7 +108,12 @@ def real_tables(report: Report, options: Namespace) -> None:
         multiplier = amnn.Multiplier(table, signed=bool(table.min() < 0))
         _check_kernels(name, multiplier)
         if (metrics := multiplier.metrics()).wce and metrics.rank:
-            rows.append(geometric_means([_forward(layer, multiplier) for layer in REFERENCE_LAYERS.values()]))
-            report.add(name, {"rank": metrics.rank, "width": sum(multiplier._factors()[1][1:]) or None, **rows[-1]})
+            layers = [_forward(layer, multiplier) for layer in REFERENCE_LAYERS.values()]
+            rows.append(geometric_means(layers))
+            kernel = " or ".join(sorted({layer["kernel"] for layer in layers}))
+            width = sum(multiplier._factors()[1][1:]) or None
+            report.add(name, {"rank": metrics.rank, "width": width, "kernel": kernel, **rows[-1]})
     report.add(f"geometric mean of {len(rows)}", {**geometric_means(rows), "identical on all kernels": len(tables)})
+    if options.plot:
+        plot_against_rank(report.rows, options.plot)
     _operands.cache_clear()
