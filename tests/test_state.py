@@ -88,3 +88,23 @@ def test_tables_stay_float32_whatever_the_default_type():
             assert all(parameter.grad.dtype == torch.float32 for parameter in multiplier.parameters())
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "multiplier",
+    [truncated(), amnn.LearnedMultiplier(truncated(), keep_zeros=True), amnn.LearnedCircuit(8, budget=900)],
+)
+def test_weight_averaging_spares_tables_and_their_factors(multiplier):
+    model = converted(multiplier)
+    average = torch.optim.swa_utils.AveragedModel(model, avg_fn=lambda a, b, _: 0.9 * a + 0.1 * b, use_buffers=True)
+    for _ in range(20):
+        average.update_parameters(model)
+    own = average.module[0].multiplier
+    assert torch.equal(own.table, multiplier.table) and torch.equal(own.format, multiplier.format)
+    torch.testing.assert_close(own._factors()[0], multiplier._factors()[0], rtol=0, atol=0)
+
+
+def test_tables_follow_the_model_to_another_device():
+    model = amnn.convert(small_model(), amnn.LearnedMultiplier(exact(4)), overrides={"6": truncated()}).to("meta")
+    tensors = [value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value)]
+    assert len(tensors) >= 6 and all(value.is_meta for value in [*tensors, *model.state_dict().values()])

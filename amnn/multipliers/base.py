@@ -28,7 +28,9 @@ class BaseMultiplier(FixedDtypeModule):
     def __init__(self, bits: tuple[int, int], signed: Signedness, output_bits: int) -> None:
         super().__init__()
         self._bits, self._signed, self._output_bits = bits, tuple(signed), output_bits
-        self.register_buffer("format", torch.tensor([STATE_VERSION, *signed, output_bits], dtype=torch.int32))
+        self._register_constant(
+            "format", torch.tensor([STATE_VERSION, *signed, output_bits], dtype=torch.int32), persistent=True
+        )
         self._loading: tuple[list[str], str, dict[str, Tensor]] | None = None
 
     @property
@@ -135,7 +137,6 @@ class BaseMultiplier(FixedDtypeModule):
             return
         if state:
             self._loading = errors, prefix, {name: value.clone() for name, value in own.items()}
-        self._keep_dtypes(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         self._state_changed()
 

@@ -48,7 +48,7 @@ class LearnedCircuit(BaseMultiplier):
             "_columns": column == column.unique()[:, None, None],
         }
         for name, value in constants.items():
-            self.register_buffer(name, value.float(), persistent=False)
+            self._register_constant(name, value.float())
         # No choice of gates, with any constant up to this, leaves the output range.
         positive = (torch.outer(x.sum(0).sign(), w.sum(0).sign()) > 0) << column
         self._headroom = code_range(sum(widths), bool(signs))[1] - int(positive.sum())

@@ -40,8 +40,8 @@ class LearnedMultiplier(BaseMultiplier):
         super().__init__(start.bits, start.signed, start.output_bits)
         self.dropped_bits, self.keep_zeros, self.symmetric = dropped_bits, keep_zeros, symmetric
         self.entries = nn.Parameter(start.table.float())
-        self.register_buffer("_start", start.table.float(), persistent=False)
-        self.register_buffer("_nonzero", torch.mul(*operand_codes(self.bits, self.signed)) != 0, persistent=False)
+        self._register_constant("_start", start.table.float())
+        self._register_constant("_nonzero", torch.mul(*operand_codes(self.bits, self.signed)) != 0)
         self.to(self.entries.device)
 
     def freeze(self) -> Multiplier:

@@ -39,9 +39,9 @@ class Multiplier(BaseMultiplier):
     def __init__(self, table: Any, signed: SignedLike = False, *, output_bits: int | None = None) -> None:
         entries, signs = integer_entries(table), checked_signed(signed)
         super().__init__(bits_of_shape(entries.shape), signs, checked_output_bits(entries, signs, output_bits))
-        self.register_buffer("_table", entries)
-        self.register_buffer("_planes", None, persistent=False)
-        self.register_buffer("_current", None, persistent=False)
+        self._register_constant("_table", entries, persistent=True)
+        self._register_constant("_planes", None)
+        self._register_constant("_current", None)
         self.published: dict[str, float] = {}  # figures from the header of an EvoApproxLib file
         self._described = self._identity()
         self._layout: tuple[int, ...] = ()

@@ -56,7 +56,7 @@ class _GradientTables(FixedDtypeModule):
 
     def __init__(self, tables: Tensor) -> None:
         super().__init__()
-        self.register_buffer("tables", tables, persistent=False)
+        self._register_constant("tables", tables)
 
 
 class ApproximateLayer(nn.Module):

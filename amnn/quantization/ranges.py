@@ -103,7 +103,6 @@ class ActivationRange(FixedDtypeModule):
         return calls.index_select(0, distance.argmin(0, keepdim=True))[0]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        self._keep_dtypes(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         self._known_set = False
         self.is_set()
