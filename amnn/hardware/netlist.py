@@ -95,6 +95,17 @@ def _refuse_state(cells: Any) -> None:
             )
 
 
+def _refuse_shorts(module: dict[str, Any]) -> None:
+    """Every assignment must still be a buffer: once Yosys merges the wires, one driver silently wins."""
+    driven = {bit for port in module["ports"].values() if port["direction"] == "input" for bit in port["bits"]}
+    for cell in module["cells"].values():
+        for bit in (bit for bits in _pins(cell, "output").values() for bit in bits if isinstance(bit, int)):
+            if bit in driven:
+                name, net = next((name, net) for name, net in module["netnames"].items() if bit in net["bits"])
+                raise ValueError(f"{_place(net)}the wire {name} has more than one driver")
+            driven.add(bit)
+
+
 def _in_order(module: dict[str, Any]) -> list[dict[str, Any]]:
     cells = {name: cell for name, cell in module["cells"].items() if cell["type"] != "$scopeinfo"}
     _refuse_state(cells.values())
@@ -102,9 +113,7 @@ def _in_order(module: dict[str, Any]) -> list[dict[str, Any]]:
     for name, cell in cells.items():
         if cell["type"] not in (*_GATES, "$mem_v2"):
             raise ValueError(f"{_place(cell)}cannot simulate a cell of the type {cell['type']}")
-        for bit in (bit for bits in _pins(cell, "output").values() for bit in bits):
-            if driver.setdefault(bit, name) != name:
-                raise ValueError(f"{_place(cell)}a wire has more than one driver")
+        driver |= {bit: name for bits in _pins(cell, "output").values() for bit in bits}
     needs = {
         n: {driver[b] for bits in _pins(c, "input").values() for b in bits if b in driver} for n, c in cells.items()
     }
@@ -179,16 +188,19 @@ def read(text: str, language: str, stem: str = "", bits: tuple[int, int] | None 
     reader = {"v": "read_verilog -noblackbox", "sv": "read_verilog -sv -noblackbox", "blif": "read_blif -wideports"}[
         language
     ]
-    start = [f"{reader} design.{language}", "hierarchy -check", "proc"]
+    start = [f"{reader} design.{language}", "hierarchy -check", "proc -noopt"]
     # A first look at the ports refuses a wide design before it is expanded into gates.
-    modules = json.loads(yosys.run(files, [*start, "opt_clean", "write_json out.json"], ["out.json"])[0])["modules"]
+    look = ["insbuf", "write_json wires.json", "opt_expr -keepdc", "opt_clean", "write_json out.json"]
+    wires, modules = (json.loads(out)["modules"] for out in yosys.run(files, start + look, ["wires.json", "out.json"]))
     if not modules:
         raise ValueError("found no module")
     top = _top(modules, stem)
     _refuse_state(modules[top]["cells"].values())
     _ports(modules[top], bits)
-    lowering = ["flatten", "memory_collect", "techmap", "opt_expr -keepdc", "opt_clean", "write_json out.json"]
-    module = json.loads(yosys.run(files, [*start, *lowering], ["out.json"])[0])["modules"][top]
+    for buffered in wires.values():
+        _refuse_shorts(buffered)
+    lowering = ["opt_expr -keepdc", "flatten", "memory_collect", "techmap", "opt_expr -keepdc", "opt_clean"]
+    module = json.loads(yosys.run(files, [*start, *lowering, "write_json out.json"], ["out.json"])[0])["modules"][top]
     cells, ports = _in_order(module), _ports(module, bits)
     words = _simulate(cells, *ports, 0)
     if (undefined := np.argwhere(words != _simulate(cells, *ports, 1))).size:

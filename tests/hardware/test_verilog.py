@@ -75,6 +75,16 @@ def test_blif(tmp_path):
         (PORTS + "reg [6:0] r;\nalways @(posedge A[0]) r <= B;\nassign O = r; endmodule", "line 3: .*clocked"),
         (PORTS + "wire p, q;\nassign p = q ^ A[0];\nassign q = p & B[0]; assign O = q; endmodule", "line [34]: .*loop"),
         (PORTS + "assign O[3:0] = A; endmodule", "undefined"),
+        *(
+            (PORTS + f"assign O = {first}; {second} endmodule", "line 1: the wire [AO] has more than one driver")
+            for first, second in [
+                ("A * B", "assign O[0] = A[1] & B[1];"),
+                ("A * B", "assign O[0] = A[1];"),
+                ("A * B", "assign O[0] = 0;"),
+                ("{A, B}", "assign O[0] = A[1];"),
+                ("A * B", "assign A[0] = B[0];"),
+            ]
+        ),
         (PORTS + "missing u(A, B, O); endmodule", "missing"),
         ('\n`include "other.v"', "line 2: `include"),
         ("module m(input [63:0] A, B, output [127:0] O); assign O = A * B; endmodule", "at most 8 bits"),
