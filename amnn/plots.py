@@ -1,6 +1,7 @@
 """The pictures that commands write."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,11 @@ def error_map(error: np.ndarray, lowest: tuple[int, int], title: str, path: Path
 
 def scatter(series: Mapping[str, Sequence[Point]], path: Path, **labels: Any) -> None:
     axes = _axes(**labels)
-    for (name, points), marker in zip(series.items(), "os^Dv<>", strict=False):
+    # Labels go above and below by turns, so that close points of two series stay readable.
+    for (name, points), marker, rise in zip(series.items(), "os^Dv<>", cycle((3, -8)), strict=False):
         axes.scatter([point[1] for point in points], [point[2] for point in points], label=name, marker=marker, s=28)
         for text, x, y in points:
-            axes.annotate(text, (x, y), xytext=(4, 3), textcoords="offset points", fontsize=7, parse_math=False)
+            axes.annotate(text, (x, y), xytext=(4, rise), textcoords="offset points", fontsize=7, parse_math=False)
     axes.grid(alpha=0.3)
     if len(series) > 1:
         axes.legend()
