@@ -1,7 +1,6 @@
 """`amnn.fuse`."""
 
 import operator
-from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -118,7 +117,7 @@ def fuse(model: Model) -> Model:
     Results stay the same within float tolerance, and so do the state_dict's keys. A swapped module runs amnn's kernels
     only where they beat torch's operators: in a CUDA graph, or on large tensors. Modules with hooks stay apart.
     """
-    owners = Counter(child for parent in model.modules() for child in parent._modules.values())
+    owners = flow.owner_counts(model)
     for module in model.modules():
         if type(module) in _SWAPS:
             module.__class__ = _SWAPS[type(module)]

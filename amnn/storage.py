@@ -15,6 +15,11 @@ import numpy as np
 DAMAGED_ARRAY = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, TokenError, NotImplementedError, MemoryError)
 
 
+def check_version(found: object, newest: int, subject: object = "the file") -> None:
+    if found not in range(1, newest + 1):
+        raise ValueError(f"{subject} has format version {found}, and this release reads up to {newest}; upgrade amnn")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path that becomes `path` once it is whole, so a failed write destroys nothing."""

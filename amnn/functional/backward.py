@@ -105,13 +105,8 @@ def _pair_gradients(
     tables: Sequence[Tensor],
 ) -> tuple[Any, Any, Any]:
     """From a value of dT/dx and dT/dw for each pair."""
-    operands, geometry, grid, grad_x, grad_w = (
-        (x.indices, w.indices, grad),
-        list(settings.geometry),
-        x.grids[0, 0],
-        None,
-        None,
-    )
+    operands, geometry, grid = (x.indices, w.indices, grad), list(settings.geometry), x.grids[0, 0]
+    grad_x = grad_w = None
     if needs[0]:
         grad_x = registry.pair_input_gradient(*operands, tables[0], w.grids, geometry, list(crop))
         grad_x = grad_x.permute(0, 3, 1, 2).to(grad.dtype).contiguous(memory_format=memory_format(channels_last))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import yosys
+from .verilog import without_comments
 
 MAX_OPERAND_BITS, MAX_OUTPUT_BITS = 8, 16
 
@@ -177,7 +178,7 @@ def _body(cells: list[dict[str, Any]], a: list[Bit], b: list[Bit], out: list[Bit
 
 def read(text: str, language: str, stem: str = "", bits: tuple[int, int] | None = None) -> Netlist:
     """`language` is "v", "sv" or "blif". The first input is the activation."""
-    code = re.sub(r"//.*|/\*[\s\S]*?\*/", lambda comment: "\n" * comment[0].count("\n"), text)
+    code = without_comments(text)
     if language != "blif" and (found := _READS_FILES.search(code)):
         line = code.count("\n", 0, found.start()) + 1
         raise ValueError(f"line {line}: {found[0]} reaches outside the file; put the whole design into it")

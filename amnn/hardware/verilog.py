@@ -15,6 +15,11 @@ def _widths(words: np.ndarray) -> tuple[int, int]:
     return len(words).bit_length() - 1, words.shape[1].bit_length() - 1
 
 
+def without_comments(text: str, comment: str = r"//.*|/\*[\s\S]*?\*/") -> str:
+    """Line numbers stay the same. By default comments are those of Verilog and C."""
+    return re.sub(comment, lambda match: "\n" * match[0].count("\n"), text)
+
+
 def module_name(text: str) -> str:
     """A plain identifier that is no keyword."""
     name = re.sub(r"\W", "_", text, flags=re.ASCII)[:100]
@@ -30,9 +35,9 @@ def partial_products(values: np.ndarray, output_bits: int) -> str | None:
     constant, columns = 0, defaultdict[int, list[str]](list)
     if np.count_nonzero(terms) > MAX_TERMS:
         return None
+    inputs = [f"{bus}[{bit}]" for bus, width in zip("ab", widths, strict=True) for bit in reversed(range(width))]
     for place in np.argwhere(terms)[::-1]:
         weight = int(terms[tuple(place)])
-        inputs = [f"{bus}[{bit}]" for bus, width in zip("ab", widths, strict=True) for bit in reversed(range(width))]
         product = " & ".join(name for name, used in zip(inputs, place, strict=True) if used)
         # -t = ~t - 1, so a negative weight inverts its term and lowers the constant.
         constant += weight if not product or weight < 0 else 0

@@ -78,9 +78,11 @@ class LearnedCircuit(BaseMultiplier):
         """What each activation bit adds, [bit, weight index]. Sums stay clear of autocast and TF32, unlike products."""
         return (weights[:, None] * self._w_bits).sum(2)
 
-    def _entries(self) -> Tensor:
-        weights, constant = self._integers()
+    def _table_of(self, weights: Tensor, constant: Tensor | int) -> Tensor:
         return (self._x_bits[:, :, None] * self._rows(weights)).sum(1) + constant
+
+    def _entries(self) -> Tensor:
+        return self._table_of(*self._integers())
 
     def _factors(self) -> tuple[Tensor | None, tuple[int, ...], Tensor | None]:
         """A plane for each activation bit and one for the constant, each in two bytes; made anew for every call."""
@@ -108,7 +110,7 @@ class LearnedCircuit(BaseMultiplier):
             if self._area(gates, constant.bit_count()) > self.budget:
                 gates.view(-1)[position] = 0
                 break
-        table = (self._x_bits[:, :, None] * self._rows(gates * self._full)).sum(1) + constant
+        table = self._table_of(gates * self._full, constant)
         return Multiplier(table, self.signed, output_bits=self.output_bits).to(self.format.device)
 
     def _check_state(self, state: dict[str, Tensor], output_bits: int) -> None:

@@ -12,7 +12,7 @@ from ..functional.prepared import may_skip_dispatcher, prepare
 from ..functional.settings import Inputs, Settings, make_settings
 from ..multipliers.base import BaseMultiplier
 from ..ops import backends
-from ..ops.choice import KERNELS
+from ..ops.choice import check_kernel
 from ..ops.formats import Plan
 from ..ops.geometry import checked_output_shape
 from ..ops.registry import make_plan
@@ -44,8 +44,7 @@ def check_options(multiplier: BaseMultiplier, quant: QuantConfig | None, gradien
     if quant is not None and not isinstance(quant, QuantConfig):
         raise TypeError(f"quant must be an amnn.QuantConfig, not {type(quant).__name__}")
     resolve_gradient(gradient, [1 << bits for bits in multiplier.bits])
-    if kernel not in KERNELS:
-        raise ValueError(f"unknown kernel {kernel!r}; choose from {', '.join(KERNELS)}")
+    check_kernel(kernel)
     code_formats(quant or QuantConfig(), multiplier.bits, multiplier.signed)
 
 

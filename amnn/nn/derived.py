@@ -98,13 +98,14 @@ def reclass(module: nn.Module, base: type[nn.Module], new: type[nn.Module]) -> N
         return
     own = parametrize.type_before_parametrizations(module)
     overrides = any(getattr(own, name, None) is not getattr(base, name, None) for name in ("forward", "_conv_forward"))
+    replacement = new if issubclass(new, base) else derived_class(new, base)
     if own is base or (
         own.__module__.startswith(("amnn.", "torch.")) and own.__name__ in ("Conv2d", "NonDynamicallyQuantizableLinear")
     ):
-        result = new if issubclass(new, base) else derived_class(new, base)
+        result = replacement
     else:
         front = [OwnForward] if overrides and new in (AMConv2d, AMLinear) else []
-        result = derived_class(*front, own, new if issubclass(new, base) else derived_class(new, base))
+        result = derived_class(*front, own, replacement)
     if own is not type(module):  # torch keeps a parametrized module's properties in a class of its own
         result = type(type(module).__name__, (result,), dict(vars(type(module))))
     module.__class__ = result

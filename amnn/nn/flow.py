@@ -42,6 +42,11 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def owner_counts(model: nn.Module) -> Counter[nn.Module | None]:
+    """In how many places of the model each module is a child."""
+    return Counter(child for parent in model.modules() for child in parent._modules.values())
+
+
 def trace(module: nn.Module) -> fx.Graph | None:
     """None unless one graph is the whole truth: no options, no branch on data or mode, and no state that it sets."""
     own_class = type(module)
@@ -78,7 +83,7 @@ def called(module: nn.Module, node: Any) -> nn.Module | None:
 
 def exclusive_pairs(model: nn.Module, second_kind: type[nn.Module]) -> list[tuple[nn.Module, nn.Module]]:
     """Modules whose output goes to a module of this kind and nowhere else, where neither serves any other purpose."""
-    owners = Counter(child for parent in model.modules() for child in parent._modules.values())
+    owners = owner_counts(model)
     pairs: list[tuple[nn.Module | None, nn.Module | None]] = []
     for parent in model.modules():
         if is_chain(parent):

@@ -53,6 +53,11 @@ class Tiling(NamedTuple):
     stages: int
 
 
+def check_kernel(name: str) -> None:
+    if name not in KERNELS:
+        raise ValueError(f"unknown kernel {name!r}; choose from {', '.join(KERNELS)}")
+
+
 def work_of(x: Sequence[int], w: Sequence[int], geometry: Geometry) -> Work:
     """For the shapes of padded NHWC and OHWI indices."""
     height, width = geometry.output_size(x[1:3], w[1:3])
@@ -111,8 +116,7 @@ def _obstacles(work: Work, per_kernel: bool, layout: tuple[int, ...] | None, mac
 @lru_cache(maxsize=4096)
 def choose_kernel(work: Work, per_kernel: bool, layout: tuple[int, ...] | None, machine: Machine, wanted: str) -> str:
     """The fastest kernel, or `wanted` if that one can run. `layout` is that of the table's factors, if it has any."""
-    if wanted not in KERNELS:
-        raise ValueError(f"unknown kernel {wanted!r}; choose from {', '.join(KERNELS)}")
+    check_kernel(wanted)
     obstacles = _obstacles(work, per_kernel, layout, machine)
     if wanted in obstacles:
         raise ValueError(f"the {wanted} kernel cannot run this layer: {obstacles[wanted]}; use kernel='auto'")

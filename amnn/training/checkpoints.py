@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..storage import DAMAGED_ARRAY, read_arrays, replacing
+from ..storage import DAMAGED_ARRAY, check_version, read_arrays, replacing
 
 CHECKPOINT_VERSION = 1
 
@@ -62,11 +62,8 @@ def read(path: Path) -> dict[str, Any]:
             raise ValueError(f"{path} is damaged, or holds more than tensors and plain values") from error
     if not isinstance(contents, dict):
         raise ValueError(f"{path} holds a {type(contents).__name__}, not a checkpoint or a state_dict")
-    if contents.get("format") == "amnn-checkpoint" and contents.get("version") != CHECKPOINT_VERSION:
-        raise ValueError(
-            f"{path} has format version {contents.get('version')}, "
-            f"and this release reads up to {CHECKPOINT_VERSION}; upgrade amnn"
-        )
+    if contents.get("format") == "amnn-checkpoint":
+        check_version(contents.get("version"), CHECKPOINT_VERSION, path)
     return contents
 
 

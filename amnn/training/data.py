@@ -99,6 +99,10 @@ class Data:
     def normalized(self, images: Tensor) -> Tensor:
         return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
 
+    def example(self) -> Tensor:
+        """One validation image, as the model takes it."""
+        return self.normalized(next(self.validation.batches([torch.arange(1)]))[0])
+
 
 def in_order(split: Split, batch_size: int) -> Sequence[Tensor]:
     return torch.arange(len(split)).split(batch_size)

@@ -131,7 +131,7 @@ class Trainer:
         loss: Loss,
         optimizers: Sequence[Optimizer],
         epochs: int,
-        schedule: str = "cosine",
+        schedule: str,
     ) -> None:
         """With `keep=best`, leaves the model at the epoch with the best validation accuracy."""
         config, train = self.config, self.data.train

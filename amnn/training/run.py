@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..export import export
 from ..hardware import yosys
@@ -23,6 +24,12 @@ from .monitor import Monitor
 from .step import classification_loss, resolve_execution
 
 
+def _optimizers(model: nn.Module, config: Config, phase: str) -> list[Optimizer]:
+    if phase == "pretrain":
+        return setup.optimizers(model, "pretrain.optimizer", config.pretrain.optimizer)
+    return setup.optimizers(model, "optimizer", config.optimizer, config.retrain.table_lr)
+
+
 def _rehearse(model: nn.Module, config: Config, data: Data) -> None:
     """Meets the configuration's mistakes now, not after the training."""
     if config.batch_size % ranks.count():
@@ -33,13 +40,13 @@ def _rehearse(model: nn.Module, config: Config, data: Data) -> None:
         read_powers(Path(config.hardware.power))
     if config.hardware.liberty:
         Path(config.hardware.liberty).stat()
-    setup.optimizers(model, "pretrain.optimizer", config.pretrain.optimizer)
+    _optimizers(model, config, "pretrain")
     trial = setup.approximate(copy.deepcopy(model), config)
     try:
         setup.calibrate_on(trial, config, data, 1)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"the model cannot run on this data: {error}") from error
-    setup.optimizers(trial, "optimizer", config.optimizer, config.retrain.table_lr)
+    _optimizers(trial, config, "retrain")
 
 
 def _products(model: nn.Module, example: Tensor, hardware: Hardware, monitor: Monitor) -> Report:
@@ -66,12 +73,8 @@ class _Run:
         loss = classification_loss(
             ranks.parallel(model), self.data.normalized, config.bf16, setup.penalties(model, config), self.teacher
         )
-        if phase == "pretrain":
-            return self.trainer.fit(
-                phase, model, loss, setup.optimizers(model, "pretrain.optimizer", config.pretrain.optimizer), epochs
-            )
-        optimizers = setup.optimizers(model, "optimizer", config.optimizer, config.retrain.table_lr)
-        self.trainer.fit(phase, model, loss, optimizers, epochs, config.retrain.schedule)
+        schedule = "cosine" if phase == "pretrain" else config.retrain.schedule
+        self.trainer.fit(phase, model, loss, _optimizers(model, config, phase), epochs, schedule)
 
     def train(self, resumed_phase: str | None) -> dict[str, tuple[Tensor, bool]]:
         """Skips what a checkpoint has behind it. Returns each table's start, and whether it was learned."""
@@ -124,7 +127,7 @@ def _run(config: Config, device: torch.device) -> dict[str, Any]:
         state = _Run(Trainer(config, data, monitor, resumed), model)
         starts = state.train(resumed["phase"] if resumed else None)
 
-        example, products = data.normalized(next(data.validation.batches([torch.arange(1)]))[0]), Report()
+        example, products = data.example(), Report()
         with ranks.failing_together():
             if ranks.own() == 0:
                 export(model, out / "luts", example, verilog=config.hardware.verilog)

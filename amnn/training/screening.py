@@ -118,8 +118,7 @@ def _assignment(
     work: _Screening, multipliers: dict[str, Multiplier], costs: dict[str, float], damage: np.ndarray, budget: float
 ) -> None:
     folder, names = Path(work.config.output_dir), list(costs)
-    example = work.data.normalized(next(work.data.validation.batches([torch.arange(1)]))[0])
-    counted = report(work.model, example).layers
+    counted = report(work.model, work.data.example()).layers
     products = np.array([counted[name].products if name in counted else 0 for name in work.layers])
     shares, relative = products / products.sum(), np.array(list(costs.values())) / max(costs.values())
     choice = assign(damage[:, [list(multipliers).index(name) for name in names]], relative, shares, budget)

@@ -64,6 +64,13 @@ def test_stored_checkpoint_opens():
     assert torch.equal(model.classifier.weight, checkpoints.read(path)["model"]["classifier.weight"])
 
 
+@pytest.mark.parametrize("version", [2, None])
+def test_a_checkpoint_of_an_unknown_version_is_refused(tmp_path, version):
+    checkpoints.save(tmp_path / "last.pt", {"version": version})
+    with pytest.raises(ValueError, match=f"last.pt has format version {version}, .* up to 1; upgrade amnn"):
+        checkpoints.read(tmp_path / "last.pt")
+
+
 def test_the_test_set_never_chooses(tmp_path):
     overrides = [*small_data(tmp_path), "pretrain.epochs=2", "retrain.epochs=3", "device=cpu"]
     run(configure(*overrides, f"output_dir={tmp_path / 'a'}"))

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...storage import DAMAGED_ARRAY, read_arrays
+from ...storage import DAMAGED_ARRAY, check_version, read_arrays
 from ..tables import bits_of_shape, checked_signed
-from .records import MAX_FILE_BYTES, Found, Stored, check_version
+from .records import MAX_FILE_BYTES, Found, Stored
 
 NPZ_VERSION = 1
 

@@ -44,7 +44,8 @@ def read_gradients(path: Path) -> tuple[Found, list[Found]]:
     if missing := [heading for heading in (_TABLE, *_GRADIENTS) if heading not in content]:
         raise ValueError(f"the section {missing[0]!r} is missing")
     tables = [_section(content, heading) for heading in _GRADIENTS]
-    return read_txt(path), [replace(table, values=table.values / GRADIENT_GAIN) for table in tables]
+    multiplier = text.with_stamp(_section(content, _TABLE), content)
+    return multiplier, [replace(table, values=table.values / GRADIENT_GAIN) for table in tables]
 
 
 def write_matrix(path: Path, stored: Stored) -> None:

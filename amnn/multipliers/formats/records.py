@@ -33,8 +33,3 @@ class Found:
     word_bits: int | None = None  # if values are words of this width, in two's complement for a signed multiplier
     body: str | None = None
     published: dict[str, float] | None = None
-
-
-def check_version(found: int, newest: int) -> None:
-    if not 1 <= found <= newest:
-        raise ValueError(f"the file has format version {found}, and this release reads up to {newest}; upgrade amnn")

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ...storage import check_version
 from ..tables import MAX_BITS, MIN_BITS, bits_of_shape
 from .cells import Row, integers, is_number, read_text, split_rows
-from .records import Found, Stored, check_version
+from .records import Found, Stored
 
 TEXT_VERSION = 1
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ...hardware.verilog import without_comments
 from .cells import Row, integers, read_text
 from .records import Found, Stored
 from .text import stamp, with_stamp
@@ -34,11 +35,6 @@ def _found(values: np.ndarray, text: str) -> Found:
     if not values.size or values.min() < 0:
         return found
     return replace(found, word_bits=found.output_bits or max(int(values.max()).bit_length(), 1))
-
-
-def _blank(text: str, comment: str) -> str:
-    """Without comments, but with their lines."""
-    return re.sub(comment, lambda match: "\n" * match[0].count("\n"), text)
 
 
 def _tokens(text: str, first_line: int = 1) -> list[Row]:
@@ -74,7 +70,7 @@ def write_bin(path: Path, stored: Stored) -> None:
 
 def read_hex(path: Path) -> Found:
     text, values = read_text(path), list[int]()
-    for line, cells in _tokens(_blank(text, r"//.*|/\*[\s\S]*?\*/")):
+    for line, cells in _tokens(without_comments(text)):
         for cell in cells:
             if not cell.startswith("@"):
                 values.append(_in_radix(cell, 16, line))
@@ -95,7 +91,7 @@ def write_hex(path: Path, stored: Stored) -> None:
 
 def read_coe(path: Path) -> Found:
     text = read_text(path)
-    code = _blank(text, r"(?m)^[ \t]*;.*[A-Za-z].*").lower()
+    code = without_comments(text, r"(?m)^[ \t]*;.*[A-Za-z].*").lower()
     radix = re.search(r"memory_initialization_radix\s*=\s*(2|10|16)\s*;", code)
     vector = re.search(r"memory_initialization_vector\s*=([^;]*)", code)
     if radix is None or vector is None:
@@ -116,7 +112,7 @@ def write_coe(path: Path, stored: Stored) -> None:
 def read_header(path: Path) -> Found:
     """In AdaPT's convolutions the row is the weight, so the array is transposed."""
     text = read_text(path)
-    code = _blank(text, r"//.*|/\*[\s\S]*?\*/")
+    code = without_comments(text)
     array = re.search(r"\[\s*(\d+)\s*\]\s*\[\s*(\d+)\s*\]\s*=\s*\{([^;]*)", code)
     if array is None:
         raise ValueError("found no C array such as lut[256][256] = {{...}, ...}")
