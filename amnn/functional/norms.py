@@ -64,7 +64,7 @@ class _ChannelNorm(torch.autograd.Function):
     ) -> Tensor:
         out, passed = fused.channel_norm(x, coefficients, residual, groups, activation)
         ctx.save_for_backward(x, coefficients, residual if ACTIVATIONS[activation] == "silu" else None, passed)
-        ctx.options = groups, activation, measured
+        ctx.options = groups, activation, measured, fused.channels_are_last(x)
         return out
 
     @staticmethod
@@ -98,9 +98,12 @@ def channel_norm(
     running: Sequence[Tensor | None] = (None, None),
     measured: bool = True,
     momentum: float = 0.0,
+    batches: Tensor | None = None,
 ) -> Tensor:
     """GroupNorm, or without groups BatchNorm, on the kernels."""
-    coefficients = fused.norm_statistics(*_detached(x, weight, bias), *running, groups, measured, momentum, eps)
+    coefficients = fused.norm_statistics(
+        *_detached(x, weight, bias), *running, groups, measured, momentum, eps, batches
+    )
     return _ChannelNorm.apply(x, weight, bias, residual, coefficients, groups, ACTIVATIONS.index(activation), measured)
 
 

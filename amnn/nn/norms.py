@@ -111,10 +111,13 @@ class BatchNorm2d(Norm, nn.BatchNorm2d):
             raise self._error(f"expected more than 1 value per channel when training, got {tuple(x.shape)}")
         if self.training and not self.track_running_stats:
             mean = variance = None
-        elif self.training and self.num_batches_tracked is not None:
-            self.num_batches_tracked.add_(1)
-            momentum = 1 / float(self.num_batches_tracked) if self.momentum is None else momentum
-        statistics = 0, (mean, variance), measured, momentum
+        batches = self.num_batches_tracked if self.training and self.track_running_stats else None
+        if batches is not None and self.momentum is None:
+            momentum = 1 / (float(batches) + 1)
+        if batches is not None and (batches.dtype, batches.device) != (torch.int64, x.device):
+            batches.add_(1)  # out of the kernel's reach
+            batches = None
+        statistics = 0, (mean, variance), measured, momentum, batches
         return norms.channel_norm(x, self.weight, self.bias, residual, activation, self.eps, *statistics)
 
 

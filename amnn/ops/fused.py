@@ -14,7 +14,7 @@ from .registry import operator
 
 ACTIVATIONS = (None, "relu", "silu")
 
-_NORM, _PARAMETERS, _TENSORS, _ROWS = Struct("2q7i0q"), Struct("4P2d"), Struct("7P"), Struct("2q3if")
+_NORM, _PARAMETERS, _TENSORS, _ROWS = Struct("2q7i0q"), Struct("5P2d"), Struct("7P"), Struct("2q3if")
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def _norm(x: Tensor, groups: int, activation: int, measured: bool) -> bytes:
 
 @operator(
     "(Tensor x, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, Tensor(b!)? running_var, int groups, "
-    "bool measured, float momentum, float eps) -> Tensor"
+    "bool measured, float momentum, float eps, Tensor(c!)? batches=None) -> Tensor"
 )
 def norm_statistics(
     real: bool,
@@ -67,10 +67,12 @@ def norm_statistics(
     measured: bool,
     momentum: float,
     eps: float,
+    batches: Tensor | None = None,
 ) -> Tensor:
     """Each channel's mean, scale, bias and inverse deviation: per image with `groups`, or else for the batch.
 
     If they are `measured` they move the running statistics; if not, they come from those, or are 0 and 1.
+    `batches`, an int64, goes up by one.
     """
     coefficients = x.new_empty((x.shape[0] if groups else 1, x.shape[1], 4), dtype=torch.float32)
     if real:
@@ -83,7 +85,7 @@ def norm_statistics(
             "channel_norm_statistics",
             norm,
             x,
-            _PARAMETERS.pack(*lowered(state), momentum, eps),
+            _PARAMETERS.pack(*lowered([*state, batches]), momentum, eps),
             workspace,
             coefficients,
         )
@@ -112,7 +114,7 @@ def channel_norm(
 
 @operator(
     "(Tensor grad, Tensor x, Tensor coefficients, Tensor? residual, Tensor passed, int groups, int activation, "
-    "bool measured, bool for_residual) -> (Tensor, Tensor, Tensor)"
+    "bool measured, bool last, bool for_residual) -> (Tensor, Tensor, Tensor)"
 )
 def channel_norm_backward(
     real: bool,
@@ -124,14 +126,18 @@ def channel_norm_backward(
     groups: int,
     activation: int,
     measured: bool,
+    last: bool,
     for_residual: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of x, of the residual if asked for, and [weight or bias, image or 1, channel]."""
-    grad_x = _like(x, channels_are_last(x))
+    """The gradients of x, of the residual if asked for, and [weight or bias, image or 1, channel].
+
+    `last` is the layout that x had in the forward pass, which `coefficients` and `passed` follow.
+    """
+    grad_x = _like(x, last)
     grad_residual = torch.empty_like(grad_x) if for_residual else x.new_empty(0)
     parameters = coefficients.new_empty((2, *coefficients.shape[:2]))
     if real:
-        backend, norm = backend_for(x.device, True), _norm(x, groups, activation, measured)
+        backend, norm = backend_for(x.device, True), _norm(grad_x, groups, activation, measured)
         inputs = [_ordered(tensor, grad_x) for tensor in (x, residual, grad)]
         others = passed if passed.numel() else None, coefficients, grad_x, grad_residual if for_residual else None
         workspace = x.new_empty(backend.size("channel_norm_bytes", norm), dtype=torch.uint8)

@@ -88,6 +88,19 @@ def test_rms_norm(device, dtype):
             compare(module, torch.nn.RMSNorm(*arguments), x, False, activation)
 
 
+def test_saved_tensors_may_come_back_in_another_layout(device):
+    x = torch.randn(3, 16, 6, 6, device=device).to(memory_format=torch.channels_last)
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().contiguous(), lambda saved: saved):
+        compare(amnn.nn.BatchNorm2d(16, activation="relu", device=device), torch.nn.BatchNorm2d(16), x, True, "relu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_that_fill_the_gpu(gpu, dtype):
+    for x in list(layouts((5, 72, 200, 168), dtype, gpu, mean=1))[:2]:
+        compare(amnn.nn.BatchNorm2d(72, activation="relu", device=gpu), torch.nn.BatchNorm2d(72), x, True, "relu")
+        compare(amnn.nn.GroupNorm(6, 72, device=gpu, dtype=dtype), torch.nn.GroupNorm(6, 72), x)
+
+
 def test_large_mean(gpu):
     for x in layouts((4, 16, 24, 24), torch.float32, gpu, mean=3000):
         for name, arguments in (("BatchNorm2d", [16]), ("GroupNorm", [4, 16]), ("RMSNorm", [24, 1e-5])):
@@ -155,13 +168,16 @@ def test_compiles_without_a_graph_break(device):
 def test_opcheck(gpu):
     for x in list(layouts((2, 8, 4, 4), torch.float32, gpu))[:2]:
         weight, rows = torch.rand(8, device=gpu), x.reshape(-1, 8)
-        statistics = x, weight, None, weight.clone(), weight.clone(), 0, True, 0.1, 1e-5
+        statistics = x, weight, None, weight.clone(), weight.clone(), 0, True, 0.1, 1e-5, torch.tensor(3, device=gpu)
         coefficients = fused.norm_statistics(*statistics)
         passed = fused.channel_norm(x, coefficients, x, 0, 1)[1]
         for op, arguments in [
             (fused.norm_statistics, statistics),
             (fused.channel_norm, (x, coefficients, x, 0, 1)),
-            (fused.channel_norm_backward, (x, x, coefficients, None, passed, 0, 1, True, True)),
+            (
+                fused.channel_norm_backward,
+                (x, x, coefficients, None, passed, 0, 1, True, fused.channels_are_last(x), True),
+            ),
             (fused.rms_norm, (rows, weight, 2, 1e-5)),
             (fused.rms_norm_backward, (rows, rows, weight, rows[:, 0].contiguous(), 2, True)),
             (fused.reflection_pad, (x, [1, 0, 1, 1], False)),

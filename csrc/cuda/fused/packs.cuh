@@ -1,29 +1,60 @@
-// What the norm and padding kernels share: 16-byte packs of one float type, and the activations.
+// What the norm and padding kernels share: 16-byte packs of one float type, the activations, and the choice of
+// variants.
 #pragma once
+#include <type_traits>
+
 #include "../launch.cuh"
 
 namespace amnn {
 
-enum Activation : int { kNone, kRelu, kSilu };
+enum ActivationName : int { kNone, kRelu, kSilu };
 
-// NaN stays NaN.
-__device__ __forceinline__ float activate(int activation, float z) {
-  if (activation == kRelu) return z < 0.f ? 0.f : z;
-  return activation == kSilu ? __fdividef(z, 1.f + __expf(-z)) : z;
+// SiLU, or else a floor. No activation is a floor of NaN, since no value compares below that. NaN stays NaN.
+template <bool kIsSilu>
+struct Activation {
+  float floor;
+
+  __device__ __forceinline__ float operator()(float z) const {
+    return kIsSilu ? __fdividef(z, 1.f + __expf(-z)) : z < floor ? floor : z;
+  }
+
+  // The gradient of z, from that of the output.
+  __device__ __forceinline__ float before(float z, float grad) const {
+    if (!kIsSilu) return z <= floor ? 0.f : grad;
+    const float sigmoid = __fdividef(1.f, 1.f + __expf(-z));
+    return grad * sigmoid * __fmaf_rn(z, 1.f - sigmoid, 1.f);
+  }
+};
+
+template <typename Body>
+int with_activation(int name, Body body) {
+  return name == kSilu ? body(Activation<true>{}) : body(Activation<false>{name == kRelu ? 0.f : NAN});
 }
 
-// The gradient of z, from that of the activation's output.
-__device__ __forceinline__ float before_activation(int activation, float z, float grad) {
-  if (activation == kRelu) return z <= 0.f ? 0.f : grad;
-  if (activation == kNone) return grad;
-  const float sigmoid = __fdividef(1.f, 1.f + __expf(-z));
-  return grad * sigmoid * __fmaf_rn(z, 1.f - sigmoid, 1.f);
+template <typename Body>
+int with_flag(bool flag, Body body) {
+  return flag ? body(std::true_type{}) : body(std::false_type{});
 }
+
+constexpr int pack_values(int dtype, bool packed = true) { return !packed ? 1 : dtype == kFloat32 ? 4 : 8; }
+
+// A pack as it was read. Half-precision values stay two to a register until they are used.
+template <typename P>
+struct Fetched {
+  using Bits = std::conditional_t<sizeof(P) == sizeof(uint4), uint4, P>;
+  Bits bits;
+
+  __device__ __forceinline__ float operator[](int i) const {
+    P pack;
+    memcpy(&pack, &bits, sizeof(P));
+    return float(pack.at[i]);
+  }
+};
 
 // `at` counts packs.
 template <typename P>
-__device__ __forceinline__ P read_pack(const void* data, int64_t at) {
-  return static_cast<const P*>(data)[at];
+__device__ __forceinline__ Fetched<P> read_pack(const void* data, int64_t at) {
+  return static_cast<const Fetched<P>*>(data)[at];
 }
 
 template <typename P>

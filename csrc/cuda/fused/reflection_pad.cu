@@ -2,14 +2,12 @@
 //
 // Both passes gather, so they need neither atomics nor shared memory and planes may have any size. A thread writes
 // 16 bytes at a time: channels of one pixel or, in NCHW, a run of up to two rows. Memory bounds the speed.
-#include <type_traits>
-
 #include "packs.cuh"
 
 namespace amnn {
 namespace {
 
-constexpr int kPacksPerThread = 4;
+constexpr int kPacksPerThread = 2;
 
 // Of the tensor that is written. `inner` counts packs; `in_*` are the sizes of the tensor that is read.
 struct Sizes {
@@ -32,6 +30,11 @@ __device__ __forceinline__ void for_copies(int position, int before, int after, 
   if (position < size - 1 && position >= size - 1 - after) use(before + 2 * (size - 1) - position);
 }
 
+// Whether padding copies any of `count` positions of the input.
+__device__ __forceinline__ bool is_mirrored(int position, int count, int before, int after, int size) {
+  return position <= before || position + count >= size - after;
+}
+
 template <typename P>
 __device__ __forceinline__ P sum_of_copies(const Sizes& s, const P* in, int64_t plane, int h, int w, int64_t inner) {
   float sums[kValues<P>] = {};
@@ -48,13 +51,16 @@ __device__ __forceinline__ P sum_of_copies(const Sizes& s, const P* in, int64_t 
   return result;
 }
 
-// Writes make(position) to this thread's packs, with all reads before the first write.
-template <typename P, typename Make>
-__device__ __forceinline__ void fill_packs(int64_t values, P* out, Make make) {
+// Writes finish(position, read(position)) to this thread's packs. `read` has no branches, so all its loads are in
+// flight together.
+template <typename P, typename Read, typename Finish>
+__device__ __forceinline__ void fill_packs(int64_t values, P* out, Read read, Finish finish) {
   const int64_t first = int64_t(blockIdx.x) * kThreads * kPacksPerThread + threadIdx.x, packs = values / kValues<P>;
   P made[kPacksPerThread];
 #pragma unroll
-  for (int n = 0; n < kPacksPerThread; ++n) made[n] = make(lesser(first + n * kThreads, packs - 1));
+  for (int n = 0; n < kPacksPerThread; ++n) made[n] = read(lesser(first + n * kThreads, packs - 1));
+#pragma unroll
+  for (int n = 0; n < kPacksPerThread; ++n) made[n] = finish(lesser(first + n * kThreads, packs - 1), made[n]);
 #pragma unroll
   for (int n = 0; n < kPacksPerThread; ++n)
     if (first + n * kThreads < packs) out[first + n * kThreads] = made[n];
@@ -62,13 +68,23 @@ __device__ __forceinline__ void fill_packs(int64_t values, P* out, Make make) {
 
 template <typename P, bool kBackward>
 __global__ void pad_pixels(Sizes s, const P* in, P* out) {
-  fill_packs(s.values, out, [&](int64_t at) {
-    const int64_t inner = s.inner.split(at);
-    const int w = int(s.width.split(at)), h = int(s.height.split(at));
-    if (kBackward) return sum_of_copies(s, in, at, h, w, inner);
-    const int64_t row = at * s.in_height + mirrored(h, s.pad.top, s.in_height);
-    return in[(row * s.in_width + mirrored(w, s.pad.left, s.in_width)) * s.inner.value + inner];
-  });
+  fill_packs(
+      s.values, out,
+      [&](int64_t at) {
+        const int64_t inner = s.inner.split(at);
+        const int w = int(s.width.split(at)), h = int(s.height.split(at));
+        const int64_t row = at * s.in_height + (kBackward ? h + s.pad.top : mirrored(h, s.pad.top, s.in_height));
+        const int column = kBackward ? w + s.pad.left : mirrored(w, s.pad.left, s.in_width);
+        return in[(row * s.in_width + column) * s.inner.value + inner];
+      },
+      [&](int64_t at, const P& own) {
+        if (!kBackward) return own;
+        const int64_t inner = s.inner.split(at);
+        const int w = int(s.width.split(at)), h = int(s.height.split(at));
+        const bool more = is_mirrored(h, 1, s.pad.top, s.pad.bottom, int(s.height.value)) ||
+                          is_mirrored(w, 1, s.pad.left, s.pad.right, int(s.width.value));
+        return more ? sum_of_copies(s, in, at, h, w, inner) : own;
+      });
 }
 
 template <typename P>
@@ -79,21 +95,24 @@ template <typename P>
 __global__ void pad_rows(Sizes s, const P* packs, P* out) {
   const auto* in = reinterpret_cast<const ValueOf<P>*>(packs);
   const int width = int(s.width.value), height = int(s.height.value);
-  fill_packs(s.values, out, [&](int64_t pack) {
-    int64_t plane = pack * kValues<P>;
-    const int w = int(s.width.split(plane)), h = int(s.height.split(plane)), next_h = h + 1 == height ? 0 : h + 1;
-    const auto in_row = [&](int64_t p, int row) {
-      return in + (p * s.in_height + mirrored(row, s.pad.top, s.in_height)) * s.in_width;
-    };
-    const auto *row = in_row(plane, h), *next_row = in_row(plane + (next_h == 0), next_h);
-    P result;
+  fill_packs(
+      s.values, out,
+      [&](int64_t pack) {
+        int64_t plane = pack * kValues<P>;
+        const int w = int(s.width.split(plane)), h = int(s.height.split(plane)), next_h = h + 1 == height ? 0 : h + 1;
+        const auto in_row = [&](int64_t p, int row) {
+          return in + (p * s.in_height + mirrored(row, s.pad.top, s.in_height)) * s.in_width;
+        };
+        const auto *row = in_row(plane, h), *next_row = in_row(plane + (next_h == 0), next_h);
+        P result;
 #pragma unroll
-    for (int i = 0; i < kValues<P>; ++i) {
-      const bool wraps = w + i >= width;
-      result.at[i] = (wraps ? next_row : row)[mirrored(w + i - (wraps ? width : 0), s.pad.left, s.in_width)];
-    }
-    return result;
-  });
+        for (int i = 0; i < kValues<P>; ++i) {
+          const bool wraps = w + i >= width;
+          result.at[i] = (wraps ? next_row : row)[mirrored(w + i - (wraps ? width : 0), s.pad.left, s.in_width)];
+        }
+        return result;
+      },
+      [](int64_t, const P& pack) { return pack; });
 }
 
 // Rows are whole packs.
@@ -101,25 +120,40 @@ template <typename P>
 __global__ void fold_rows(Sizes s, const P* packs, P* out) {
   const auto* in = reinterpret_cast<const ValueOf<P>*>(packs) + s.pad.left;
   const int last = int(s.width.value) - 1;
-  fill_packs(s.values, out, [&](int64_t pack) {
-    int64_t plane = pack * kValues<P>;
-    const int w = int(s.width.split(plane)), h = int(s.height.split(plane));
-    float sums[kValues<P>] = {};
-    for_copies(h, s.pad.top, s.pad.bottom, int(s.height.value), [&](int copy) {
-      const auto* row = in + (plane * s.in_height + copy) * s.in_width;
-      const auto *own = row + w, *left = row - w, *right = row + (2 * last - w);
+  fill_packs(
+      s.values, out,
+      [&](int64_t pack) {
+        int64_t plane = pack * kValues<P>;
+        const int w = int(s.width.split(plane)), h = int(s.height.split(plane));
+        P own;
 #pragma unroll
-      for (int i = 0; i < kValues<P>; ++i) {
-        const float from_left = unsigned(w + i - 1) < unsigned(s.pad.left) ? float(left[-i]) : 0.f;
-        const float from_right = unsigned(last - 1 - w - i) < unsigned(s.pad.right) ? float(right[-i]) : 0.f;
-        sums[i] += float(own[i]) + from_left + from_right;
-      }
-    });
-    P result;
+        for (int i = 0; i < kValues<P>; ++i) own.at[i] = in[(plane * s.in_height + h + s.pad.top) * s.in_width + w + i];
+        return own;
+      },
+      [&](int64_t pack, const P& own) {
+        int64_t plane = pack * kValues<P>;
+        const int w = int(s.width.split(plane)), h = int(s.height.split(plane));
+        float sums[kValues<P>];
 #pragma unroll
-    for (int i = 0; i < kValues<P>; ++i) result.at[i] = sums[i];
-    return result;
-  });
+        for (int i = 0; i < kValues<P>; ++i) sums[i] = float(own.at[i]);
+        for_copies(h, s.pad.top, s.pad.bottom, int(s.height.value), [&](int copy) {
+          const auto* row = in + (plane * s.in_height + copy) * s.in_width;
+          if (copy != h + s.pad.top)
+#pragma unroll
+            for (int i = 0; i < kValues<P>; ++i) sums[i] += float(row[w + i]);
+          const auto *left = row - w, *right = row + (2 * last - w);
+#pragma unroll
+          for (int i = 0; i < kValues<P>; ++i) {
+            const float from_left = unsigned(w + i - 1) < unsigned(s.pad.left) ? float(left[-i]) : 0.f;
+            const float from_right = unsigned(last - 1 - w - i) < unsigned(s.pad.right) ? float(right[-i]) : 0.f;
+            sums[i] += from_left + from_right;
+          }
+        });
+        P result;
+#pragma unroll
+        for (int i = 0; i < kValues<P>; ++i) result.at[i] = sums[i];
+        return result;
+      });
 }
 
 }  // namespace
@@ -127,8 +161,7 @@ __global__ void fold_rows(Sizes s, const P* packs, P* out) {
 // Writes `out`: the padded tensor, or with `backward` the input's gradient. Both tensors are aligned to 16 bytes.
 AMNN_EXPORT int reflection_pad(const Device& device, const void* in, const Padding& pad, const Image& out,
                                int64_t backward) {
-  const int values = out.dtype == kFloat32 ? 4 : 8, inner = out.channels_last ? out.channels : 1,
-            sign = backward ? 1 : -1;
+  const int values = pack_values(out.dtype), inner = out.channels_last ? out.channels : 1, sign = backward ? 1 : -1;
   const int64_t total = out.pixels() * out.channels;
   const bool by_rows = inner == 1 && out.width >= values && (backward ? out.width : total) % values == 0;
   const bool packed = by_rows || inner % values == 0;

@@ -1,14 +1,16 @@
 // RMSNorm over the rows of a dense matrix: y = act(x * weight / sqrt(mean(x^2) + epsilon)), with a float32 weight.
 //
-// A power of two of lanes shares a row. Each keeps its first packs in registers, so rows of up to 64 KB (32 KB in the
-// backward pass) are read once; the rest of a longer row is read twice. Memory bounds the speed.
+// A power of two of lanes shares a row. Each keeps its first packs in registers, so rows of up to 32 KB are read
+// once; the rest of a longer row is read twice. Memory bounds the speed.
 #include "packs.cuh"
 
 namespace amnn {
 namespace {
 
 constexpr int kMaxLanes = 1024, kMaxBackwardLanes = 512;
-constexpr int kKept = 4;
+constexpr int kKept = 2, kKeptValues = 16;  // packs of a lane in the forward pass, and values in the backward pass
+
+__host__ __device__ constexpr int backward_packs(int values) { return values == 1 ? 4 : kKeptValues / values; }
 
 struct Rows {
   int64_t count, width;
@@ -21,9 +23,9 @@ struct Plan {
   int lanes, threads;
 
   Plan(const Device& device, const Rows& rows, bool backward) {
-    packs = rows.width / (rows.packed ? (rows.dtype == kFloat32 ? 4 : 8) : 1);
-    // Half-precision packs hold twice the values, so the backward pass spreads them over twice the lanes.
-    lanes = power_of_two_above(ceil_div<int64_t>(packs, backward && rows.dtype != kFloat32 ? kKept / 2 : kKept),
+    const int values = pack_values(rows.dtype, rows.packed);
+    packs = rows.width / values;
+    lanes = power_of_two_above(ceil_div<int64_t>(packs, backward ? backward_packs(values) : kKept),
                                backward ? kMaxBackwardLanes : kMaxLanes);
     lanes = greater(lanes, power_of_two_above(packs, 4));
     threads = greater(lanes, kThreads), blocks = ceil_div<int64_t>(rows.count, threads / lanes);
@@ -47,20 +49,20 @@ __device__ __forceinline__ Pack<float, N> weights_at(const float* weight, int64_
   Pack<float, N> ones;
 #pragma unroll
   for (int i = 0; i < N; ++i) ones.at[i] = 1.f;
-  return weight ? read_pack<Pack<float, N>>(weight, pack) : ones;
+  return weight ? reinterpret_cast<const Pack<float, N>*>(weight)[pack] : ones;
 }
 
-template <typename P>
-__global__ void __launch_bounds__(kMaxLanes)
-    normalize_rows(Rows rows, Plan plan, const P* x, const float* weight, P* out, float* inverses) {
+template <typename P, typename Act>
+__global__ void __launch_bounds__(kMaxLanes) normalize_rows(Act activation, Rows rows, Plan plan, const Fetched<P>* x,
+                                                            const float* weight, P* out, float* inverses) {
   const int lane = threadIdx.x & (plan.lanes - 1);
   const int64_t row = item_index() >> (__ffs(plan.lanes) - 1), packs = row < rows.count ? plan.packs : 0;
   x += row * plan.packs, out += row * plan.packs;
-  P kept[kKept];
+  Fetched<P> kept[kKept];
   float squares = 0.f;
-  const auto add = [&](const P& pack) {
+  const auto add = [&](const Fetched<P>& pack) {
 #pragma unroll
-    for (int i = 0; i < kValues<P>; ++i) squares = __fmaf_rn(float(pack.at[i]), float(pack.at[i]), squares);
+    for (int i = 0; i < kValues<P>; ++i) squares = __fmaf_rn(pack[i], pack[i], squares);
   };
 #pragma unroll
   for (int k = 0; k < kKept; ++k)
@@ -72,12 +74,12 @@ __global__ void __launch_bounds__(kMaxLanes)
 
   const float inverse = rsqrtf(row_sum(squares, plan.lanes, 0) / float(rows.width) + rows.epsilon);
   if (lane == 0 && packs) inverses[row] = inverse;
-  const auto write = [&](int64_t at, P pack) {
+  const auto write = [&](int64_t at, Fetched<P> pack) {
+    P result;
     const auto weights = weights_at<kValues<P>>(weight, at);
 #pragma unroll
-    for (int i = 0; i < kValues<P>; ++i)
-      pack.at[i] = activate(rows.activation, float(pack.at[i]) * inverse * weights.at[i]);
-    out[at] = pack;
+    for (int i = 0; i < kValues<P>; ++i) result.at[i] = activation(pack[i] * inverse * weights.at[i]);
+    out[at] = result;
   };
 #pragma unroll
   for (int k = 0; k < kKept; ++k)
@@ -86,11 +88,11 @@ __global__ void __launch_bounds__(kMaxLanes)
 }
 
 // The lanes of a row go on to further rows, and add up the weight's gradient in their own line of `weight_grads`.
-template <typename P>
+template <typename P, typename Act>
 __global__ void __launch_bounds__(kMaxBackwardLanes)
-    row_gradients(Rows rows, Plan plan, const P* x, const P* grad, const float* weight, const float* inverses,
-                  P* grad_x, float* weight_grads) {
-  constexpr int kCount = kValues<P>, kOwn = kCount > 4 ? kKept / 2 : kKept;
+    row_gradients(Act activation, Rows rows, Plan plan, const Fetched<P>* x, const Fetched<P>* grad,
+                  const float* weight, const float* inverses, P* grad_x, float* weight_grads) {
+  constexpr int kCount = kValues<P>, kOwn = backward_packs(kCount);
   using Floats = Pack<float, kCount>;
   const int lane = threadIdx.x & (plan.lanes - 1), bits = __ffs(plan.lanes) - 1;
   const int64_t line = item_index() >> bits, lines = int64_t(gridDim.x) * blockDim.x >> bits,
@@ -99,7 +101,7 @@ __global__ void __launch_bounds__(kMaxBackwardLanes)
   Floats own[kOwn] = {};
   for (int64_t at = rest; weight_grads && at < plan.packs; at += plan.lanes) sums[at] = Floats{};
 
-  P next[kOwn][2];
+  Fetched<P> next[kOwn][2];
   float next_inverse = 0.f;
   const auto fetch = [&](int64_t row) {
     if (row >= rows.count) return;
@@ -114,17 +116,17 @@ __global__ void __launch_bounds__(kMaxBackwardLanes)
   for (int64_t row = line; row - line < rows.count; row += lines, turn ^= 1) {
     const int64_t packs = row < rows.count ? plan.packs : 0, base = row * plan.packs;
     const float inverse = next_inverse;
-    P kept[kOwn][2];
+    Fetched<P> kept[kOwn][2];
 #pragma unroll
     for (int k = 0; k < kOwn; ++k) kept[k][0] = next[k][0], kept[k][1] = next[k][1];
     fetch(row + lines);
     // Calls use(i, normalized value, gradient of z, weight).
-    const auto each = [&](int64_t at, const P& values, const P& grads, auto use) {
+    const auto each = [&](int64_t at, const Fetched<P>& values, const Fetched<P>& grads, auto use) {
       const Floats weights = weights_at<kCount>(weight, at);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const float unit = float(values.at[i]) * inverse;
-        use(i, unit, before_activation(rows.activation, unit * weights.at[i], float(grads.at[i])), weights.at[i]);
+        const float unit = values[i] * inverse;
+        use(i, unit, activation.before(unit * weights.at[i], grads[i]), weights.at[i]);
       }
     };
     float overlap = 0.f;
@@ -135,7 +137,7 @@ __global__ void __launch_bounds__(kMaxBackwardLanes)
     for (int64_t at = rest; at < packs; at += plan.lanes) each(at, x[base + at], grad[base + at], add);
     overlap = row_sum(overlap, plan.lanes, turn) / float(rows.width);
 
-    const auto write = [&](int64_t at, const P& values, const P& grads, Floats& sum) {
+    const auto write = [&](int64_t at, const Fetched<P>& values, const Fetched<P>& grads, Floats& sum) {
       P out;
       each(at, values, grads, [&](int i, float unit, float dz, float w) {
         out.at[i] = inverse * __fmaf_rn(-unit, overlap, dz * w), sum.at[i] = __fmaf_rn(dz, unit, sum.at[i]);
@@ -163,8 +165,10 @@ AMNN_EXPORT int rms_norm(const Device& device, const Rows& rows, const void* x, 
   const Plan plan(device, rows, false);
   return with_pack(rows.dtype, rows.packed, [&](auto pack) {
     using P = decltype(pack);
-    return launch(device, normalize_rows<P>, plan.blocks, plan.threads, 0, rows, plan, static_cast<const P*>(x), weight,
-                  static_cast<P*>(out), inverses);
+    return with_activation(rows.activation, [&](auto activation) {
+      return launch(device, normalize_rows<P, decltype(activation)>, plan.blocks, plan.threads, 0, activation, rows,
+                    plan, static_cast<const Fetched<P>*>(x), weight, static_cast<P*>(out), inverses);
+    });
   });
 }
 
@@ -179,8 +183,11 @@ AMNN_EXPORT int rms_norm_backward(const Device& device, const Rows& rows, const 
   const Plan plan(device, rows, true);
   return with_pack(rows.dtype, rows.packed, [&](auto pack) {
     using P = decltype(pack);
-    return launch(device, row_gradients<P>, plan.blocks, plan.threads, 0, rows, plan, static_cast<const P*>(x),
-                  static_cast<const P*>(grad), weight, inverses, static_cast<P*>(grad_x), weight_grads);
+    return with_activation(rows.activation, [&](auto activation) {
+      return launch(device, row_gradients<P, decltype(activation)>, plan.blocks, plan.threads, 0, activation, rows,
+                    plan, static_cast<const Fetched<P>*>(x), static_cast<const Fetched<P>*>(grad), weight, inverses,
+                    static_cast<P*>(grad_x), weight_grads);
+    });
   });
 }
 
