@@ -9,7 +9,7 @@
 namespace amnn {
 namespace {
 
-constexpr int kBlock = 512, kPixels = 4, kChannels = 4;
+constexpr int kBlock = 512, kMinBlock = 128, kPixels = 4, kChannels = 4;
 constexpr int kWarpPixels = kWarp * kPixels;
 
 // The part of the padded input that gets a gradient, and the zero-padded gradient [output][image][height][width].
@@ -27,6 +27,19 @@ struct Operands {
   float* out;
 };
 
+// A warp's job is a slice of channels, a tile of pixels and their position within the stride.
+struct Jobs {
+  int rows, columns, quads, slices;
+  int64_t pixels, tiles, count;
+
+  AMNN_INLINE Jobs(const Geometry& shape, const Region& r) {
+    rows = ceil_div(r.height, shape.stride_h), columns = ceil_div(r.width, shape.stride_w);
+    quads = ceil_div(shape.group_channels(), kChannels), slices = quads * shape.groups;
+    pixels = int64_t(shape.batch) * rows * columns, tiles = ceil_div<int64_t>(pixels, kWarpPixels);
+    count = tiles * slices * shape.stride_h * shape.stride_w;
+  }
+};
+
 template <bool kSharedTable, bool kPerKernel>
 __global__ void __launch_bounds__(kBlock, 1) input_gradient(Geometry shape, Region r, Operands in) {
   if (kSharedTable) {
@@ -34,14 +47,11 @@ __global__ void __launch_bounds__(kBlock, 1) input_gradient(Geometry shape, Regi
     __syncthreads();
   }
   const char* table = kSharedTable ? dynamic_shared<char>() : reinterpret_cast<const char*>(in.slopes);
-  const int rows = ceil_div(r.height, shape.stride_h), columns = ceil_div(r.width, shape.stride_w),
-            outputs = shape.group_outputs();
-  const int channels = shape.group_channels(), quads = ceil_div(channels, kChannels), slices = quads * shape.groups;
-  const int64_t pixels = int64_t(shape.batch) * rows * columns, tiles = ceil_div<int64_t>(pixels, kWarpPixels);
-  const int64_t grad_plane = int64_t(shape.batch) * r.grad_height * r.grad_width,
-                jobs = tiles * slices * shape.stride_h * shape.stride_w;
+  const auto [rows, columns, quads, slices, pixels, tiles, jobs] = Jobs(shape, r);
+  const int outputs = shape.group_outputs(), channels = shape.group_channels();
+  const int64_t grad_plane = int64_t(shape.batch) * r.grad_height * r.grad_width;
 
-  for (int64_t job = item_index() / kWarp; job < jobs; job += int64_t(gridDim.x) * (kBlock / kWarp)) {
+  for (int64_t job = item_index() / kWarp; job < jobs; job += int64_t(gridDim.x) * (blockDim.x / kWarp)) {
     const int slice = int(job % slices), group = slice / quads, channel = slice % quads * kChannels;
     const int phase = int(job / slices / tiles), phase_h = phase / shape.stride_w, phase_w = phase % shape.stride_w;
     int64_t targets[kPixels];
@@ -114,7 +124,11 @@ AMNN_EXPORT int pair_input_gradient(const Device& device, const Geometry& shape,
   const bool fits = device.shared_bytes >= kTableBytes;
   const auto kernel = fits ? (per_kernel ? input_gradient<true, true> : input_gradient<true, false>)
                            : (per_kernel ? input_gradient<false, true> : input_gradient<false, false>);
-  return launch(device, kernel, device.multiprocessors, kBlock, fits ? kTableBytes : 0, shape, region, operands);
+  // A small layer gets smaller blocks, so that its warps spread over all multiprocessors.
+  const int64_t jobs = Jobs(shape, region).count;
+  const int threads = int(
+      lesser<int64_t>(kBlock, greater<int64_t>(kMinBlock, kWarp * ceil_div<int64_t>(jobs, device.multiprocessors))));
+  return launch(device, kernel, device.multiprocessors, threads, fits ? kTableBytes : 0, shape, region, operands);
 }
 
 }  // namespace amnn
