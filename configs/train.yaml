@@ -48,6 +48,7 @@ retrain:
   schedule: cosine # or thirds
   table_lr: null # null: scaled to the table's output range
   distillation: 0.9 # the share of the loss that compares with the float model's outputs
+  remap: true # with learn=weights: move weights to the codes that the table multiplies best
   table: # constraints on a learned table
     dropped_bits: 0
     keep_zeros: false

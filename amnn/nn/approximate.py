@@ -66,6 +66,7 @@ class ApproximateLayer(nn.Module):
 
     _name = ""  # in the converted model, for error messages
     _listener: Callable[[Observed], None] | None = None
+    _remap: Callable[[Tensor, Settings], Tensor] | None = None  # of the weight, before it is quantized
 
     def _attach(
         self,
@@ -162,6 +163,8 @@ class ApproximateLayer(nn.Module):
         ranges, multiplier = self.activation_range, self.multiplier
         entries, planes, layout, check = multiplier._operands(x.device)
         try:
+            if self._remap is not None:
+                weight = self._remap(weight, self._settings(weight.shape, sliding))
             inputs = Inputs(x, weight, bias, entries, residual, ranges.bounds, planes, check)
             call = self._call(inputs, sliding or self._sliding(), multiplier, layout)
             geometry, padding = call.settings[:2]

@@ -47,6 +47,7 @@ class Retrain:
     distance_penalty: float
     area_penalty: float
     circuit_share: float
+    remap: bool = False  # configurations and checkpoints that lack the key were made without it
 
 
 @dataclass

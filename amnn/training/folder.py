@@ -33,12 +33,15 @@ def _differences(saved: Any, now: Any, key: str = "") -> list[str]:
 
 
 def checkpoint_to_resume(config: Config) -> dict[str, Any] | None:
+    """A run that began before `retrain.remap` existed goes on without it, so this may change `config`."""
     path = Path(config.output_dir) / "last.pt"
     if not (config.resume and path.exists()):
         return None
     saved = checkpoints.read(path)
     if not {"config", "phase", "optimizers", "random"} <= saved.keys():
         raise ValueError(f"{path} is no checkpoint of a run in progress")
+    if "remap" not in saved["config"]["retrain"]:
+        config.retrain.remap = False
     found = _differences(saved["config"], asdict(config))
     if len(saved["random"]) != ranks.count():
         found.append(f"the number of processes was {len(saved['random'])} and is {ranks.count()}")

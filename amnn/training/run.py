@@ -2,7 +2,7 @@
 
 import copy
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from .config import Config, Hardware, build
 from .data import Data
 from .loop import Trainer, distinct_multipliers
 from .monitor import Monitor
+from .remapping import remapped_weights
 from .step import classification_loss, resolve_execution
 
 
@@ -100,7 +101,9 @@ class _Run:
                 self.fit("circuit", learning)
             setup.freeze_circuits(model)
             epochs -= learning
-        self.fit("retrain", epochs)
+        remaps = config.retrain.remap and config.retrain.learn == "weights" and epochs > 0
+        with remapped_weights(model) if remaps else nullcontext():
+            self.fit("retrain", epochs)
         self.test("trained", model)
         self.trainer.save("best.pt", model)
         return starts

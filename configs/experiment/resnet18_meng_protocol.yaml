@@ -1,25 +1,17 @@
 # @package _global_
 # The protocol of Meng et al. (DATE 2025) for truncated(8, 8); pass convert.gradient to choose the estimator.
 defaults:
-  - override /model: resnet18
-  - override /data: cifar10
-  - override /multiplier: truncated
-  - override /optimizer: adam
+  - resnet18_truncated
 
 batch_size: 64
-multiplier:
-  bits: 8
-  columns: 8
-pretrain:
-  epochs: 40
-convert:
-  kinds: [conv]
+optimizer:
+  lr: 1.0e-3
 quant:
   granularity: tensor
 calibration:
   method: minmax
 retrain:
-  learn: weights
   epochs: 30
   schedule: thirds
   distillation: 0.0
+  remap: false

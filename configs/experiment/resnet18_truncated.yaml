@@ -1,19 +1,10 @@
 # @package _global_
 # Retrains a CIFAR-10 ResNet-18 for truncated(8, 8), which stays fixed.
 defaults:
-  - override /model: resnet18
-  - override /data: cifar10
+  - resnet18_reference
   - override /multiplier: truncated
-  - override /optimizer: adam
 
-bf16: true
 multiplier:
-  bits: 8
   columns: 8
-pretrain:
-  epochs: 40
-convert:
-  kinds: [conv]
 retrain:
-  learn: weights
-  epochs: 15
+  epochs: 5

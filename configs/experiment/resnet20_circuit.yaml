@@ -15,6 +15,7 @@ convert:
 retrain:
   epochs: 9
   distillation: 0.0
+  remap: false
   table_lr: 0.02
 hardware:
   verilog: true
