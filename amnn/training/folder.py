@@ -1,6 +1,6 @@
 """A run's folder: new, overwritten on request, or resumed."""
 
-from dataclasses import asdict
+from dataclasses import MISSING, asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +32,24 @@ def _differences(saved: Any, now: Any, key: str = "") -> list[str]:
     return [text for name in shared for text in _differences(saved[name], now.get(name), f"{key}.{name}")]
 
 
+def _default_later_keys(section: Any, saved: dict[str, Any]) -> None:
+    """Keys that the checkpoint does not know get the schema's default, which is how releases without them behaved."""
+    for field in fields(section):
+        if field.name in saved and is_dataclass(inner := getattr(section, field.name)):
+            _default_later_keys(inner, saved[field.name])
+        elif field.name not in saved and field.default is not MISSING:
+            setattr(section, field.name, field.default)
+
+
 def checkpoint_to_resume(config: Config) -> dict[str, Any] | None:
-    """A run that began before `retrain.remap` existed goes on without it, so this may change `config`."""
+    """A run goes on as it began, so this may change keys of `config` that are newer than the checkpoint."""
     path = Path(config.output_dir) / "last.pt"
     if not (config.resume and path.exists()):
         return None
     saved = checkpoints.read(path)
     if not {"config", "phase", "optimizers", "random"} <= saved.keys():
         raise ValueError(f"{path} is no checkpoint of a run in progress")
-    if "remap" not in saved["config"]["retrain"]:
-        config.retrain.remap = False
+    _default_later_keys(config, saved["config"])
     found = _differences(saved["config"], asdict(config))
     if len(saved["random"]) != ranks.count():
         found.append(f"the number of processes was {len(saved['random'])} and is {ranks.count()}")
