@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..functional.operands import NO_PADDING, quantize_weight, values_of
 from ..functional.settings import Settings
 from ..multipliers import Multiplier
+from ..multipliers.tables import operand_codes
 from ..nn.approximate import approximate_layers
 from ..nn.layers import AMConv2d, AMLinear
 from ..ops.formats import grid_shape
@@ -28,8 +29,9 @@ def best_indices(multiplier: Multiplier) -> Tensor:
     The distance is the variance of the error, since training takes up its mean. Activations are taken to follow a ReLU:
     half of them are zero, and the others fall off exponentially.
     """
-    table, form = multiplier.table.cpu().double(), multiplier._table_format(False)
-    x, w = torch.arange(table.shape[0]) + form.x_lowest, torch.arange(table.shape[1]) + form.w_lowest
+    table = multiplier.table.cpu().double()
+    activations, weights = operand_codes(multiplier.bits, multiplier.signed)
+    x, w = activations[:, 0], weights[0]
     shares = (-x.abs().double() / (_TYPICAL_ACTIVATION * x.max())).softmax(0) / 2 + (x == 0) / 2
     centred, columns = x - (shares * x).sum(), table - shares @ table
     spread = shares @ centred.square()
@@ -63,15 +65,16 @@ def _remapped(indices: Tensor, weight: Tensor, settings: Settings) -> Tensor:
 @contextmanager
 def remapped_weights(model: nn.Module) -> Iterator[None]:
     """Inside, layers multiply with the weights of `best_indices`. At the end those replace the parameters' values."""
-    found = {m: best_indices(m) for m in {layer.multiplier for layer in _layers(model)}}
+    layers = _layers(model)
+    found = {m: best_indices(m) for m in {layer.multiplier for layer in layers}}
     maps = {m: best.float().to(m.format.device) for m, best in found.items() if (best != torch.arange(len(best))).any()}
-    layers = [layer for layer in _layers(model) if layer.multiplier in maps]
+    layers = [layer for layer in layers if layer.multiplier in maps]
     for layer in layers:
         layer._remap = partial(_remapped, maps[layer.multiplier])
     try:
         yield
         for layer in layers:
-            weight = layer.weight.detach() if layer.weight.dim() == 4 else layer.weight.detach()[:, :, None, None]
+            weight = layer._own_parameters()[0].detach()
             weight.copy_(layer._remap(weight, layer._settings(weight.shape)))
     finally:
         for layer in layers:

@@ -1,8 +1,10 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 from hydra import compose, initialize_config_dir
 
+from amnn.training import checkpoints
 from amnn.training.config import validated
 from amnn.training.run import run
 
@@ -25,3 +27,10 @@ def small_data(folder):
 def quick_run(folder, *overrides, name="run"):
     common = "pretrain.epochs=1", "retrain.epochs=1", "device=cpu", f"output_dir={folder / name}"
     return run(configure(*small_data(folder), *common, *overrides))
+
+
+def assert_same_end(first, second):
+    for name in ("last.pt", "best.pt"):
+        torch.testing.assert_close(
+            *(checkpoints.read(folder / name)["model"] for folder in (first, second)), rtol=0, atol=0
+        )

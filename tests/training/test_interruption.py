@@ -12,16 +12,9 @@ import torch
 
 from amnn.training import checkpoints, loop, signals
 from amnn.training.run import run
-from tests.training.runs import ROOT, configure, quick_run, small_data
+from tests.training.runs import ROOT, assert_same_end, configure, quick_run, small_data
 
 LONGER = "pretrain.epochs=2", "retrain.epochs=4", "retrain.table_lr=0.3", "checkpoint_steps=3", "device=cpu"
-
-
-def assert_same_end(first, second):
-    for name in ("last.pt", "best.pt"):
-        torch.testing.assert_close(
-            *(checkpoints.read(folder / name)["model"] for folder in (first, second)), rtol=0, atol=0
-        )
 
 
 def test_sigkill_at_a_random_moment_changes_nothing(tmp_path):

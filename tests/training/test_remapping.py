@@ -9,7 +9,7 @@ from amnn.multipliers import exact, truncated
 from amnn.training import checkpoints
 from amnn.training.loop import Trainer
 from amnn.training.remapping import best_indices, remapped_weights
-from tests.training.runs import quick_run
+from tests.training.runs import assert_same_end, quick_run
 
 FIXED = "retrain.learn=weights", "multiplier.bits=8", "multiplier.columns=8"
 
@@ -74,17 +74,12 @@ def interrupted_run(folder, monkeypatch, *overrides):
         quick_run(folder, *overrides)
 
 
-def same_result(folder):
-    states = (checkpoints.read(folder / name / "best.pt")["model"] for name in ("run", "whole"))
-    torch.testing.assert_close(*states, rtol=0, atol=0)
-
-
 def test_a_remapping_run_resumes_to_the_same_bits(tmp_path, monkeypatch):
     overrides = *FIXED, "retrain.epochs=2"
     accuracy = quick_run(tmp_path, *overrides, name="whole")["accuracy"]
     interrupted_run(tmp_path, monkeypatch, *overrides)
     assert quick_run(tmp_path, *overrides, "resume=true")["accuracy"] == accuracy
-    same_result(tmp_path)
+    assert_same_end(tmp_path / "whole", tmp_path / "run")
     latent, final = (checkpoints.read(tmp_path / "run" / name)["model"] for name in ("last.pt", "best.pt"))
     assert len(final["classifier.weight"][0].unique()) < 0.8 * len(latent["classifier.weight"][0].unique())
 
@@ -97,7 +92,7 @@ def test_a_checkpoint_from_before_remapping_resumes_without_it(tmp_path, monkeyp
     del saved["config"]["retrain"]["remap"]
     checkpoints.save(tmp_path / "run/last.pt", saved)
     quick_run(tmp_path, *overrides, "retrain.remap=true", "resume=true")
-    same_result(tmp_path)
+    assert_same_end(tmp_path / "whole", tmp_path / "run")
 
 
 def test_remapping_compiles(device):
