@@ -30,9 +30,9 @@ __device__ __forceinline__ void for_copies(int position, int before, int after, 
   if (position < size - 1 && position >= size - 1 - after) use(before + 2 * (size - 1) - position);
 }
 
-// Whether padding copies any of `count` positions of the input.
-__device__ __forceinline__ bool is_mirrored(int position, int count, int before, int after, int size) {
-  return position <= before || position + count >= size - after;
+// Whether padding copies this position of the input.
+__device__ __forceinline__ bool is_mirrored(int position, int before, int after, int size) {
+  return position <= before || position + 1 >= size - after;
 }
 
 template <typename P>
@@ -81,8 +81,8 @@ __global__ void pad_pixels(Sizes s, const P* in, P* out) {
         if (!kBackward) return own;
         const int64_t inner = s.inner.split(at);
         const int w = int(s.width.split(at)), h = int(s.height.split(at));
-        const bool more = is_mirrored(h, 1, s.pad.top, s.pad.bottom, int(s.height.value)) ||
-                          is_mirrored(w, 1, s.pad.left, s.pad.right, int(s.width.value));
+        const bool more = is_mirrored(h, s.pad.top, s.pad.bottom, int(s.height.value)) ||
+                          is_mirrored(w, s.pad.left, s.pad.right, int(s.width.value));
         return more ? sum_of_copies(s, in, at, h, w, inner) : own;
       });
 }

@@ -10,7 +10,7 @@ namespace {
 constexpr int kMaxLanes = 1024, kMaxBackwardLanes = 512;
 constexpr int kKept = 2, kKeptValues = 16;  // packs of a lane in the forward pass, and values in the backward pass
 
-__host__ __device__ constexpr int backward_packs(int values) { return values == 1 ? 4 : kKeptValues / values; }
+AMNN_INLINE constexpr int backward_packs(int values) { return values == 1 ? 4 : kKeptValues / values; }
 
 struct Rows {
   int64_t count, width;
