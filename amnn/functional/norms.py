@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,12 +43,17 @@ def finish(z: Tensor, residual: Tensor | None, activation: str | None) -> Tensor
     return z if activation is None else torch.relu(z) if activation == "relu" else torch.nn.functional.silu(z)
 
 
-def _detached(*tensors: Tensor | None) -> list[Tensor | None]:
-    return [None if tensor is None else tensor.detach() for tensor in tensors]
+class Statistics(NamedTuple):
+    """Where a norm's mean and variance come from, and what they move; `fused.channel_norm` has the meanings."""
+
+    eps: float
+    groups: int = 0
+    measured: bool = True
+    momentum: float = 0.0
 
 
-class _ChannelNorm(torch.autograd.Function):
-    """`coefficients` hold what x, the weight and the bias determine; backward accounts for that."""
+class ChannelNorm(torch.autograd.Function):
+    """GroupNorm, or without groups BatchNorm, on the kernels."""
 
     @staticmethod
     def forward(
@@ -57,14 +62,17 @@ class _ChannelNorm(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        coefficients: Tensor,
-        groups: int,
-        activation: int,
-        measured: bool,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        batches: Tensor | None,
+        activation: str | None,
+        statistics: Statistics,
     ) -> Tensor:
-        out, passed = fused.channel_norm(x, coefficients, residual, groups, activation)
-        ctx.save_for_backward(x, coefficients, residual if ACTIVATIONS[activation] == "silu" else None, passed)
-        ctx.options = groups, activation, measured, fused.channels_are_last(x)
+        options = statistics.groups, ACTIVATIONS.index(activation), statistics.measured
+        tensors = x, weight, bias, residual, running_mean, running_var, batches
+        out, coefficients, passed = fused.channel_norm(*tensors, *options, statistics.momentum, statistics.eps)
+        ctx.save_for_backward(x, coefficients, residual if activation == "silu" else None, passed)
+        ctx.options = *options, fused.channels_are_last(x)
         return out
 
     @staticmethod
@@ -75,36 +83,7 @@ class _ChannelNorm(torch.autograd.Function):
         grad_x, grad_z, sums = fused.channel_norm_backward(grad, *ctx.saved_tensors, *ctx.options, activated)
         sums = sums[:, 0] if sums.shape[1] == 1 else sums.sum(1)
         grad_residual = grad_z if activated else grad if needs[3] else None
-        return (
-            grad_x,
-            sums[0] if needs[1] else None,
-            sums[1] if needs[2] else None,
-            grad_residual,
-            None,
-            None,
-            None,
-            None,
-        )
-
-
-def channel_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    activation: str | None,
-    eps: float,
-    groups: int = 0,
-    running: Sequence[Tensor | None] = (None, None),
-    measured: bool = True,
-    momentum: float = 0.0,
-    batches: Tensor | None = None,
-) -> Tensor:
-    """GroupNorm, or without groups BatchNorm, on the kernels."""
-    coefficients = fused.norm_statistics(
-        *_detached(x, weight, bias), *running, groups, measured, momentum, eps, batches
-    )
-    return _ChannelNorm.apply(x, weight, bias, residual, coefficients, groups, ACTIVATIONS.index(activation), measured)
+        return grad_x, sums[0] if needs[1] else None, sums[1] if needs[2] else None, grad_residual, *[None] * 5
 
 
 class BiasResidual(torch.autograd.Function):
@@ -112,8 +91,7 @@ class BiasResidual(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
-        coefficients = fused.norm_statistics(x, None, bias, None, None, 0, False, 0.0, 0.0)
-        return fused.channel_norm(x, coefficients, residual, 0, 0)[0]
+        return fused.channel_norm(x, None, bias, residual, None, None, None, 0, 0, False, 0.0, 0.0)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -88,7 +88,8 @@ class GroupNorm(Norm, nn.GroupNorm):
             return norms.finish(nn.GroupNorm.forward(self, x), residual, activation)
         if x.dtype != torch.float32 and torch.is_autocast_enabled(x.device.type):  # as torch's does
             x, residual = x.float(), None if residual is None else residual.float()
-        return norms.channel_norm(x, self.weight, self.bias, residual, activation, self.eps, self.num_groups)
+        statistics = norms.Statistics(self.eps, self.num_groups)
+        return norms.ChannelNorm.apply(x, self.weight, self.bias, residual, None, None, None, activation, statistics)
 
 
 class BatchNorm2d(Norm, nn.BatchNorm2d):
@@ -114,11 +115,8 @@ class BatchNorm2d(Norm, nn.BatchNorm2d):
         batches = self.num_batches_tracked if self.training and self.track_running_stats else None
         if batches is not None and self.momentum is None:
             momentum = 1 / (float(batches) + 1)
-        if batches is not None and (batches.dtype, batches.device) != (torch.int64, x.device):
-            batches.add_(1)  # out of the kernel's reach
-            batches = None
-        statistics = 0, (mean, variance), measured, momentum, batches
-        return norms.channel_norm(x, self.weight, self.bias, residual, activation, self.eps, *statistics)
+        running, statistics = (mean, variance, batches), norms.Statistics(self.eps, 0, measured, momentum)
+        return norms.ChannelNorm.apply(x, self.weight, self.bias, residual, *running, activation, statistics)
 
 
 class ReflectionPad2d(Fused, nn.ReflectionPad2d):

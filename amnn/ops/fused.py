@@ -53,63 +53,49 @@ def _norm(x: Tensor, groups: int, activation: int, measured: bool) -> bytes:
 
 
 @operator(
-    "(Tensor x, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, Tensor(b!)? running_var, int groups, "
-    "bool measured, float momentum, float eps, Tensor(c!)? batches=None) -> Tensor"
+    "(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
+    "Tensor(c!)? batches, int groups, int activation, bool measured, float momentum, float eps) "
+    "-> (Tensor, Tensor, Tensor)"
 )
-def norm_statistics(
+def channel_norm(
     real: bool,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
+    residual: Tensor | None,
     running_mean: Tensor | None,
     running_var: Tensor | None,
+    batches: Tensor | None,
     groups: int,
+    activation: int,
     measured: bool,
     momentum: float,
     eps: float,
-    batches: Tensor | None = None,
-) -> Tensor:
-    """Each channel's mean, scale, bias and inverse deviation: per image with `groups`, or else for the batch.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, each channel's coefficients and, with a residual and a ReLU, bits that say which values passed.
 
-    If they are `measured` they move the running statistics; if not, they come from those, or are 0 and 1.
-    `batches`, an int64, goes up by one.
+    Statistics are per image with `groups`, or else for the batch. If they are `measured` they move the running ones;
+    if not, they come from those, or are 0 and 1. `batches` goes up by one.
     """
-    coefficients = x.new_empty((x.shape[0] if groups else 1, x.shape[1], 4), dtype=torch.float32)
-    if real:
-        backend, norm, last = backend_for(x.device, True), _norm(x, groups, 0, measured), channels_are_last(x)
-        if measured and not ((x.movedim(1, -1) if last else x).is_contiguous() and x.data_ptr() % 16 == 0):
-            x = _like(x, last).copy_(x)
-        state = [_floats(tensor) for tensor in (weight, bias, running_mean, running_var)]
-        workspace = x.new_empty(backend.size("channel_norm_bytes", norm), dtype=torch.uint8)
-        backend.run(
-            "channel_norm_statistics",
-            norm,
-            x,
-            _PARAMETERS.pack(*lowered([*state, batches]), momentum, eps),
-            workspace,
-            coefficients,
-        )
-        for own, wide in zip((running_mean, running_var), state[2:], strict=True):
-            if measured and own is not None and wide is not None and own is not wide:
-                own.copy_(wide)
-    return coefficients
-
-
-@operator("(Tensor x, Tensor coefficients, Tensor? residual, int groups, int activation) -> (Tensor, Tensor)")
-def channel_norm(
-    real: bool, x: Tensor, coefficients: Tensor, residual: Tensor | None, groups: int, activation: int
-) -> tuple[Tensor, Tensor]:
-    """The output and, with a residual and a ReLU, bits that say which values passed."""
     last = channels_are_last(x)
     out, masked = _like(x, last), residual is not None and ACTIVATIONS[activation] == "relu"
+    coefficients = x.new_empty((x.shape[0] if groups else 1, x.shape[1], 4), dtype=torch.float32)
     packs = x.numel() // _pack_values(x, x.shape[1] if last else prod(x.shape[2:]))
     passed = x.new_empty(packs if masked else 0, dtype=torch.uint8)
     if real:
+        backend, norm = backend_for(x.device, True), _norm(x, groups, activation, measured)
+        state = [_floats(tensor) for tensor in (weight, bias, running_mean, running_var)]
+        if batches is not None and (batches.dtype, batches.device) != (torch.int64, x.device):
+            batches.add_(1)  # out of the kernel's reach
+            batches = None
+        parameters = _PARAMETERS.pack(*lowered([*state, batches]), momentum, eps)
         tensors = _ordered(x, out), _ordered(residual, out), None, passed if masked else None, coefficients, out, None
-        backend_for(x.device, True).run(
-            "channel_norm", _norm(x, groups, activation, False), _TENSORS.pack(*lowered(tensors))
-        )
-    return out, passed
+        workspace = x.new_empty(backend.size("channel_norm_bytes", norm), dtype=torch.uint8)
+        backend.run("channel_norm", norm, parameters, _TENSORS.pack(*lowered(tensors)), workspace)
+        for own, wide in zip((running_mean, running_var), state[2:], strict=True):
+            if measured and own is not None and wide is not None and own is not wide:
+                own.copy_(wide)
+    return out, coefficients, passed
 
 
 @operator(

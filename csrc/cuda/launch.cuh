@@ -13,23 +13,46 @@ namespace amnn {
 
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
-constexpr int kThreads = 256;  // of every kernel that memory bounds
+constexpr int kThreads = 256;                  // of every kernel that memory bounds
+constexpr int kUnaskedSharedBytes = 32 << 10;  // of the 48 KB that need no request; the rest is for static arrays
 
 struct Device {
   cudaStream_t stream;
   int index, multiprocessors, shared_bytes;
 };
 
+// How a kernel starts. kEarly: from Hopper on, it is set up while the kernel before it in the stream still
+// runs. kTogether: all its blocks run at once, so they may wait for each other.
+enum Start { kInOrder, kEarly, kTogether };
+constexpr int kFirstEarlyArchitecture = 900;
+
+// Every thread of a kernel that starts early calls this before it touches global memory.
+__device__ __forceinline__ void await_earlier_kernels() {
+  if constexpr (__CUDA_ARCH_LIST__ >= kFirstEarlyArchitecture)
+    asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+}
+
 template <typename... Parameters, typename... Arguments>
-int launch(const Device& device, void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes,
-           Arguments... arguments) {
+int launch_as(Start start, const Device& device, void (*kernel)(Parameters...), int64_t blocks, int threads,
+              int shared_bytes, Arguments... arguments) {
   if (blocks == 0) return 0;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   AMNN_TRY(cudaSetDevice(device.index));
-  if (shared_bytes > 47 * 1024)
+  if (shared_bytes > kUnaskedSharedBytes)
     AMNN_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-  kernel<<<unsigned(blocks), threads, shared_bytes, device.stream>>>(arguments...);
+  cudaLaunchAttribute attribute{start == kEarly ? cudaLaunchAttributeProgrammaticStreamSerialization
+                                                : cudaLaunchAttributeCooperative};
+  (start == kEarly ? attribute.val.programmaticStreamSerializationAllowed : attribute.val.cooperative) = 1;
+  const unsigned attributes = start == kTogether || (start == kEarly && __CUDA_ARCH_LIST__ >= kFirstEarlyArchitecture);
+  const cudaLaunchConfig_t config{unsigned(blocks), unsigned(threads), size_t(shared_bytes),
+                                  device.stream,    &attribute,        attributes};
+  cudaLaunchKernelEx(&config, kernel, arguments...);
   return cudaGetLastError();
+}
+
+template <typename... Arguments>
+int launch(const Device& device, Arguments... arguments) {
+  return launch_as(kInOrder, device, arguments...);
 }
 
 // One thread per item.

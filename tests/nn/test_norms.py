@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import amnn
 from amnn.ops import fused
+from amnn.ops.backends import backend_for
 from tests.cases import relative_error
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -101,6 +102,31 @@ def test_tensors_that_fill_the_gpu(gpu, dtype):
         compare(amnn.nn.GroupNorm(6, 72, device=gpu, dtype=dtype), torch.nn.GroupNorm(6, 72), x)
 
 
+@dtypes
+@pytest.mark.parametrize("shape", [(1, 24, 1, 2), (7, 40, 9, 11), (40, 72, 64, 60), (3, 2056, 5, 5)])
+def test_batch_norm_in_one_kernel(gpu, dtype, shape):
+    """The third shape does not fit in shared memory."""
+    x = (1 + torch.randn(shape)).to(gpu, dtype, memory_format=torch.channels_last)
+    for residual, activation in [(False, "relu"), (True, "relu"), (True, "silu")]:
+        module = amnn.nn.BatchNorm2d(shape[1], eps=0.1, activation=activation, device=gpu)
+        compare(module, torch.nn.BatchNorm2d(shape[1], eps=0.1), x, residual, activation)
+
+
+def test_batch_norm_where_blocks_cannot_run_together(gpu, monkeypatch):
+    backend = backend_for(torch.empty(0, device=gpu).device, True)
+    index, multiprocessors, shared_bytes = backend._facts
+    monkeypatch.setattr(backend, "_facts", (index, 16 * multiprocessors, shared_bytes))
+    x = torch.randn(32, 128, 32, 32).to(gpu, memory_format=torch.channels_last)
+    compare(amnn.nn.BatchNorm2d(128, device=gpu), torch.nn.BatchNorm2d(128), x)
+
+
+def test_batch_counter_of_another_type(device):
+    module = amnn.nn.BatchNorm2d(4, device=device)
+    module.num_batches_tracked = torch.tensor(2, dtype=torch.int32)
+    module(torch.randn(2, 4, 3, 3, device=device))
+    assert module.num_batches_tracked == 3
+
+
 def test_large_mean(gpu):
     for x in layouts((4, 16, 24, 24), torch.float32, gpu, mean=3000):
         for name, arguments in (("BatchNorm2d", [16]), ("GroupNorm", [4, 16]), ("RMSNorm", [24, 1e-5])):
@@ -114,6 +140,8 @@ def test_reflection_pad(device, dtype):
         (1, (2, 8, 6, 6)),
         ((1, 1, 2, 0), (2, 16, 9, 16)),
         ((4, 3, 0, 2), (3, 3, 5)),
+        ((11, 2, 1, 3), (2, 3, 4, 24)),
+        ((0, 7, 0, 0), (1, 2, 3, 8)),
         (7, (1, 2, 260, 300)),
     ]:
         for x in layouts(shape, dtype, device):
@@ -168,12 +196,11 @@ def test_compiles_without_a_graph_break(device):
 def test_opcheck(gpu):
     for x in list(layouts((2, 8, 4, 4), torch.float32, gpu))[:2]:
         weight, rows = torch.rand(8, device=gpu), x.reshape(-1, 8)
-        statistics = x, weight, None, weight.clone(), weight.clone(), 0, True, 0.1, 1e-5, torch.tensor(3, device=gpu)
-        coefficients = fused.norm_statistics(*statistics)
-        passed = fused.channel_norm(x, coefficients, x, 0, 1)[1]
+        running = weight.clone(), weight.clone(), torch.tensor(3, device=gpu)
+        forward = x, weight, None, x, *running, 0, 1, True, 0.1, 1e-5
+        _, coefficients, passed = fused.channel_norm(*forward)
         for op, arguments in [
-            (fused.norm_statistics, statistics),
-            (fused.channel_norm, (x, coefficients, x, 0, 1)),
+            (fused.channel_norm, forward),
             (
                 fused.channel_norm_backward,
                 (x, x, coefficients, None, passed, 0, 1, True, fused.channels_are_last(x), True),

@@ -3,7 +3,7 @@
 // A thread keeps to one channel, or one pack of channels, so its coefficients and sums stay in registers. Kernels that
 // sum walk backwards and elementwise ones forwards, so that each starts with what is still in the L2 cache.
 #pragma once
-#include "packs.cuh"
+#include "channel_math.cuh"
 
 namespace amnn {
 
@@ -16,10 +16,6 @@ constexpr int kFewBlocks = 2, kManyBlocks = 6;    // per multiprocessor; the for
 struct Norm {
   int64_t images, positions;
   int channels, groups, dtype, channels_last, packed, activation, measured;
-};
-
-struct alignas(16) Sums {
-  double first, second;
 };
 
 // A block takes a chunk of an image's rows and a tile of their packs; in planes, `step` lanes take a chunk of one
@@ -67,11 +63,32 @@ struct Plan {
 };
 
 // The packs of one thread: `count` of them, `stride` apart.
+struct Run {
+  int64_t first, stride;
+  int count;
+
+  // Calls use(position, read(position)) for each pack in turn, with several reads in flight.
+  template <int kAtOnce = kUnroll, typename Read, typename Use>
+  __device__ __forceinline__ void visit(Read read, Use use) const {
+    int64_t at = first;
+#pragma unroll 1
+    for (int done = 0; done < count; done += kAtOnce, at += kAtOnce * stride) {
+      decltype(read(at)) loaded[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        if (done + i < count) loaded[i] = read(at + i * stride);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        if (done + i < count) use(at + i * stride, loaded[i]);
+    }
+  }
+};
+
 template <int kPackValues, bool kChannelsLast, bool kSums>
-struct Walk {
+struct Walk : Run {
   static constexpr int kChannels = kChannelsLast ? kPackValues : 1;
-  int64_t first, stride, sums, coefficients;
-  int count, tile;
+  int64_t sums, coefficients;
+  int tile;
   bool inside;
 
   __device__ __forceinline__ explicit Walk(const Plan& plan) {
@@ -103,22 +120,6 @@ struct Walk {
     for (int c = 0; c < kChannels; ++c) own[c] = all[coefficients + c * plan.row_packs];
   }
 
-  // Calls use(position, read(position)) for each pack, with several reads in flight.
-  template <int kAtOnce = kUnroll, typename Read, typename Use>
-  __device__ __forceinline__ void visit(Read read, Use use) const {
-    int64_t at = first;
-#pragma unroll 1
-    for (int done = 0; done < count; done += kAtOnce, at += kAtOnce * stride) {
-      decltype(read(at)) loaded[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        if (done + i < count) loaded[i] = read(at + i * stride);
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        if (done + i < count) use(at + i * stride, loaded[i]);
-    }
-  }
-
   // Adds up the threads that share channels and chunk, in a fixed order.
   template <typename Own>
   __device__ __forceinline__ void store_sums(const Plan& plan, Own own, Sums* all) const {
@@ -132,8 +133,7 @@ struct Walk {
       if (column >= lanes || first_column + column >= plan.row_packs) return;
       Sums total{};
 #pragma unroll 4
-      for (int t = column; t < kThreads; t += lanes)
-        total.first += shared[c][t].first, total.second += shared[c][t].second;
+      for (int t = column; t < kThreads; t += lanes) total.add(shared[c][t]);
       all[sums + first_column * kChannels + threadIdx.x] = total;
     } else {
       const Sums mine = own(0), total{warp_sum(mine.first, plan.step), warp_sum(mine.second, plan.step)};

@@ -26,6 +26,10 @@ struct Activation {
   }
 };
 
+// Whether the backward pass needs z itself, and with it the residual. For a ReLU after a residual, bits are saved.
+template <typename Act>
+constexpr bool kNeedsZ = std::is_same_v<Act, Activation<true>>;
+
 template <typename Body>
 int with_activation(int name, Body body) {
   return name == kSilu ? body(Activation<true>{}) : body(Activation<false>{name == kRelu ? 0.f : NAN});

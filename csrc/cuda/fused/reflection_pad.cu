@@ -51,16 +51,30 @@ __device__ __forceinline__ P sum_of_copies(const Sizes& s, const P* in, int64_t 
   return result;
 }
 
-// Writes finish(position, read(position)) to this thread's packs. `read` has no branches, so all its loads are in
-// flight together.
-template <typename P, typename Read, typename Finish>
-__device__ __forceinline__ void fill_packs(int64_t values, P* out, Read read, Finish finish) {
-  const int64_t first = int64_t(blockIdx.x) * kThreads * kPacksPerThread + threadIdx.x, packs = values / kValues<P>;
+// Where a pack starts in the tensor that is written.
+struct Place {
+  int64_t plane, inner;
+  int h, w;
+};
+
+// Writes finish(place, read(place)) to this thread's packs, which in `kRows` run along the rows. `read` has no
+// branches, so all its loads are in flight together.
+template <bool kRows, typename P, typename Read, typename Finish>
+__device__ __forceinline__ void fill_packs(const Sizes& s, P* out, Read read, Finish finish) {
+  const int64_t first = int64_t(blockIdx.x) * kThreads * kPacksPerThread + threadIdx.x, packs = s.values / kValues<P>;
+  Place places[kPacksPerThread];
   P made[kPacksPerThread];
 #pragma unroll
-  for (int n = 0; n < kPacksPerThread; ++n) made[n] = read(lesser(first + n * kThreads, packs - 1));
+  for (int n = 0; n < kPacksPerThread; ++n) {
+    int64_t at = lesser(first + n * kThreads, packs - 1) * (kRows ? kValues<P> : 1);
+    const int64_t inner = kRows ? 0 : s.inner.split(at);
+    const int w = int(s.width.split(at)), h = int(s.height.split(at));
+    places[n] = {at, inner, h, w};
+  }
 #pragma unroll
-  for (int n = 0; n < kPacksPerThread; ++n) made[n] = finish(lesser(first + n * kThreads, packs - 1), made[n]);
+  for (int n = 0; n < kPacksPerThread; ++n) made[n] = read(places[n]);
+#pragma unroll
+  for (int n = 0; n < kPacksPerThread; ++n) made[n] = finish(places[n], made[n]);
 #pragma unroll
   for (int n = 0; n < kPacksPerThread; ++n)
     if (first + n * kThreads < packs) out[first + n * kThreads] = made[n];
@@ -68,22 +82,17 @@ __device__ __forceinline__ void fill_packs(int64_t values, P* out, Read read, Fi
 
 template <typename P, bool kBackward>
 __global__ void pad_pixels(Sizes s, const P* in, P* out) {
-  fill_packs(
-      s.values, out,
-      [&](int64_t at) {
-        const int64_t inner = s.inner.split(at);
-        const int w = int(s.width.split(at)), h = int(s.height.split(at));
-        const int64_t row = at * s.in_height + (kBackward ? h + s.pad.top : mirrored(h, s.pad.top, s.in_height));
-        const int column = kBackward ? w + s.pad.left : mirrored(w, s.pad.left, s.in_width);
-        return in[(row * s.in_width + column) * s.inner.value + inner];
+  fill_packs<false>(
+      s, out,
+      [&](const Place& at) {
+        const int row = kBackward ? at.h + s.pad.top : mirrored(at.h, s.pad.top, s.in_height);
+        const int column = kBackward ? at.w + s.pad.left : mirrored(at.w, s.pad.left, s.in_width);
+        return in[((at.plane * s.in_height + row) * s.in_width + column) * s.inner.value + at.inner];
       },
-      [&](int64_t at, const P& own) {
-        if (!kBackward) return own;
-        const int64_t inner = s.inner.split(at);
-        const int w = int(s.width.split(at)), h = int(s.height.split(at));
-        const bool more = is_mirrored(h, s.pad.top, s.pad.bottom, int(s.height.value)) ||
-                          is_mirrored(w, s.pad.left, s.pad.right, int(s.width.value));
-        return more ? sum_of_copies(s, in, at, h, w, inner) : own;
+      [&](const Place& at, const P& own) {
+        const bool more = kBackward && (is_mirrored(at.h, s.pad.top, s.pad.bottom, int(s.height.value)) ||
+                                        is_mirrored(at.w, s.pad.left, s.pad.right, int(s.width.value)));
+        return more ? sum_of_copies(s, in, at.plane, at.h, at.w, at.inner) : own;
       });
 }
 
@@ -95,15 +104,14 @@ template <typename P>
 __global__ void pad_rows(Sizes s, const P* packs, P* out) {
   const auto* in = reinterpret_cast<const ValueOf<P>*>(packs);
   const int width = int(s.width.value), height = int(s.height.value);
-  fill_packs(
-      s.values, out,
-      [&](int64_t pack) {
-        int64_t plane = pack * kValues<P>;
-        const int w = int(s.width.split(plane)), h = int(s.height.split(plane)), next_h = h + 1 == height ? 0 : h + 1;
+  fill_packs<true>(
+      s, out,
+      [&](const Place& at) {
+        const int w = at.w, next_h = at.h + 1 == height ? 0 : at.h + 1;
         const auto in_row = [&](int64_t p, int row) {
           return in + (p * s.in_height + mirrored(row, s.pad.top, s.in_height)) * s.in_width;
         };
-        const auto *row = in_row(plane, h), *next_row = in_row(plane + (next_h == 0), next_h);
+        const auto *row = in_row(at.plane, at.h), *next_row = in_row(at.plane + (next_h == 0), next_h);
         P result;
 #pragma unroll
         for (int i = 0; i < kValues<P>; ++i) {
@@ -112,7 +120,7 @@ __global__ void pad_rows(Sizes s, const P* packs, P* out) {
         }
         return result;
       },
-      [](int64_t, const P& pack) { return pack; });
+      [](const Place&, const P& pack) { return pack; });
 }
 
 // Rows are whole packs.
@@ -120,33 +128,32 @@ template <typename P>
 __global__ void fold_rows(Sizes s, const P* packs, P* out) {
   const auto* in = reinterpret_cast<const ValueOf<P>*>(packs) + s.pad.left;
   const int last = int(s.width.value) - 1;
-  fill_packs(
-      s.values, out,
-      [&](int64_t pack) {
-        int64_t plane = pack * kValues<P>;
-        const int w = int(s.width.split(plane)), h = int(s.height.split(plane));
+  fill_packs<true>(
+      s, out,
+      [&](const Place& at) {
+        const auto* run = in + (at.plane * s.in_height + at.h + s.pad.top) * s.in_width + at.w;
         P own;
 #pragma unroll
-        for (int i = 0; i < kValues<P>; ++i) own.at[i] = in[(plane * s.in_height + h + s.pad.top) * s.in_width + w + i];
+        for (int i = 0; i < kValues<P>; ++i) own.at[i] = run[i];
         return own;
       },
-      [&](int64_t pack, const P& own) {
-        int64_t plane = pack * kValues<P>;
-        const int w = int(s.width.split(plane)), h = int(s.height.split(plane));
+      [&](const Place& at, const P& own) {
+        const int w = at.w;
         float sums[kValues<P>];
 #pragma unroll
         for (int i = 0; i < kValues<P>; ++i) sums[i] = float(own.at[i]);
-        for_copies(h, s.pad.top, s.pad.bottom, int(s.height.value), [&](int copy) {
-          const auto* row = in + (plane * s.in_height + copy) * s.in_width;
-          if (copy != h + s.pad.top)
+        for_copies(at.h, s.pad.top, s.pad.bottom, int(s.height.value), [&](int copy) {
+          const auto* row = in + (at.plane * s.in_height + copy) * s.in_width;
+          if (copy != at.h + s.pad.top)
 #pragma unroll
             for (int i = 0; i < kValues<P>; ++i) sums[i] += float(row[w + i]);
           const auto *left = row - w, *right = row + (2 * last - w);
 #pragma unroll
           for (int i = 0; i < kValues<P>; ++i) {
-            const float from_left = unsigned(w + i - 1) < unsigned(s.pad.left) ? float(left[-i]) : 0.f;
-            const float from_right = unsigned(last - 1 - w - i) < unsigned(s.pad.right) ? float(right[-i]) : 0.f;
-            sums[i] += from_left + from_right;
+            if (i > greater(s.pad.left, s.pad.right)) break;  // values further from a pack's ends are never mirrored
+            const int j = kValues<P> - 1 - i;
+            sums[i] += unsigned(w + i - 1) < unsigned(s.pad.left) ? float(left[-i]) : 0.f;
+            sums[j] += unsigned(last - 1 - w - j) < unsigned(s.pad.right) ? float(right[-j]) : 0.f;
           }
         });
         P result;
