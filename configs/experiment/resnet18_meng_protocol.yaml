@@ -3,6 +3,7 @@
 defaults:
   - resnet18_truncated
 
+bf16: false
 batch_size: 64
 optimizer:
   lr: 1.0e-3
