@@ -44,7 +44,7 @@ def finish(z: Tensor, residual: Tensor | None, activation: str | None) -> Tensor
 
 
 class Statistics(NamedTuple):
-    """Where a norm's mean and variance come from, and what they move; `fused.channel_norm` has the meanings."""
+    """Where a norm's mean and variance come from; `fused.channel_norm` has the meanings."""
 
     eps: float
     groups: int = 0

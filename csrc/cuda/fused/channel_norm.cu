@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce<P, kChannelsLast>)
   const W walk(plan);
   await_earlier_kernels();
   Coefficients k[W::kChannels];
-  walk.fetch(plan, t.coefficients, k);
+  plan.fetch(t.coefficients, walk.coefficients, k);
   walk.visit([&](int64_t at) { return Loaded<P, kResidual>::at(t, at, false); },
              [&](int64_t at, const Loaded<P, kResidual>& in) { in.write_output(activation, k, t, at); });
 }
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce<P, kChannelsLast>)
   const W walk(plan);
   await_earlier_kernels();
   Coefficients k[W::kChannels];
-  walk.fetch(plan, t.coefficients, k);
+  plan.fetch(t.coefficients, walk.coefficients, k);
   GradientSums<W::kChannels> gradients;
   walk.visit([&](int64_t at) { return Loaded<P, kResidual>::at(t, at, true); },
              [&](int64_t, const Loaded<P, kResidual>& in) { gradients.add(activation, in, k); });
@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce<P, kChannelsLast>)
   await_earlier_kernels();
   Coefficients k[W::kChannels];
   Correction correction[W::kChannels];
-  walk.fetch(plan, t.coefficients, k), walk.fetch(plan, corrections, correction);
+  plan.fetch(t.coefficients, walk.coefficients, k), plan.fetch(corrections, walk.coefficients, correction);
   walk.visit([&](int64_t at) { return Loaded<P, kResidual>::at(t, at, true); },
              [&](int64_t at, const Loaded<P, kResidual>& in) { in.write_gradients(activation, k, correction, t, at); });
 }
@@ -149,18 +149,6 @@ int launch_statistics(const Device& device, const Plan& plan, Kernel kernel, Arg
       norm.groups ? plan.chunks.value * (norm.channels / norm.groups) : plan.chunks.value * plan.images;
   return launch_as(kEarly, device, kernel, norm.groups ? norm.images * norm.groups : norm.channels,
                    sums > 4 * kWarp ? kThreads : kWarp, 0, plan, arguments...);
-}
-
-// Calls body(pack, channels last, residual, activation), whose types choose a kernel.
-template <typename Body>
-int with_variant(const Norm& norm, bool residual, int activation, Body body) {
-  return with_pack(norm.dtype, norm.packed, [&](auto pack) {
-    return with_flag(norm.channels_last, [&](auto last) {
-      return with_flag(residual, [&](auto adds) {
-        return with_activation(activation, [&](auto function) { return body(pack, last, adds, function); });
-      });
-    });
-  });
 }
 
 }  // namespace

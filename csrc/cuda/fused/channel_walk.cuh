@@ -18,6 +18,18 @@ struct Norm {
   int channels, groups, dtype, channels_last, packed, activation, measured;
 };
 
+// Calls body(pack, channels last, residual, activation), whose types choose a kernel.
+template <typename Body>
+int with_variant(const Norm& norm, bool residual, int activation, Body body) {
+  return with_pack(norm.dtype, norm.packed, [&](auto pack) {
+    return with_flag(norm.channels_last, [&](auto last) {
+      return with_flag(residual, [&](auto adds) {
+        return with_activation(activation, [&](auto function) { return body(pack, last, adds, function); });
+      });
+    });
+  });
+}
+
 // A block takes a chunk of an image's rows and a tile of their packs; in planes, `step` lanes take a chunk of one
 // plane.
 struct Plan {
@@ -59,6 +71,13 @@ struct Plan {
   // A channel's place in a set of coefficients. Neighbouring threads read neighbouring places.
   __device__ __forceinline__ int place(int channel) const {
     return norm.channels_last ? (channel & (values - 1)) * row_packs + (channel >> (__ffs(values) - 1)) : channel;
+  }
+
+  // What `all` holds for the channels of a pack, whose first channel has the place `first`.
+  template <typename T, typename Index, int kChannels>
+  __device__ __forceinline__ void fetch(const T* all, Index first, T (&own)[kChannels]) const {
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) own[c] = all[first + c * row_packs];
   }
 };
 
@@ -112,12 +131,6 @@ struct Walk : Run {
     if (kSums) first += (count - 1) * stride, stride = -stride;
     sums = (image * plan.chunks.value + chunk) * channels + (kChannelsLast ? 0 : place);
     coefficients = inside ? (plan.norm.groups ? image * channels : 0) + place : 0;
-  }
-
-  template <typename T>
-  __device__ __forceinline__ void fetch(const Plan& plan, const T* all, T (&own)[kChannels]) const {
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) own[c] = all[coefficients + c * plan.row_packs];
   }
 
   // Adds up the threads that share channels and chunk, in a fixed order.

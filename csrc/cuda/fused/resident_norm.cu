@@ -136,9 +136,7 @@ __global__ void __launch_bounds__(kBlock, 1)
   Fetched<P>* const kept = dynamic_shared<Fetched<P>>() + threadIdx.x;
   const Coefficients own = t.coefficients[plan.place(greater(share.channel, 0))];
   Coefficients k[kValues<P>];
-#pragma unroll
-  for (int c = 0; c < kValues<P>; ++c)
-    k[c] = t.coefficients[lesser(share.column, plan.row_packs - 1) + c * plan.row_packs];
+  plan.fetch(t.coefficients, lesser(share.column, plan.row_packs - 1), k);
 
   GradientSums<kValues<P>> gradients;
   int slot = 0;
@@ -178,17 +176,13 @@ int with_tiling(const Device& device, const Plan& plan, int tensors, bool residu
   if (2 * norm.channels <= kTile) return kNotResident;  // half the lanes would idle
   const Tiling tiling(device, plan, tensors);
   if (2 * tiling.tiles > device.multiprocessors || tiling.packs > kMostPacks) return kNotResident;
-  return with_pack(norm.dtype, true, [&](auto pack) -> int {
+  return with_variant(norm, residual, activation, [&](auto pack, auto, auto adds, auto function) -> int {
     if constexpr (kValues<decltype(pack)> == 1)
       return kNotResident;
     else
-      return with_flag(residual, [&](auto adds) {
-        return with_activation(activation, [&](auto function) {
-          return body(pack, adds, function, [&](auto kernel, auto... arguments) {
-            return launch_as(kTogether, device, kernel, tiling.tiles * tiling.chunks, kBlock,
-                             Tiling::bytes(tensors * tiling.kept), function, plan, tiling, arguments...);
-          });
-        });
+      return body(pack, adds, function, [&](auto kernel, auto... arguments) {
+        return launch_as(kTogether, device, kernel, tiling.tiles * tiling.chunks, kBlock,
+                         Tiling::bytes(tensors * tiling.kept), function, plan, tiling, arguments...);
       });
   });
 }
