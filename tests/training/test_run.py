@@ -14,7 +14,7 @@ from amnn.training import checkpoints, models
 from amnn.training.config import build
 from amnn.training.run import run
 from tests.replay import check_sums
-from tests.training.runs import ROOT, configure, quick_run, small_data
+from tests.training.runs import ROOT, assert_same_end, configure, quick_run, small_data
 
 
 def test_default_run_from_a_wheel(tmp_path):
@@ -77,7 +77,7 @@ def test_the_test_set_never_chooses(tmp_path):
     arrays = dict(np.load(tmp_path / "small.npz"))
     np.savez(tmp_path / "small.npz", **{**arrays, "y_test": (arrays["y_test"] + 1) % 10})
     run(configure(*overrides, f"output_dir={tmp_path / 'b'}"))
-    torch.testing.assert_close(*(checkpoints.read(tmp_path / n / "best.pt")["model"] for n in "ab"), rtol=0, atol=0)
+    assert_same_end(tmp_path / "a", tmp_path / "b")
 
 
 def test_image_folder_and_torchvision_model(tmp_path):
