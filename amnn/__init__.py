@@ -1,15 +1,18 @@
 """Quantization-aware training with approximate multipliers, and of the multipliers themselves."""
 
 from . import functional, gradients, multipliers, nn
+from .bypassed import bypassed
 from .calibrate import calibrate
 from .convert import convert
 from .export import export
 from .fuse import fuse
-from .multipliers import LearnedCircuit, LearnedMultiplier, Multiplier
+from .graphed import graphed
+from .multipliers import LearnedCircuit, LearnedMultiplier, Multiplier, TrainableMultiplier
 from .nn import AMConv2d, AMLinear
 from .param_groups import param_groups
 from .quantization.config import QuantConfig
 from .report import report
+from .trainables import freeze, penalty
 
 __all__ = [
     "AMConv2d",
@@ -18,14 +21,19 @@ __all__ = [
     "LearnedMultiplier",
     "Multiplier",
     "QuantConfig",
+    "TrainableMultiplier",
+    "bypassed",
     "calibrate",
     "convert",
     "export",
+    "freeze",
     "functional",
     "fuse",
     "gradients",
+    "graphed",
     "multipliers",
     "nn",
     "param_groups",
+    "penalty",
     "report",
 ]

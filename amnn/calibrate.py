@@ -4,53 +4,103 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from .nn.approximate import approximate_layers
-from .quantization.config import code_formats
+from .bypassed import bypassed
+from .nn.approximate import ApproximateLayer, Observed, approximate_layers
+from .nn.running import each_input, evaluating, observing
+from .ops.reference import dequantize
+from .ops.settings import SCALE
 from .quantization.statistics import METHODS, Statistics
-from .running import evaluating, model_device
+
+_CLIPPING_GAINS = [2 ** (-step / 6) for step in range(19)]
 
 
-def _input_of(batch: Any) -> Tensor:
-    x = batch[0] if isinstance(batch, tuple | list) and batch else batch
-    if not isinstance(x, Tensor):
-        raise TypeError(f"a calibration batch is a tensor or an (input, label) pair, not {type(x).__name__}")
-    return x
+def _weight_errors(layer: ApproximateLayer, call: Observed, rows: int) -> Tensor:
+    """The squared error of each row's weights. Under the table scheme it includes the noise of their columns."""
+    _, w, columns = layer.quantized(call)
+    errors = (dequantize(w, None, None if columns is None else columns.levels) - call.weight).square()
+    if columns is not None:
+        errors += columns.noise[w.indices.permute(0, 3, 1, 2).long()] * w.grids[:, :, None, None, SCALE].square()
+    return errors.reshape(rows, -1).sum(1).nan_to_num(torch.inf)
+
+
+@torch.no_grad()
+def _start_clipping(layer: ApproximateLayer, call: Observed) -> None:
+    if (stretch := layer.weight_range.stretch) is None:
+        return
+    candidates, errors = stretch.new_tensor([1 - 1 / gain for gain in _CLIPPING_GAINS]), []
+    for candidate in candidates:
+        stretch.fill_(candidate)
+        errors.append(_weight_errors(layer, call, len(stretch)))
+    stretch.copy_(candidates[torch.stack(errors).argmin(0)])
+
+
+class Calibration:
+    """What the float model's layers see on some batches. It can set their ranges again for other multipliers."""
+
+    def __init__(self, model: nn.Module, batches: Iterable[Any], histograms: bool) -> None:
+        layers = approximate_layers(model)
+        self._statistics = {name: Statistics(histograms) for name in layers}
+        self._calls: dict[str, Observed] = {}
+        with observing(model, self._observe), bypassed(model), evaluating(model):
+            for x in each_input(model, batches):
+                model(x)
+        if not self._calls:
+            raise ValueError("calibration saw no data: the batches are empty, or never reach an approximate layer")
+        self.unseen = [name for name in layers if name not in self._calls]
+
+    def _observe(self, name: str, call: Observed, _: Tensor) -> None:
+        x, padding = call.x, call.settings.padding
+        if x.numel():
+            height, width = padding.padded(x.shape[2], x.shape[3])
+            self._statistics[name].add(
+                x, x.shape[0] * x.shape[1] * height * width - x.numel() if padding.adds_zeros else 0
+            )
+            self._calls[name] = call._replace(x=x.new_empty(0, *x.shape[1:]), bias=None, residual=None, active=None)
+
+    def apply(self, name: str, layer: ApproximateLayer, method: str, percentile: float) -> None:
+        """Sets the ranges of the layer of this name, or of a copy of it, for its present multiplier."""
+        if (seen := self._calls.get(name)) is None:
+            return
+        settings = layer.describe(seen.x, seen.weight, None).settings
+        call = seen._replace(settings=settings._replace(geometry=seen.settings.geometry, padding=seen.settings.padding))
+        statistics, codes = self._statistics[name], settings.x_codes
+        bounds, shrink = statistics.choose(method, percentile, codes)
+        if layer.activation_range.stretch is not None:
+            bounds = statistics.least_error(*bounds, codes)
+        layer.activation_range.set(bounds, shrink)
+        if settings.chooses_columns:
+            layer.weight_range.set_shares(statistics.shares(bounds, codes))
+        _start_clipping(layer, call)
+
+
+def check_method(method: str, percentile: float) -> None:
+    if method not in METHODS:
+        raise ValueError(f"unknown calibration method {method!r}; choose from {', '.join(METHODS)}")
+    if not 50 < percentile <= 100:
+        raise ValueError(f"percentile must be above 50 and at most 100, not {percentile}")
 
 
 def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = "minmax", percentile: float = 99.9) -> None:
-    """Sets every approximate layer's activation range from what the float model computes on `batches`.
+    """Sets every approximate layer's ranges from what the float model computes on `batches`.
 
     The model runs in eval mode with exact products. Nothing but the ranges changes, and on an error not even those.
+    Learned ranges start, within what `method` gives, where the squared error is least; so does the weights' clipping.
 
     Args:
         batches: tensors or (input, label) pairs, read once and moved to the model's device. A tensor is one batch.
         method: "minmax", "percentile" or "mse" (the least squared quantization error).
         percentile: with that method, each end of the range leaves out 100 - percentile percent of the values.
     """
-    if method not in METHODS:
-        raise ValueError(f"unknown calibration method {method!r}; choose from {', '.join(METHODS)}")
-    if not 50 < percentile <= 100:
-        raise ValueError(f"percentile must be above 50 and at most 100, not {percentile}")
-    layers, device = approximate_layers(model), model_device(model)
-    statistics = {name: Statistics(histogram=method != "minmax") for name in layers}
-    try:
-        for name, layer in layers.items():
-            layer.activation_range.observer = statistics[name].add
-        with evaluating(model):
-            for batch in [batches] if isinstance(batches, Tensor) else batches:
-                model(_input_of(batch).to(device))
-    finally:
-        for layer in layers.values():
-            layer.activation_range.observer = None
-
-    unseen = [name for name in layers if not statistics[name].extremes]
-    if len(unseen) == len(layers):
-        raise ValueError("calibration saw no data: the batches are empty, or never reach an approximate layer")
-    if unseen:
-        warnings.warn(f"these layers did not run in eval mode, so they were not calibrated: {unseen}", stacklevel=2)
+    check_method(method, percentile)
+    layers = approximate_layers(model)
+    fitted = any(x.activation_range.stretch is not None or x.weight_range.shares is not None for x in layers.values())
+    calibration = Calibration(model, batches, histograms=fitted or method != "minmax")
+    if calibration.unseen:
+        warnings.warn(
+            f"these layers did not run in eval mode, so they were not calibrated: {calibration.unseen}", stacklevel=2
+        )
     for name, layer in layers.items():
-        if name not in unseen:
-            codes = code_formats(layer.quant, layer.multiplier.bits, layer.multiplier.signed)[0]
-            layer.activation_range.set(*statistics[name].choose(method, percentile, codes))
+        calibration.apply(name, layer, method, percentile)

@@ -4,12 +4,13 @@ import copy
 import warnings
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import nn
 
 from .functional.estimators import Gradient
 from .multipliers.base import BaseMultiplier
+from .multipliers.trainable import TrainableMultiplier, build_tables_once
 from .nn import flow, norms
 from .nn.approximate import ApproximateLayer, check_options
 from .nn.attention import AMProduct, AMProjection, known_block
@@ -81,7 +82,7 @@ def _layer_at(site: _Site) -> ApproximateLayer:
     if site.child is None:
         reclass(site.module, *_LAYERS[site.kind])
     elif not hasattr(site.module, site.child):
-        layer = AMProduct() if site.kind == "attention" else AMProjection()
+        layer = AMProduct() if site.kind == "attention" else AMProjection(cast(int, site.module.embed_dim))
         site.module.add_module(site.child, layer.train(site.module.training))
     found = site.module if site.child is None else getattr(site.module, site.child)
     assert isinstance(found, ApproximateLayer)
@@ -165,14 +166,16 @@ def convert(
         chosen = next((value for pattern, value in overrides.items() if _matches(names, pattern)), multiplier)
         device = next(site.module.parameters()).device
         layers.append(layer := _layer_at(site))
-        layer._attach(
+        layer.configure(
             chosen if share else copy.deepcopy(chosen),
             quant,
             "ste" if site.kind == "attention" else gradient,
             kernel,
             device,
         )
-        layer._name = names[0]
+        layer.label = names[0]
+    if any(isinstance(layer.multiplier, TrainableMultiplier) for layer in layers):
+        build_tables_once(model)
     _open_attention(model)
     if fold_bn:
         _fold_batch_norms(model, layers)

@@ -1,4 +1,4 @@
-"""`amnn.export`. docs/export.md describes the format."""
+"""`amnn.export`. docs/files.md describes the format."""
 
 import json
 import re
@@ -11,15 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .functional.attention import active_sums
-from .functional.operands import Operand, integer_sums, quantize_input, quantize_weight
-from .functional.settings import Settings
+from .functional.product import Quantized
 from .multipliers.base import BaseMultiplier
 from .nn.approximate import ApproximateLayer, Observed, approximate_layers
 from .nn.attention import AMProduct
-from .ops.formats import OFFSET, SCALE, SCHEMES, ZERO, CodeFormat, Plan
+from .nn.running import run_example
+from .ops import masked
+from .ops.columns import UNIT
 from .ops.geometry import PAD_MODES
-from .running import run_example
+from .ops.product import integer_sums
+from .ops.saved import Operand
+from .ops.settings import NO_FACTORS, OFFSET, SCALE, ZERO, CodeFormat, Settings
 
 EXPORT_VERSION = 1
 
@@ -42,38 +44,58 @@ def _accumulator_bits(table: Tensor, w: Operand, settings: Settings) -> int:
 
 
 def _test_vectors(layer: ApproximateLayer, call: Observed) -> dict[str, np.ndarray]:
-    x, weight, _, active, settings = call
-    qx, qw = quantize_input(x, layer.activation_range.bounds, settings), quantize_weight(weight, settings)
+    (qx, qw, _), active, settings = layer.quantized(call), call.active, call.settings
     if not qx.grids.isfinite().all():
         raise ValueError("the example input gives NaN or infinite activations")
-    table, form = layer.multiplier.table.to(x.device), layer.multiplier._table_format()
+    table = layer.multiplier.table.to(call.x.device)
     if settings.table.skip_zeros:
         table[int(qx.grids[0, 0, ZERO])] = 0
 
     def sums(x_index: Tensor, w_index: Tensor) -> Tensor:
-        return integer_sums(x_index, w_index, table, form, settings.geometry, False, Plan("auto", None, ()))
+        return integer_sums(x_index, w_index, table, settings.table, settings.geometry)
 
     vectors = {"input_codes": _codes(qx.indices, settings.x_codes)}
     if active is not None:
-        total = active_sums(qx, qw, active, table, None, settings._replace(kernel="auto"))
+        total = masked.sums(qx, qw, active, table, None, settings._replace(kernel="auto", factors=NO_FACTORS))
         vectors["active"] = active.permute(0, 3, 1, 2).cpu().numpy()
     elif settings.granularity == "kernel":
-        channels = weight.shape[1]
+        channels = call.weight.shape[1]
         total = torch.stack([sums(qx.indices[..., c::channels], qw.indices[..., c, None]) for c in range(channels)], 2)
     else:
         total = sums(qx.indices, qw.indices)
     return {**vectors, "sums": total.cpu().numpy()}
 
 
+def _column_arrays(operands: Quantized, settings: Settings, bias: np.ndarray) -> dict[str, np.ndarray]:
+    """Under the table scheme: each column's line, and a bias that holds all that the lines add to an output."""
+    (x, w, columns), form = operands, settings.table
+    assert columns is not None
+    grid, codes = x.grids[0, 0].double(), torch.arange(form.columns, device=w.indices.device) + form.w_lowest
+    levels = columns.levels[: form.columns].double() + form.w_lowest
+    constants = columns.at_zero[: form.columns].double() / UNIT - levels * (grid[ZERO] + form.x_lowest)
+    by_column = grid[OFFSET] * (levels - codes) - grid[SCALE] * constants
+    added = (by_column[w.indices.long()] * w.grids[:, None, None, :, SCALE]).sum((1, 2, 3))
+    arrays = {"column_levels": levels, "column_constants": constants}
+    return {"bias": bias + added.cpu().numpy(), **{name: values.cpu().numpy() for name, values in arrays.items()}}
+
+
+def _without_input(call: Observed) -> Observed:
+    """With an empty batch, which is all that the weights and the grids need."""
+    geometry, (_, channels, height, width) = call.settings.geometry, call.weight.shape
+    sides = (
+        height * geometry.dilation_h + 2 * max(call.settings.padding.sides),
+        width * geometry.dilation_w + 2 * max(call.settings.padding.sides),
+    )
+    return call._replace(x=call.weight.new_empty(0, channels * geometry.groups, *sides), residual=None, active=None)
+
+
 def _describe(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The manifest's entry and the arrays of one layer."""
-    _, weight, bias, _, settings = call
-    w = quantize_weight(weight, settings)
-    if not w.grids.isfinite().all():
-        raise layer._error("the weights are not finite")
-    x_grid = quantize_input(weight[:0], layer.activation_range.bounds, settings).grids[0, 0].tolist()
-    w_grids = w.grids.cpu().numpy()
-    geometry, padding, x_codes, w_codes = settings[:4]
+    operands, weight, bias, settings = layer.quantized(call), call.weight, call.bias, call.settings
+    if not (w := operands.w).grids.isfinite().all():
+        raise layer.error("the weights are not finite")
+    x_grid, w_grids = operands.x.grids[0, 0].tolist(), w.grids.cpu().numpy()
+    geometry, padding, x_codes, w_codes = settings.geometry, settings.padding, settings.x_codes, settings.w_codes
     entry = {
         "kind": "conv" if isinstance(layer, nn.Conv2d) else "attention" if isinstance(layer, AMProduct) else "linear",
         "weight_shape": list(weight.shape),
@@ -85,12 +107,12 @@ def _describe(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], 
         "skip_zeros": bool(settings.table.skip_zeros),
         "accumulator_bits": _accumulator_bits(layer.multiplier.table, w, settings),
         "activation": {
-            "scheme": SCHEMES[x_codes.scheme],
+            "scheme": x_codes.scheme_name,
             "scale": x_grid[SCALE],
             "offset": x_grid[OFFSET] + 0.0,
             "zero_point": int(x_grid[ZERO]) + x_codes.lowest,
         },
-        "weight": {"scheme": SCHEMES[w_codes.scheme], "granularity": settings.granularity},
+        "weight": {"scheme": w_codes.scheme_name, "granularity": settings.granularity},
     }
     arrays = {
         "weight_codes": _codes(w.indices, w_codes),
@@ -99,7 +121,7 @@ def _describe(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], 
         "weight_zero_point": w_grids[..., ZERO].astype(np.int32) + w_codes.lowest,
     }
     arrays["bias"] = bias.detach().float().cpu().numpy() if isinstance(bias, Tensor) else np.zeros(len(weight), "f")
-    return entry, arrays
+    return entry, arrays | (_column_arrays(operands, settings, arrays["bias"]) if settings.chooses_columns else {})
 
 
 def _write(model: nn.Module, folder: Path, example_input: Any, verilog: bool) -> dict[str, Any]:
@@ -108,7 +130,7 @@ def _write(model: nn.Module, folder: Path, example_input: Any, verilog: bool) ->
 
     def record(name: str, call: Observed) -> None:
         if name not in calls:
-            calls[name] = call._replace(x=call.weight, active=None), _test_vectors(layers[name], call)
+            calls[name] = _without_input(call), _test_vectors(layers[name], call)
 
     if example_input is not None:
         run_example(model, example_input, record)
@@ -116,10 +138,11 @@ def _write(model: nn.Module, folder: Path, example_input: Any, verilog: bool) ->
 
     def table_file(multiplier: BaseMultiplier) -> str:
         widths = multiplier.bits, tuple(multiplier.signed), multiplier.output_bits
-        key = multiplier._identity()
+        key = multiplier.identity()
         if key not in tables:
             name = f"table_{len(tables)}.npz"
             tables[key] = dict(zip(("file", "bits", "signed", "output_bits"), (name, *widths), strict=True))
+            tables[key]["name"] = multiplier.label
             multiplier.save(folder / name)
             if verilog:
                 tables[key]["verilog"] = name.replace(".npz", ".v")
@@ -132,17 +155,18 @@ def _write(model: nn.Module, folder: Path, example_input: Any, verilog: bool) ->
         if not layer.activation_range.is_set():
             if example_input is not None:
                 continue  # such as an auxiliary head, which only training runs
-            raise layer._error("the activation range is unknown; call amnn.calibrate(model, batches) before exporting")
+            raise layer.error("the activation range is unknown; call amnn.calibrate(model, batches) before exporting")
         if name not in calls:
-            if (own := layer._own_parameters()) is None:
-                raise layer._error("only a call shows its operands; pass export an example_input that reaches it")
-            calls[name] = Observed(own[0], *own, None, layer._settings(own[0].shape)), {}
+            if (own := layer.own_parameters()) is None:
+                raise layer.error("only a call shows its operands; pass export an example_input that reaches it")
+            calls[name] = _without_input(layer.describe(own[0], *own)), {}
         call, vectors = calls[name]
         entry, arrays = _describe(layer, call)
         file = f"layers/{len(entries):03d}.npz"
         contents: dict[str, Any] = {"version": EXPORT_VERSION, **arrays, **vectors}
         np.savez_compressed(folder / file, **contents)
-        entries.append({"name": name, "table": table_file(layer.multiplier), "arrays": file, **entry})
+        files = {"table": table_file(layer.multiplier), "arrays": file}
+        entries.append({"name": name, "multiplier": layer.multiplier.label, **files, **entry})
     return {"format": "amnn-export", "version": EXPORT_VERSION, "tables": list(tables.values()), "layers": entries}
 
 

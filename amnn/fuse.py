@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from .functional.norms import finish
 from .nn import flow, norms
 from .nn.derived import derived_class
+from .ops.internals import has_hooks
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,12 +29,12 @@ _ADDITIONS = operator.add, operator.iadd, torch.add, "add", "add_"
 
 
 def _activation_of(module: nn.Module | None) -> str | None:
-    return None if module is None or flow.has_hooks(module) else _ACTIVATIONS.get(type(module))
+    return None if module is None or has_hooks(module) else _ACTIVATIONS.get(type(module))
 
 
 def _is_open(module: Any) -> bool:
     """Whether a norm can take over what follows it."""
-    return isinstance(module, norms.Norm) and module.activation is None and not flow.has_hooks(module)
+    return isinstance(module, norms.Norm) and module.activation is None and not has_hooks(module)
 
 
 def merged_norm(norm: Any, x: Tensor, residual: Any, activation: str | None) -> Tensor:

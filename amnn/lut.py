@@ -65,7 +65,7 @@ def _info(multiplier: Multiplier, plot: str | None) -> None:
         "MRE": f"{100 * m.mre:.4g}%",
         "bias": f"{m.bias:.6g}",
         "rank": m.rank,
-        "int8 planes": sum(multiplier._factor_layout()[1:]) or "too many for tensor cores",
+        "int8 planes": multiplier.factor_layout.planes or "too many for tensor cores",
         **{f"published {name}": f"{value:g}" for name, value in multiplier.published.items()},
     }
     print("\n".join(f"  {name:<20}{value}" for name, value in rows.items()))

@@ -9,17 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from .functional.attention import active_taps
-from .functional.operands import quantize_input, quantize_weight
+from .functional.product import kernel_of
 from .multipliers.base import BaseMultiplier
 from .multipliers.costing import Cost, cost
 from .nn.approximate import ApproximateLayer, Observed, approximate_layers
 from .nn.derived import OwnForward
-from .ops.formats import SCHEMES
-from .running import run_example
+from .nn.running import run_example
+from .ops.internals import TorchDispatchMode
+from .ops.masked import active_taps
 
 
 @dataclass
@@ -70,7 +69,7 @@ class Report:
             f"{self.approximate_products:,} approximate products ({100 * self.approximate_share:.2f}%), "
             f"{self.exact_products:,} exact ones, and {self.scalings:,} exact multiplications by scales and offsets"
         ]
-        circuits = {layer.multiplier._identity(): (name, layer.cost) for name, layer in reversed(self.layers.items())}
+        circuits = {layer.multiplier.identity(): (name, layer.cost) for name, layer in reversed(self.layers.items())}
         lines += [f"Multiplier of {name}: {found}" for name, found in reversed(circuits.values()) if found]
         if self.relative_cost is not None:
             lines.append(
@@ -87,7 +86,7 @@ class Report:
         return "\n".join([*lines, self.summary()])
 
 
-def _pair_counts(x: Tensor, w: Tensor, active: Tensor | None, call: Observed, shape: torch.Size) -> Tensor:
+def _pair_counts(x: Tensor, w: Tensor, active: Tensor | None, call: Observed, shape: tuple[int, int]) -> Tensor:
     """A histogram of each tap's activations, times one of the weights that they meet."""
     geometry, rows = call.settings.geometry, shape[0] + 1  # the last row takes the inactive taps
     x = x.long() if active is None else x.long().where(active, shape[0])
@@ -113,15 +112,13 @@ def _add_call(entry: LayerReport, layer: ApproximateLayer, call: Observed, pairs
     results = call.x.shape[0] * outputs * size[0] * size[1]
     products = results * call.weight[0].numel()
     if pairs or call.active is not None or settings.table.skip_zeros:
-        x, w = quantize_input(call.x, layer.activation_range.bounds, settings), quantize_weight(call.weight, settings)
-        counts = _pair_counts(
-            x.indices, w.indices, active_taps(x, call.active, settings), call, layer.multiplier._entries().shape
-        )
+        x, w, _ = layer.quantized(call)
+        counts = _pair_counts(x.indices, w.indices, active_taps(x, call.active, settings), call, settings.table.shape)
         products = int(counts.sum())
         if pairs:
             entry.pairs = counts if entry.pairs is None else entry.pairs + counts
     # Each sum is scaled, and the activations' sum is multiplied by the weights' offset if there is one.
-    per_sum = 1 + (SCHEMES[settings.w_codes.scheme] != "symmetric")
+    per_sum = 1 + (settings.w_codes.scheme_name != "symmetric")
     entry.scalings += results * per_sum * (channels if settings.granularity == "kernel" else 1)
     entry.products += products
 
@@ -175,7 +172,7 @@ def report(
     def record(name: str, call: Observed) -> None:
         layer = layers[name]
         if name not in result.layers:
-            result.layers[name] = LayerReport(layer.multiplier, layer._kernel_for(call.x, call.weight, call.settings))
+            result.layers[name] = LayerReport(layer.multiplier, kernel_of(call.x, call.weight, call.settings))
         _add_call(result.layers[name], layer, call, pairs)
 
     with _counting_exact(model, exact):
@@ -185,6 +182,6 @@ def report(
     if costs is not False:
         options, known = {} if costs is True else costs, dict[Any, Cost]()
         for entry in result.layers.values():
-            identity = entry.multiplier._identity()
+            identity = entry.multiplier.identity()
             entry.cost = known[identity] = known.get(identity) or cost(entry.multiplier, **options)
     return result

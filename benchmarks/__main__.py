@@ -14,9 +14,11 @@ SUITES = {
     "shapes": layers.other_shapes,
     "tables": layers.real_tables,
     "steps": steps.reference_steps,
+    "loops": steps.own_loops,
     "networks": steps.other_networks,
     "scaling": steps.scaling,
     "norms": norms.run,
+    "small-norms": norms.run_small,
 }
 
 

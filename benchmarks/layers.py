@@ -88,7 +88,7 @@ def other_shapes(report: Report, options: Namespace) -> None:
 def _check_kernels(name: str, multiplier: amnn.Multiplier) -> None:
     x, w = (torch.randint(256, shape, dtype=torch.uint8, device="cuda") for shape in ((4, 128, 9, 9), (128, 128, 3, 3)))
     expected = lut_conv2d(x, w, multiplier, kernel="reference")
-    for kernel in ("slab", "direct", "factored")[: 3 if multiplier._factors()[1] else 2]:
+    for kernel in ("slab", "direct", "factored")[: 3 if multiplier.factor_layout.planes else 2]:
         require(torch.equal(lut_conv2d(x, w, multiplier, kernel=kernel), expected), f"{name} on the {kernel} kernel")
 
 
@@ -111,7 +111,7 @@ def real_tables(report: Report, options: Namespace) -> None:
             layers = [_forward(layer, multiplier) for layer in REFERENCE_LAYERS.values()]
             rows.append(geometric_means(layers))
             kernel = " or ".join(sorted({layer["kernel"] for layer in layers}))
-            width = sum(multiplier._factors()[1][1:]) or None
+            width = multiplier.factor_layout.planes or None
             report.add(name, {"rank": metrics.rank, "width": width, "kernel": kernel, **rows[-1]})
     report.add(f"geometric mean of {len(rows)}", {**geometric_means(rows), "identical on all kernels": len(tables)})
     if options.plot:

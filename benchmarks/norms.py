@@ -1,7 +1,7 @@
 """The norm and padding kernels beside eager torch, `torch.compile` and a plain copy."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,15 +26,11 @@ class Case(NamedTuple):
 
 
 def cases() -> Iterator[Case]:
-    """Tensors of 512 MB, far past the L2 cache, then small ones."""
+    """Tensors of 512 MB, far past the L2 cache."""
     for dtype, batch in ((torch.float32, 128), (torch.bfloat16, 256)):
         yield Case("RMSNorm", dtype, (batch * 256, 4096))
         for kind in ("pad", "GroupNorm+SiLU", "BatchNorm+add+ReLU"):
             yield from (Case(kind, dtype, (batch, 256, 64, 64), last) for last in (False, True))
-    yield from (
-        Case(kind, torch.float32, (32, 64, 32, 32))
-        for kind in ("RMSNorm", "pad", "GroupNorm+SiLU", "BatchNorm+add+ReLU")
-    )
 
 
 def _functions(case: Case) -> tuple[Callable[..., Tensor], Callable[..., Tensor], list[Tensor]]:
@@ -90,7 +86,17 @@ def measure(case: Case, compiled: bool) -> Iterator[tuple[str, dict[str, float]]
         )
 
 
-def run(report: Report, options: Namespace) -> None:
-    for case in cases():
-        for title, row in measure(case, options.compile):
+def _report(report: Report, chosen: Iterable[Case], compiled: bool) -> None:
+    for case in chosen:
+        for title, row in measure(case, compiled):
             report.add(f"{case}, {title}", row)
+
+
+def run(report: Report, options: Namespace) -> None:
+    _report(report, cases(), options.compile)
+
+
+def run_small(report: Report, options: Namespace) -> None:
+    """Tensors that stay in the L2 cache, where the host decides the time of a call."""
+    kinds = "RMSNorm", "pad", "GroupNorm+SiLU", "BatchNorm+add+ReLU"
+    _report(report, (Case(kind, torch.float32, (32, 64, 32, 32)) for kind in kinds), options.compile)

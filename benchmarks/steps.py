@@ -1,9 +1,10 @@
-"""Whole SGD steps with every convolution approximate, run by train.py's own `Step`."""
+"""Whole SGD steps with every convolution approximate, as train.py runs them and in a user's own loop."""
 
 import copy
 import gc
+import warnings
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import nn
 import amnn
 from amnn.multipliers import truncated
 from amnn.multipliers.base import BaseMultiplier
+from amnn.nn.approximate import ApproximateLayer
 from amnn.training import models, setup
 from amnn.training.step import Step, classification_loss
 
@@ -22,6 +24,38 @@ from .measure import Report, milliseconds, require
 from .workloads import full_rank
 
 _SGD = {"_target_": "torch.optim.SGD", "lr": 1e-3, "momentum": 0.9}
+_CHECKED_STEPS = 5  # the last ones are replayed
+
+
+def _check_forward(model: nn.Module, image: torch.Tensor) -> None:
+    """The kernels must give the bits of the plain reference, through the whole model."""
+    layers = [module for module in model.modules() if isinstance(module, ApproximateLayer)]
+    with torch.no_grad():
+        found = model.eval()(image)
+        for layer in layers:
+            layer.kernel = "reference"
+        require(found.isfinite().all() and torch.equal(found, model(image)), "the model's output")
+
+
+def _own_loop(model: nn.Module, bf16: bool, graphed: bool) -> Callable[..., torch.Tensor]:
+    """A step as a user writes it, with public names alone."""
+    optimizer = torch.optim.SGD(amnn.param_groups(model, 1e-3), momentum=0.9)
+
+    def gradients(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, enabled=bf16):
+            loss = nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
+        return loss.detach()
+
+    run = amnn.graphed(gradients) if graphed else gradients
+
+    def step(*batch: torch.Tensor) -> torch.Tensor:
+        loss = run(*batch)
+        optimizer.step()
+        return loss
+
+    return step
 
 
 def step_times(
@@ -29,23 +63,34 @@ def step_times(
 ) -> dict[str, float]:
     """The time under each execution, and the peak memory of the eager one. `model` is on the CPU and stays there.
 
-    ApproxTorch works in NCHW, and its loss is not checked: with fresh scales it is not finite on MobileNetV2.
+    An execution is one of train.py's, or a user's "loop" or "graphed loop". The first one's output must equal the
+    reference's, and the first losses of the others must follow its own. ApproxTorch works in NCHW and is not checked:
+    with fresh scales its loss is not finite on MobileNetV2.
     """
-    row, order = {}, torch.contiguous_format if is_peer else torch.channels_last
+    row, order, expected = {}, torch.contiguous_format if is_peer else torch.channels_last, None
     for execution in executions:
         gc.collect()
+        torch.manual_seed(0)
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         own = copy.deepcopy(model).to("cuda", memory_format=order)  # type: ignore[call-overload]
         images = torch.randn(*shape, device="cuda").contiguous(memory_format=order)
-        loss = classification_loss(own, lambda x: x, bf16)
-        step = Step(loss, setup.optimizers(own, "optimizer", _SGD), execution, images.device)
+        if execution.endswith("loop"):
+            step = _own_loop(own, bf16, graphed=execution != "loop")
+        else:
+            step = Step(
+                classification_loss(own, lambda x: x, bf16), setup.optimizers(own, "optimizer", _SGD), execution
+            )
         call = partial(step, images, torch.randint(10, (len(images),), device="cuda"))
+        losses = torch.stack([call() for _ in range(_CHECKED_STEPS)])
         row[execution] = milliseconds(call, budget=0.25)
-        require(is_peer or call().isfinite(), f"the loss under {execution}")
         if execution == "eager":
             row["peak MB"] = (torch.cuda.max_memory_allocated() - before) / 2**20
-        del own, images, loss, step, call
+        if expected is None and not is_peer:
+            expected = losses
+            _check_forward(own, images[:1])
+        require(expected is None or torch.allclose(losses, expected, rtol=0.05), f"the losses under {execution}")
+        del own, images, step, call
     return row
 
 
@@ -80,6 +125,27 @@ def reference_steps(report: Report, options: Namespace) -> None:
     report.add("truncated, bf16", step_times(low_rank, shape, both, bf16=True))
     report.add("truncated, bf16, fused", step_times(fused, shape, both, bf16=True))
     _peer_steps(report, "", model, shape)
+
+
+def own_loops(report: Report, options: Namespace) -> None:
+    """A plain loop beside float's, and beside its own time in a graph."""
+    small, ways = models.resnet18(3, 10), ["loop", "graphed loop", "graph"]
+    best = amnn.QuantConfig(scheme=(None, "table"), ranges="learned")
+    report.add("float", step_times(small, (128, 3, 32, 32), ways))
+    for name, converted in (
+        ("truncated", approximate(small, truncated(8, 8))),
+        ("truncated, table scheme, learned ranges", approximate(small, truncated(8, 8), quant=best)),
+        ("full rank", approximate(small, full_rank())),
+        ("learned 4x4", approximate(small, amnn.LearnedMultiplier(truncated(4, 3)))),
+        ("LearnedCircuit(8)", approximate(small, amnn.LearnedCircuit(8, budget=1500))),
+    ):
+        report.add(name, step_times(converted, (128, 3, 32, 32), ways))
+    for name, model in (("ResNet-50", torchvision.models.resnet50()), ("ViT-B/16", torchvision.models.vit_b_16())):
+        report.add(f"{name}, bf16: float", step_times(model, (64, 3, 224, 224), ways, bf16=True))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "attention's own two products stay exact")
+            converted = amnn.convert(model, truncated(8, 8))
+        report.add(f"{name}, bf16: truncated", step_times(converted, (64, 3, 224, 224), ways, bf16=True))
 
 
 def other_networks(report: Report, options: Namespace) -> None:

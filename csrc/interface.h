@@ -1,4 +1,4 @@
-// The values that cross from Python. amnn/ops/native.py packs them field by field, in this order.
+// The values that cross from Python. amnn/ops/records.py has their twins, and binding.h checks that they agree.
 #pragma once
 #include <cmath>
 #include <cstdint>
@@ -10,10 +10,13 @@
 #endif
 #define AMNN_EXPORT extern "C" __attribute__((visibility("default")))
 
+struct CUstream_st;
+
 namespace amnn {
 
 enum Dtype : int { kFloat32, kFloat16, kBfloat16, kInt32, kInt64 };
-enum Scheme : int { kAffine, kSymmetric, kOffset };
+enum Scheme : int { kAffine, kSymmetric, kOffset, kTable };
+enum KernelName : int { kFactored, kSlab, kDirect };
 enum PadMode : int { kZeros, kReflect, kReplicate, kCircular };
 
 template <typename T>
@@ -28,6 +31,16 @@ template <typename T>
 AMNN_INLINE constexpr T greater(T a, T b) {
   return a > b ? a : b;
 }
+
+// Kernels keep the table as uint16 [weight index][activation index], whatever its real size,
+// so that no byte can index outside it.
+constexpr int kTableSide = 256;
+
+// The stream and the limits are a GPU's, and `threads` is the CPU's.
+struct Device {
+  CUstream_st* stream;
+  int index, multiprocessors, shared_bytes, threads;
+};
 
 // A dense tensor of four dimensions, stored as NCHW or NHWC.
 struct Image {
@@ -87,10 +100,10 @@ struct CodeFormat {
   int lowest, highest, scheme;
 };
 
-// value = scale * (index - zero) + residual, where `zero` is the index of 0.0 and `residual` its value.
-// `offset` is the value of code 0. A residual of NaN marks an operand that was not finite.
+// value = scale * (index - zero) + zero_value, where `zero` is the index of 0.0.
+// `offset` is the value of code 0. A zero_value of NaN marks an operand that was not finite.
 struct alignas(16) Grid {
-  float scale, zero, offset, residual;
+  float scale, zero, offset, zero_value;
 };
 
 // One grid per tensor, per image (output channel, for weights) or per image and channel.
@@ -111,6 +124,25 @@ struct Table {
   int skip_zeros;
 };
 
+// A table's columns as lines in the activation; columns.h makes it. Levels count from the lowest weight code, so a
+// level can stand in for an index.
+constexpr int kColumnUnit = 256;  // levels and `at_zero` are multiples of one over this
+constexpr int kMaxChoices = 4080;
+
+struct Columns {
+  float levels[kTableSide];
+  float noise[kTableSide];  // the mean squared error of the line, over the variance of the activation
+  int at_zero[kTableSide];  // the line at the code of 0.0, times kColumnUnit
+  float levers[kTableSide];
+  float centre, half;  // of the span of usable levels
+  uint8_t choices[kMaxChoices];
+};
+
+// Over the weights of one output that share a grid, times kColumnUnit.
+struct ColumnSums {
+  int64_t at_zero, levels;
+};
+
 // What turns integer sums into a layer's output. Without grids the sums themselves are stored.
 struct Epilogue {
   Image out;
@@ -119,6 +151,95 @@ struct Epilogue {
   const float* check;  // the output is NaN unless this is finite
   const Grid* x_grid;
   Grids w_grids;
+  const ColumnSums* column_sums;  // under the table scheme, [output][grid of that output]
+};
+
+// The int8 planes of amnn/ops/factorization.py, [operand][plane / 4][256] words of four planes each. Without planes,
+// the table's narrower operand is one-hot and the other one holds the entries.
+constexpr int kLevels = 4;
+
+struct Factors {
+  const uint32_t* planes;
+  int widths[kLevels];       // planes, highest level first
+  int level_words[kLevels];  // on a GPU, of one run of features
+};
+
+// The compiled kernel of amnn/ops/tensor_cores.py.
+constexpr int kMaxCoreArguments = 19;
+
+struct TensorCores {
+  void *driver_launch, *function;
+  int blocks, parts, threads, shared_bytes;
+  int argument_count, arguments[kMaxCoreArguments];
+};
+
+// A table convolution of given shapes, with everything worked out but the addresses.
+struct Product {
+  Geometry shape;
+  Table table;
+  Factors factors;
+  TensorCores cores;
+  int kernel, per_kernel;
+};
+
+// An operand's NCHW or OIHW shape, how it is quantized, and where the results lie in a layer's saved bytes.
+struct Operand {
+  int batch, channels, height, width;
+  Padding padding;
+  CodeFormat codes;
+  int grid_images, grid_channels;
+  int64_t indices, clipped, grids;
+};
+
+struct Layer {
+  Product product;
+  Operand x, w;
+  int64_t columns;  // their place in the saved bytes
+};
+
+// A dense tensor whose shape the layer knows.
+struct Floats {
+  void* data;
+  int dtype, channels_last;
+};
+
+struct Entries {
+  const void* data;
+  int dtype;
+};
+
+// An activation range. With `seen` it moves first; that gets the new bounds, then the batch's extremes.
+struct Motion {
+  float* bounds;
+  const float* shrink;
+  float* seen;
+  float momentum;
+  int holds_zero;
+};
+
+// The addresses of one forward pass. Those that a layer does not need are null.
+struct Forward {
+  Floats x, weight, out;
+  Entries entries;
+  Motion motion;
+  const void *residual, *planes;
+  const float *bias, *check, *x_stretch, *w_stretch, *w_bounds, *shares;
+  char *saved, *workspace;
+};
+
+struct Backward {
+  Floats grad, x_values, w_values;
+  const float *x_levels, *w_levels;
+  float* table_grad;
+  char *saved, *workspace;
+  int crops;  // whether `x_values` leaves the padding away
+};
+
+// The last three are for a learned range.
+struct OperandGradient {
+  Floats grad, values;
+  const float* stretch;
+  float* stretch_grad;
 };
 
 }  // namespace amnn

@@ -5,9 +5,6 @@
 
 namespace amnn {
 
-// Kernels keep the table as uint16 [weight index][activation index], whatever its real size,
-// so that no byte can index outside it.
-constexpr int kTableSide = 256;
 constexpr int kTableEntries = kTableSide * kTableSide;
 constexpr int kInt32Depth = 32768;  // entries of 16 bits that an int32 can sum
 constexpr int kNarrowDepth = 8192;  // up to here an int32 also holds the zero-point terms
@@ -46,8 +43,8 @@ AMNN_INLINE Quantized quantize_value(float value, const Grid& grid, const CodeFo
   return {index, position};
 }
 
-AMNN_INLINE float dequantize_index(int index, const Grid& grid, const float* remap) {
-  return grid.scale * ((remap ? remap[index] : float(index)) - grid.zero) + grid.residual;
+AMNN_INLINE float dequantize_index(int index, const Grid& grid, const float* levels) {
+  return grid.scale * ((levels ? levels[index] : float(index)) - grid.zero) + grid.zero_value;
 }
 
 // The value of `depth` taps that share one weight grid. Int is wide enough for their centred sum.
@@ -57,13 +54,21 @@ struct Terms {
   Int zero, shift;
 
   Terms() = default;
-  AMNN_INLINE Terms(const Table& table, const Grid& x, const Grid& w, Int depth, Int weight_indices) {
+  AMNN_INLINE Terms(const Table& table, const Grid& x, const Grid& w, Int depth, Int weight_indices,
+                    const ColumnSums* columns) {
     const Int x_zero = int(x.zero) + table.x_lowest, weights = weight_indices - depth * int(w.zero);
     zero = int(w.zero) + table.w_lowest;
     shift = -x_zero * (weights + depth * zero);
     product = x.scale * w.scale;
-    window = x.scale * w.residual;
-    constant = w.scale * x.residual * float(weights) + float(depth) * x.residual * w.residual;
+    window = x.scale * w.zero_value;
+    constant = w.scale * x.zero_value * float(weights) + float(depth) * x.zero_value * w.zero_value;
+    if (!columns) return;
+    // Under the table scheme the columns' lines take the place of the weights' codes.
+    const int64_t fraction = columns->at_zero & (kColumnUnit - 1);
+    const float levels = float(columns->levels - int64_t(kColumnUnit) * depth * int(w.zero)) / kColumnUnit;
+    shift = Int((fraction - columns->at_zero) / kColumnUnit);
+    constant = w.scale * x.zero_value * levels + float(depth) * x.zero_value * w.zero_value -
+               product * (float(fraction) / kColumnUnit);
   }
 
   // `activations` is the sum of (index - zero) over the taps.
@@ -75,6 +80,10 @@ struct Terms {
     return product * float(sum - zero * activations + shift) + window * float(activations) + constant;
   }
 };
+
+AMNN_INLINE const ColumnSums* column_sums_at(const Epilogue& epilogue, int output, int grid = 0, int grids = 1) {
+  return epilogue.column_sums ? epilogue.column_sums + int64_t(output) * grids + grid : nullptr;
+}
 
 AMNN_INLINE float output_bias(const Epilogue& epilogue, int output) {
   return (epilogue.bias ? epilogue.bias[output] : 0.f) + (epilogue.check ? *epilogue.check * 0.f : 0.f);

@@ -7,6 +7,7 @@ import torch
 
 import amnn
 from amnn.multipliers import exact, truncated
+from amnn.replay import checking_export
 from tests.cases import random_multiplier, small_model
 from tests.replay import check_sums, layers, replay
 
@@ -24,11 +25,25 @@ def test_numpy_replays_every_layer(tmp_path, device, scheme, granularity, skip_z
         model.get_submodule(name).register_forward_hook(lambda _, __, out, name=name: outputs.update({name: out.cpu()}))
     amnn.export(model, tmp_path, x)
     assert check_sums(tmp_path) == 3 and model.training
+    with checking_export(model.eval(), tmp_path), torch.no_grad():
+        model(x.to(device))
     for entry, arrays, stored in layers(tmp_path):
         expected = outputs[entry["name"]].numpy().flatten()
         np.testing.assert_allclose(
             replay(entry, arrays, stored)[1].flatten(), expected, atol=2e-5 * abs(expected).max()
         )
+
+
+@pytest.mark.parametrize("array", ["weight_codes", "weight_scale", "weight_offset", "bias"])
+def test_one_wrong_value_in_the_export_is_found(tmp_path, array):
+    model, x = amnn.convert(small_model(), exact(4)).eval(), torch.randn(2, 3, 8, 8)
+    amnn.calibrate(model, [x])
+    amnn.export(model, tmp_path)
+    arrays = dict(np.load(tmp_path / "layers/001.npz"))
+    arrays[array].flat[0] = arrays[array].flat[0] + 1 if arrays[array].flat[0] < 1 else 0
+    np.savez(tmp_path / "layers/001.npz", **arrays)
+    with pytest.raises(ValueError, match="'3.0': the export in .* differ"), checking_export(model, tmp_path):
+        model(x)
 
 
 def test_stored_version_replays():

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -7,15 +8,16 @@ import torchvision
 from torch import nn
 
 import amnn
+from amnn.ops import norms
 from amnn.training import models
 from amnn.training.step import Step, classification_loss
 from tests.cases import relative_error
 
 
-def calls_of(name, model, x):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+def kernel_calls(model, x):
+    with mock.patch.object(norms, "channel_norm", side_effect=norms.channel_norm) as spy:
         model(x)
-    return sum(event.name == name for event in profile.events())
+    return spy.call_count
 
 
 @pytest.mark.parametrize(
@@ -97,17 +99,13 @@ def test_a_hook_still_sees_the_norm_alone():
 def test_kernels_run_in_a_graph_and_not_where_the_host_would_lose(gpu):
     plain, x = models.resnet20(3, 10).to(gpu, memory_format=torch.channels_last), torch.randn(16, 3, 32, 32, device=gpu)
     fused = amnn.fuse(copy.deepcopy(plain))
-    assert calls_of("amnn::channel_norm", copy.deepcopy(fused), x) == 0
+    assert kernel_calls(copy.deepcopy(fused), x) == 0
     for model, expected in ((plain, 0), (fused, 19)):
         step = Step(
             classification_loss(model, lambda x: x, False),
             [torch.optim.SGD(model.parameters(), 1e-3)],
             "graph",
-            x.device,
         )
-        counts = [
-            calls_of("amnn::channel_norm", lambda x, step=step: step(x, torch.arange(16, device=gpu) % 10), x)
-            for _ in range(4)
-        ]
+        counts = [kernel_calls(lambda x, step=step: step(x, torch.arange(16, device=gpu) % 10), x) for _ in range(4)]
         assert counts == [0, 0, expected, 0]
     torch.testing.assert_close(fused.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-3)

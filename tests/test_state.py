@@ -101,7 +101,9 @@ def test_weight_averaging_spares_tables_and_their_factors(multiplier):
         average.update_parameters(model)
     own = average.module[0].multiplier
     assert torch.equal(own.table, multiplier.table) and torch.equal(own.format, multiplier.format)
-    torch.testing.assert_close(own._factors()[0], multiplier._factors()[0], rtol=0, atol=0)
+    torch.testing.assert_close(
+        own.for_kernels(X.device).planes, multiplier.for_kernels(X.device).planes, rtol=0, atol=0
+    )
 
 
 def test_tables_follow_the_model_to_another_device():

@@ -1,17 +1,36 @@
-"""The gradients of an approximate convolution's input, weight and bias."""
+"""The gradients of the table product."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..ops import registry
-from ..ops.formats import OFFSET, SCALE, ZERO
+from ..ops import masked, pairs
 from ..ops.geometry import PAD_MODES, Geometry, Padding, memory_format
-from .estimators import Difference, Estimator, Slope, differences, slopes
-from .operands import NO_PADDING, Operand, skipped_values, values_of
-from .settings import Settings
+from ..ops.internals import is_plain
+from ..ops.plan import Output, Plan, Unfinished, Wanted
+from ..ops.settings import OFFSET, SCALE, ZERO, Inputs
+from ..ops.traced import TracedPlan
+from .estimators import Codes, Estimator
+
+_NO_PADDING = Padding()
+
+
+class Call(NamedTuple):
+    """What a backward pass needs besides tensors."""
+
+    plan: Plan
+    output: Output
+    estimator: Estimator | None
+
+
+def save_for_backward(ctx: Any, call: Call, inputs: Inputs, saved: Tensor) -> None:
+    """A float operand is kept only for the gradient of its learned range."""
+    x_stretch, w_stretch, ctx.call = inputs.x_stretch, inputs.w_stretch, call
+    x = (inputs.x, x_stretch) if x_stretch is not None and x_stretch.requires_grad else (None, None)
+    w = (inputs.weight, w_stretch) if w_stretch is not None and w_stretch.requires_grad else (None, None)
+    ctx.save_for_backward(saved, None if call.estimator is None else inputs.entries, inputs.active, *x, *w)
 
 
 def _fold_padding(grad: Tensor, padding: Padding) -> Tensor:
@@ -33,121 +52,134 @@ def _fold_padding(grad: Tensor, padding: Padding) -> Tensor:
     return grad
 
 
-def float_backward(
+def _float_backward(
     grad: Tensor, x: Tensor, w: Tensor, geometry: Geometry, padding: Sequence[int], needs: Sequence[bool]
 ) -> tuple[Any, Any, Any]:
     """The gradients of an exact convolution. Linear layers and attention are a column of pixels: matrix products."""
-    if w.shape[2:] == (1, 1) and x.shape[2:] == grad.shape[2:] and x.shape[3] == 1 and not any(padding):
-        groups, (batch, channels, length, _) = geometry.groups, x.shape
+    batch, channels, length, width = x.shape
+    if width == 1 and w.shape[2:] == (1, 1) and grad.shape[2:] == (length, 1) and not any(padding):
+        groups, (for_x, for_w, for_bias) = geometry.groups, needs
 
         def matrices(image: Tensor) -> Tensor:
+            if groups == length == 1:
+                return image.flatten(1)
             return image.permute(0, 2, 3, 1).reshape(batch * length, groups, image.shape[1] // groups).transpose(0, 1)
 
-        rows, grad_x, grad_w = matrices(grad), None, None
-        if needs[0]:
-            grad_x = (
-                (rows @ w.reshape(groups, -1, w.shape[1]))
-                .transpose(0, 1)
-                .reshape(batch, length, 1, channels)
-                .permute(0, 3, 1, 2)
-            )
-        if needs[1]:
-            grad_w = (rows.mT @ matrices(x)).view(w.shape)
-        return grad_x, grad_w, grad.sum((0, 2, 3)) if needs[2] else None
+        rows, grad_x = matrices(grad), None
+        if for_x and groups == length == 1:
+            grad_x = (rows @ w.flatten(1)).view(x.shape)
+        elif for_x:
+            grad_x = (rows @ w.reshape(groups, -1, w.shape[1])).transpose(0, 1)
+            grad_x = grad_x.reshape(batch, length, 1, channels).permute(0, 3, 1, 2)
+        grad_w = (rows.mT @ matrices(x)).view(w.shape) if for_w else None
+        return grad_x, grad_w, grad.sum((0, 2, 3)) if for_bias else None
     sliding = geometry.stride, padding, geometry.dilation, False, [0, 0], geometry.groups
-    return torch.ops.aten.convolution_backward(grad, x, w, [w.shape[0]], *sliding, list(needs))
+    return torch.ops.aten.convolution_backward.default(grad, x, w, [w.shape[0]], *sliding, list(needs))
 
 
-def _convolution_gradients(
-    grad: Tensor,
-    x: Operand,
-    w: Operand,
-    settings: Settings,
-    crop: Padding,
-    channels_last: bool,
-    needs: Sequence[bool],
-    remaps: Sequence[Tensor | None],
-) -> tuple[Any, Any, Any]:
-    """An ordinary backward pass on the dequantized operands, whose indices `remaps` may replace."""
+def _estimate(estimator: Estimator, plan: Plan, saved: Tensor, entries: Tensor) -> tuple[Tensor, Tensor]:
+    """dT/dx and dT/dw as matrices that broadcast to the table."""
+    form = plan.settings.table
+    x, w = (
+        Codes(torch.arange(count, device=saved.device) + lowest, layout.within(saved).indices)
+        for count, lowest, layout in (
+            (form.rows, form.x_lowest, plan.layout.x),
+            (form.columns, form.w_lowest, plan.layout.w),
+        )
+    )
+    found = [
+        torch.atleast_2d(values).float()
+        for values in estimator.estimate(entries.float().round().clamp(form.low, form.high), x, w)
+    ]
+    if any(
+        values.dim() > 2 or values.shape[0] not in (1, form.rows) or values.shape[1] not in (1, form.columns)
+        for values in found
+    ):
+        shapes = [tuple(values.shape) for values in found]
+        raise ValueError(f"{type(estimator).__name__} gave the shapes {shapes}, which do not broadcast to {form.shape}")
+    by_x, by_w = found
+    # Columns that are chosen freely have no neighbours, so only the activation's gradient can be estimated.
+    return by_x, x.codes[:, None].float() if plan.settings.chooses_columns else by_w
 
-    def values(operand: Operand, border: Padding, needed: bool, remap: Tensor | None) -> Tensor:
-        if needed:
-            return values_of(operand, border, grad.dtype, channels_last, remap)
-        batch, height, width, channels = operand.indices.shape
-        return grad.new_empty(1).expand(batch, channels, height - 2 * border.top, width - 2 * border.left)
 
-    x_values, w_values = values(x, crop, needs[1], remaps[0]), values(w, NO_PADDING, needs[0], remaps[1])
-    if needs[1] and (skipped := skipped_values(x, settings)) is not None:
-        x_values = x_values - skipped.to(grad.dtype)
-    return float_backward(grad, x_values, w_values, settings.geometry, [crop.top, crop.left], needs)
-
-
-def _slope_remaps(table: Tensor, x: Operand, w: Operand, settings: Settings, weighted: bool) -> list[Tensor]:
+def _stand_ins(plan: Plan, saved: Tensor, by_x: Tensor, by_w: Tensor) -> tuple[Tensor, Tensor]:
     """dT/dw takes the place of the activation's code, and dT/dx that of the weight's."""
-    remaps = []
-    for lines, other, lowest in ((table.T, w, settings.x_codes.lowest), (table, x, settings.w_codes.lowest)):
-        codes = torch.arange(lines.shape[1], device=table.device) + lowest
-        remaps.append(slopes(lines, other.indices if weighted else None, codes) - lowest)
-    if settings.table.skip_zeros:
-        zero = x.grids[0, :, ZERO]
-        remaps[0] = remaps[0].index_copy(0, zero.long(), zero)
-    return remaps
+    form = plan.settings.table
+    x_levels, w_levels = by_w[:, 0].expand(form.rows) - form.x_lowest, by_x[0].expand(form.columns) - form.w_lowest
+    if form.skip_zeros:
+        zero = plan.layout.x.within(saved).grids[0, :, ZERO]
+        x_levels = x_levels.index_copy(0, zero.long(), zero)
+    return x_levels, w_levels
 
 
 def _pair_gradients(
-    grad: Tensor,
-    x: Operand,
-    w: Operand,
-    settings: Settings,
-    crop: Padding,
-    channels_last: bool,
-    needs: Sequence[bool],
-    tables: Sequence[Tensor],
-) -> tuple[Any, Any, Any]:
+    plan: Plan, saved: Tensor, grad: Tensor, wanted: Wanted, by_x: Tensor, by_w: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
     """From a value of dT/dx and dT/dw for each pair."""
+    x, w, settings = plan.layout.x.within(saved), plan.layout.w.within(saved), plan.settings
     operands, geometry, grid = (x.indices, w.indices, grad), list(settings.geometry), x.grids[0, 0]
     grad_x = grad_w = None
-    if needs[0]:
-        grad_x = registry.pair_input_gradient(*operands, tables[0], w.grids, geometry, list(crop))
-        grad_x = grad_x.permute(0, 3, 1, 2).to(grad.dtype).contiguous(memory_format=memory_format(channels_last))
-    if needs[1]:
-        values = tables[1] * grid[SCALE] + grid[OFFSET]
+    if wanted.w:
+        crop = list(settings.padding if wanted.crops else _NO_PADDING)
+        grad_x = pairs.pair_input_gradient(*operands, by_x.expand(settings.table.shape), w.grids, geometry, crop)
+        grad_x = grad_x.permute(0, 3, 1, 2).to(grad.dtype).contiguous(memory_format=memory_format(wanted.channels_last))
+    if wanted.x:
+        values = by_w.expand(settings.table.shape) * grid[SCALE] + grid[OFFSET]
         values = values.index_fill(0, grid[None, ZERO].long(), 0) if settings.table.skip_zeros else values
-        grad_w = registry.pair_weight_gradient(*operands, values, geometry).permute(0, 3, 1, 2)
-    return grad_x, grad_w, grad.sum((0, 2, 3)) if needs[2] else None
+        grad_w = pairs.pair_weight_gradient(*operands, values, geometry).permute(0, 3, 1, 2)
+    return grad_x, grad_w
 
 
-def operand_gradients(
-    grad: Tensor,
-    x: Operand,
-    w: Operand,
-    settings: Settings,
-    channels_last: bool,
-    needs: Sequence[bool],
-    estimator: Estimator,
-    entries: Tensor | None,
-    tables: Tensor | None,
+def _convolution_gradients(
+    plan: Plan, grad: Tensor, x: Tensor | None, w: Tensor | None, crops: bool, for_bias: bool
 ) -> tuple[Any, Any, Any]:
-    """Zero where an operand was clipped. An estimator needs the table's `entries`; `tables` are the user's own."""
-    pad, pairs = settings.padding, None if tables is None else tables.unbind()
-    remaps: Sequence[Tensor | None] = None, None
-    if estimator is not None and entries is not None:
-        table = entries.float().round().clamp(settings.table.low, settings.table.high)
-        if isinstance(estimator, Slope):
-            remaps = _slope_remaps(table, x, w, settings, estimator.weighted)
-        elif isinstance(estimator, Difference):
-            pairs = differences(table, estimator.half_width), differences(table.T, estimator.half_width).T
-    if pairs is not None:
-        crop = pad if pad.mode == 0 else NO_PADDING
-        grad_x, grad_w, grad_bias = _pair_gradients(grad, x, w, settings, crop, channels_last, needs, pairs)
+    """An ordinary backward pass. Each operand's values are there if the other one needs a gradient."""
+    needs, padding, padded = (w is not None, x is not None, for_bias), plan.settings.padding, plan.layout.x.index_shape
+    if x is None:
+        x = grad.new_empty(1).expand(
+            plan.shapes.x if crops else (padded.images, padded.channels, padded.height, padded.width)
+        )
+    if w is None:
+        w = grad.new_empty(1).expand(plan.shapes.w)
+    return _float_backward(grad, x, w, plan.settings.geometry, [padding.top, padding.left] if crops else [0, 0], needs)
+
+
+def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Those of the `Inputs` up to `w_stretch`. An operand's is zero where it was clipped."""
+    (plan, output, estimator), (saved, entries, active, x, x_stretch, weight, w_stretch) = ctx.call, ctx.saved_tensors
+    for_x, for_w, for_bias, for_residual, for_table, *_ = needs
+    for_x, for_w = for_x or x_stretch is not None, for_w or w_stretch is not None
+    plan, settings = plan if is_plain(grad, saved) else TracedPlan(plan.shapes), plan.settings
+    pad, by_pairs, x_levels, w_levels = settings.padding, False, None, None
+    if estimator is not None and (for_x or for_w):
+        by_x, by_w = _estimate(estimator, plan, saved, entries)
+        by_pairs = by_x.shape[0] > 1 or by_w.shape[1] > 1
+        x_levels, w_levels = (None, None) if by_pairs else _stand_ins(plan, saved, by_x, by_w)
+    # torch can supply zeros as padding itself if they are symmetric and worth exactly 0.
+    plain_zeros = estimator is None and pad.left == pad.right and pad.top == pad.bottom and settings.zero_is_exact
+    crops = pad.mode == 0 and (by_pairs or plain_zeros)
+
+    wanted = Wanted(for_w, for_x, for_table and active is None, output.channels_last, crops)
+    started = plan.start_backward(
+        saved, grad, wanted._replace(x=False, w=False) if by_pairs else wanted, x_levels, w_levels
+    )
+    x_values, w_values, grad_table = started
+    if active is not None:
+        operands = plan.layout.x.within(saved), plan.layout.w.within(saved)
+        active = masked.active_taps(operands[0], active, settings)
+        assert active is not None
+        x_values = None if x_values is None else x_values * active.permute(0, 3, 1, 2)
+        grad_table = masked.gradient(*operands, active, grad, settings) if for_table else None
+    elif x_values is not None and settings.skips_inexact_zero:
+        x_values = x_values - plan.skipped_values(saved).to(grad.dtype)
+
+    if by_pairs or not (for_x or for_w):
+        grad_x, grad_w = _pair_gradients(plan, saved, grad, wanted, by_x, by_w) if by_pairs else (None, None)
+        grad_bias = grad.sum((0, 2, 3)) if for_bias else None
     else:
-        # torch can supply the padding itself if that is symmetric and worth exactly 0.
-        symmetric = pad.mode == 0 and pad.left == pad.right and pad.top == pad.bottom
-        crop = pad if symmetric and settings.zero_is_exact and estimator is None else NO_PADDING
-        grad_x, grad_w, grad_bias = _convolution_gradients(grad, x, w, settings, crop, channels_last, needs, remaps)
-    if needs[0]:
-        grad_x = grad_x if crop.sides == pad.sides else _fold_padding(grad_x, pad)
-        registry.zero_clipped(grad_x, x.clipped)
-    if needs[1]:
-        registry.zero_clipped(grad_w, w.clipped)
-    return grad_x if needs[0] else None, grad_w if needs[1] else None, grad_bias if needs[2] else None
+        grad_x, grad_w, grad_bias = _convolution_gradients(plan, grad, x_values, w_values, crops, for_bias)
+    grad_x, grad_w = grad_x if for_x else None, grad_w if for_w else None
+    if grad_x is not None and not crops and any(pad.sides):
+        grad_x = _fold_padding(grad_x, pad)
+    stretches = plan.finish_backward(saved, Unfinished(grad_x, x, x_stretch), Unfinished(grad_w, weight, w_stretch))
+    return grad_x, grad_w, grad_bias if for_bias else None, grad if for_residual else None, grad_table, *stretches

@@ -3,16 +3,49 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..multipliers import formats
+from ..quantization.state import FixedDtypeModule
+
+
+class Codes(NamedTuple):
+    """One operand of a call: the code of each of the table's rows or columns, and the indices that occurred."""
+
+    codes: Tensor
+    indices: Tensor
+
+
+class Estimator:
+    """The base of what a layer takes as its `gradient`."""
+
+    def estimate(self, table: Tensor, activation: Codes, weight: Codes) -> tuple[Tensor, Tensor]:
+        """dT/dx and dT/dw of a float table, each in a shape that broadcasts to the table's.
+
+        If dT/dx is one row and dT/dw one column, the backward pass is an ordinary convolution. Any other shapes take
+        amnn's far slower kernels for pairs.
+        """
+        raise NotImplementedError
+
+
+def _slopes(table: Tensor, occurring: Tensor | None, fallback: Tensor) -> Tensor:
+    """Of each column along the rows. `occurring` holds row indices; where they are all equal, `fallback` applies."""
+    rows = len(table)
+    counts = table.new_ones(rows)
+    if occurring is not None and occurring.numel():
+        counts = torch.histc(occurring.int() if occurring.is_cuda else occurring.float(), rows, 0, rows).float()
+    position = torch.arange(rows, device=table.device)
+    centred = position - (position * (counts / counts.sum())).sum()
+    spread = (counts * centred.square()).sum()
+    found = ((counts * centred)[:, None] * (table - table[:1])).sum(0) / spread
+    return found.where(counts.count_nonzero() > 1, fallback)
 
 
 @dataclass(frozen=True)
-class Slope:
+class Slope(Estimator):
     """The least-squares slope along one operand, for each code of the other.
 
     With `weighted`, codes count as often as they occur among this call's activations, or in the layer's weights.
@@ -20,9 +53,13 @@ class Slope:
 
     weighted: bool = False
 
+    def estimate(self, table: Tensor, activation: Codes, weight: Codes) -> tuple[Tensor, Tensor]:
+        by_x = _slopes(table, activation.indices if self.weighted else None, weight.codes)
+        return by_x, _slopes(table.T, weight.indices if self.weighted else None, activation.codes)[:, None]
+
 
 @dataclass(frozen=True)
-class Difference:
+class Difference(Estimator):
     """The central difference after a moving average (Meng et al., DATE 2025).
 
     Within `half_width` of either end it is (max - min) / 2^bits. The default is a sixteenth of the operand's codes.
@@ -34,12 +71,38 @@ class Difference:
         if self.half_width is not None and (not isinstance(self.half_width, int) or self.half_width < 0):
             raise ValueError(f"half_width must be an integer of at least 0, not {self.half_width!r}")
 
+    def _along_rows(self, table: Tensor) -> Tensor:
+        """All but four of the two averages' terms cancel."""
+        rows = len(table)
+        half = rows // 16 if self.half_width is None else self.half_width
+        ends, inner = ((table.amax(0) - table.amin(0)) / rows).expand_as(table), rows - 2 * half - 2
+        if inner <= 0:
+            return ends
+        middle = (table[-inner:] + table[-inner - 1 : -1] - table[1 : inner + 1] - table[:inner]) / (2 * (2 * half + 1))
+        return torch.cat([ends[: half + 1], middle, ends[: half + 1]])
 
-# A name, one of the above, or the user's own tables of dT/dx and dT/dw.
-Gradient = str | Slope | Difference | Sequence[Any]
-Estimator = Slope | Difference | None
+    def estimate(self, table: Tensor, activation: Codes, weight: Codes) -> tuple[Tensor, Tensor]:
+        return self._along_rows(table), self._along_rows(table.T).T
 
-_NAMED: dict[str, Estimator] = {
+
+class GivenTables(FixedDtypeModule, Estimator):
+    """The user's dT/dx and dT/dw. Like the other options of a layer, they are not in its state_dict."""
+
+    tables: Tensor
+
+    def __init__(self, tables: Tensor) -> None:
+        super().__init__()
+        self.register_constant("tables", tables)
+
+    def estimate(self, table: Tensor, activation: Codes, weight: Codes) -> tuple[Tensor, Tensor]:
+        by_x, by_w = self.tables.to(table.device)
+        return by_x, by_w
+
+
+# A name, an estimator, or the user's own tables of dT/dx and dT/dw.
+Gradient = str | Estimator | Sequence[Any]
+
+_NAMED: dict[str, Estimator | None] = {
     "ste": None,
     "slope": Slope(),
     "weighted_slope": Slope(True),
@@ -53,42 +116,23 @@ def load_tables(path: str | PathLike[str]) -> tuple[Tensor, Tensor]:
     return x, w
 
 
-def resolve_gradient(gradient: Gradient, shape: Sequence[int]) -> tuple[Estimator, Tensor | None]:
-    """An estimator, or the user's two tables stacked."""
-    if isinstance(gradient, Slope | Difference):
-        return gradient, None
+def estimator_of(gradient: Gradient, shape: Sequence[int]) -> Estimator | None:
+    """For a table of this shape. None stands for the straight-through gradient, which needs no table."""
+    if isinstance(gradient, Estimator):
+        if type(gradient).estimate is Estimator.estimate:
+            raise TypeError(f"{type(gradient).__name__} must define estimate(table, activation, weight)")
+        return gradient
     if isinstance(gradient, str) and gradient in _NAMED:
-        return _NAMED[gradient], None
+        return _NAMED[gradient]
     if isinstance(gradient, str) or not hasattr(gradient, "__len__") or len(gradient) != 2:
-        raise ValueError(f"unknown gradient {gradient!r:.40}; choose from {', '.join(_NAMED)}, or pass two tables")
+        raise ValueError(
+            f"unknown gradient {gradient!r:.40}; choose from {', '.join(_NAMED)}, "
+            "or pass an amnn.gradients.Estimator or two tables"
+        )
     tables = [torch.as_tensor(table).detach().float().cpu() for table in gradient]
     if any(table.shape != tuple(shape) or not table.isfinite().all() for table in tables):
         raise ValueError(
             f"gradient tables must be finite and of the multiplier's shape {tuple(shape)}, "
             f"not {[tuple(t.shape) for t in tables]}"
         )
-    return None, torch.stack(tables)
-
-
-def slopes(table: Tensor, occurring: Tensor | None, fallback: Tensor) -> Tensor:
-    """Of each column along the rows. `occurring` holds row indices; where they are all equal, `fallback` applies."""
-    rows = len(table)
-    counts = table.new_ones(rows)
-    if occurring is not None and occurring.numel():
-        counts = torch.histc(occurring.int() if occurring.is_cuda else occurring.float(), rows, 0, rows).float()
-    position = torch.arange(rows, device=table.device)
-    centred = position - (position * (counts / counts.sum())).sum()
-    spread = (counts * centred.square()).sum()
-    found = ((counts * centred)[:, None] * (table - table[:1])).sum(0) / spread
-    return found.where(counts.count_nonzero() > 1, fallback)
-
-
-def differences(table: Tensor, half_width: int | None) -> Tensor:
-    """Along the rows. All but four of the two averages' terms cancel."""
-    rows = len(table)
-    half = rows // 16 if half_width is None else half_width
-    ends, inner = ((table.amax(0) - table.amin(0)) / rows).expand_as(table), rows - 2 * half - 2
-    if inner <= 0:
-        return ends
-    middle = (table[-inner:] + table[-inner - 1 : -1] - table[1 : inner + 1] - table[:inner]) / (2 * (2 * half + 1))
-    return torch.cat([ends[: half + 1], middle, ends[: half + 1]])
+    return GivenTables(torch.stack(tables))

@@ -1,17 +1,17 @@
 """The table product and its gradient on bare table indices."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..multipliers.base import BaseMultiplier
 from ..multipliers.tables import MAX_OUTPUT_BITS, bits_of_shape, integer_entries
-from ..ops import registry
+from ..ops import product
 from ..ops.factorization import factorize
-from ..ops.formats import SCALE, Plan, TableFormat, code_range
-from ..ops.geometry import Padding, Size2d, checked_output_shape, is_channels_last, resolve
-from .operands import integer_sums
+from ..ops.geometry import Padding, Size2d, Sliding, checked_output_shape, is_channels_last, resolve
+from ..ops.settings import NO_FACTORS, SCALE, FactorLayout, TableFormat, code_range
 
 
 def _check_operands(x: Tensor, w: Tensor) -> None:
@@ -35,15 +35,26 @@ def _as_kernels_read(x: Tensor, w: Tensor, shape: Sequence[int], pad: Padding, p
     return x, w.permute(0, 2, 3, 1)
 
 
-def _entries(table: Tensor | BaseMultiplier) -> tuple[Tensor, TableFormat]:
+class _Table(NamedTuple):
+    entries: Tensor
+    format: TableFormat
+    planes: Tensor | None
+    factors: FactorLayout
+
+
+def _kernel_table(table: Tensor | BaseMultiplier, kernel: str, device: torch.device) -> _Table:
     if isinstance(table, BaseMultiplier):
-        return table.table, table._table_format()
+        planes = table.for_kernels(device).planes
+        planes = None if planes is None else planes.to(device)
+        return _Table(table.table.to(device), table.table_format, planes, table.factor_layout)
     entries = integer_entries(table)
     least, most = int(entries.min()), int(entries.max())
     low, high = code_range(MAX_OUTPUT_BITS, least < 0)
     if least < low or most > high:
         raise ValueError(f"the table's entries run from {least} to {most}, which does not fit {MAX_OUTPUT_BITS} bits")
-    return entries, TableFormat(0, 0, low, high)
+    entries = entries.to(device)
+    planes, factors = (factorize(entries, 0, 0) if kernel == "factored" else None) or (None, NO_FACTORS)
+    return _Table(entries, TableFormat(len(entries), entries.shape[1], low=low, high=high), planes, factors)
 
 
 def lut_conv2d(
@@ -67,15 +78,13 @@ def lut_conv2d(
     _check_operands(x, w)
     if isinstance(table, Tensor) and table.device not in (x.device, torch.device("cpu")):
         raise ValueError(f"x is on the device {x.device}, but the table is on {table.device}")
-    geometry, pad = resolve(w.shape[2:], stride, padding, dilation, groups)
+    geometry, pad = resolve(w.shape[2:], Sliding(stride, padding, dilation, groups))
     checked_output_shape(x.shape, w.shape, geometry, pad)
-    entries, form = _entries(table)
-    operands = _as_kernels_read(x, w, entries.shape, pad, pad_index)
-    if isinstance(table, BaseMultiplier):
-        factors = table._factors()[:2]
-    else:
-        factors = (factorize(entries, 0, 0) if kernel == "factored" else None) or (None, ())
-    return integer_sums(*operands, entries.to(x.device), form, geometry, is_channels_last(x), Plan(kernel, *factors))
+    own = _kernel_table(table, kernel, x.device)
+    operands = *_as_kernels_read(x, w, own.format.shape, pad, pad_index), own.entries, own.format, geometry
+    return product.integer_sums(
+        *operands, channels_last=is_channels_last(x), kernel=kernel, planes=own.planes, factors=own.factors
+    )
 
 
 def _scale_grids(weight_scale: Tensor | float, w: Tensor) -> Tensor:
@@ -111,7 +120,7 @@ def table_gradient(
     """
     _check_operands(x, w)
     bits_of_shape(shape)
-    geometry, pad = resolve(w.shape[2:], stride, padding, dilation, groups)
+    geometry, pad = resolve(w.shape[2:], Sliding(stride, padding, dilation, groups))
     expected = checked_output_shape(x.shape, w.shape, geometry, pad)
     if grad.shape != expected or not grad.is_floating_point():
         raise ValueError(f"grad must be floats of the output's shape {expected}, not {grad.dtype} {tuple(grad.shape)}")
@@ -119,4 +128,4 @@ def table_gradient(
         raise ValueError(f"x is on the device {x.device}, but grad is on {grad.device}")
     grids = None if weight_scale is None else _scale_grids(weight_scale, w)
     operands = _as_kernels_read(x, w, shape, pad, pad_index)
-    return registry.table_gradient(*operands, grad.detach(), shape, geometry, False, None, grids)
+    return product.table_gradient(*operands, grad.detach(), list(shape), list(geometry), None, grids)

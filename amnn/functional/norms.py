@@ -1,16 +1,16 @@
 """Norms with a residual and an activation, and reflection padding: kernels on a GPU, torch's operators elsewhere."""
 
-from collections.abc import Sequence
-from math import prod
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..ops import fused
+from ..ops import norms as kernels
 from ..ops.backends import backend_for
-from ..ops.fused import ACTIVATIONS
+from ..ops.internals import is_plain, quick_apply
+from ..ops.norms import ACTIVATIONS
 
 # Below this size the host takes longer to launch amnn's kernels than torch's take to run.
 _HOST_BOUND_BYTES = 256 << 20
@@ -44,7 +44,7 @@ def finish(z: Tensor, residual: Tensor | None, activation: str | None) -> Tensor
 
 
 class Statistics(NamedTuple):
-    """Where a norm's mean and variance come from; `fused.channel_norm` has the meanings."""
+    """Where a norm's mean and variance come from; `ops.norms.channel_norm` has the meanings."""
 
     eps: float
     groups: int = 0
@@ -52,7 +52,13 @@ class Statistics(NamedTuple):
     momentum: float = 0.0
 
 
-class ChannelNorm(torch.autograd.Function):
+def _applier(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply`, by the short way where nothing traces it."""
+    quick = quick_apply(function)
+    return lambda x, *others: quick(x, *others) if is_plain(x) else function.apply(x, *others)
+
+
+class _ChannelNorm(torch.autograd.Function):
     """GroupNorm, or without groups BatchNorm, on the kernels."""
 
     @staticmethod
@@ -68,30 +74,36 @@ class ChannelNorm(torch.autograd.Function):
         activation: str | None,
         statistics: Statistics,
     ) -> Tensor:
-        options = statistics.groups, ACTIVATIONS.index(activation), statistics.measured
+        number = ACTIVATIONS.index(activation)
+        options = statistics.groups, number, statistics.measured, kernels.channels_are_last(x)
         tensors = x, weight, bias, residual, running_mean, running_var, batches
-        out, coefficients, passed = fused.channel_norm(*tensors, *options, statistics.momentum, statistics.eps)
-        ctx.save_for_backward(x, coefficients, residual if activation == "silu" else None, passed)
-        ctx.options = *options, fused.channels_are_last(x)
+        out, saved = kernels.channel_norm(*tensors, *options, statistics.momentum, statistics.eps)
+        ctx.save_for_backward(x, saved, residual if activation == "silu" else None)
+        ctx.options, ctx.activates = (
+            (*options, kernels.saves_bits(residual is not None, number)),
+            activation is not None,
+        )
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad
-        activated = needs[3] and ctx.options[1] != 0
-        grad_x, grad_z, sums = fused.channel_norm_backward(grad, *ctx.saved_tensors, *ctx.options, activated)
-        sums = sums[:, 0] if sums.shape[1] == 1 else sums.sum(1)
-        grad_residual = grad_z if activated else grad if needs[3] else None
-        return grad_x, sums[0] if needs[1] else None, sums[1] if needs[2] else None, grad_residual, *[None] * 5
+        if torch.is_grad_enabled():  # a second derivative must fail, and not be zero
+            return once_differentiable(_ChannelNorm.backward)(ctx, grad)
+        _, for_weight, for_bias, for_residual, *_ = ctx.needs_input_grad
+        options = *ctx.options, for_residual and ctx.activates
+        grad_x, parameters, *activated = kernels.channel_norm_backward(grad, *ctx.saved_tensors, *options)
+        (weight, bias), residual = parameters.unbind(), activated[0] if activated else grad if for_residual else None
+        return grad_x, weight if for_weight else None, bias if for_bias else None, residual, *[None] * 5
 
 
-class BiasResidual(torch.autograd.Function):
+class _BiasResidual(torch.autograd.Function):
     """x + bias per channel + residual, in one pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
-        return fused.channel_norm(x, None, bias, residual, None, None, None, 0, 0, False, 0.0, 0.0)[0]
+        last = kernels.channels_are_last(x)
+        out, _ = kernels.channel_norm(x, None, bias, residual, None, None, None, 0, 0, False, last, 0.0, 0.0)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -99,37 +111,38 @@ class BiasResidual(torch.autograd.Function):
 
 
 class _RmsNorm(torch.autograd.Function):
+    """Over each `width` values in a row."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, activation: int, eps: float) -> Tensor:
-        out, inverses = fused.rms_norm(x, weight, activation, eps)
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, width: int, activation: str | None, eps: float) -> Tensor:
+        ctx.options = width, ACTIVATIONS.index(activation)
+        out, inverses = kernels.rms_norm(x, weight, *ctx.options, eps)
         ctx.save_for_backward(x, weight, inverses)
-        ctx.activation = activation
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        for_weight = ctx.needs_input_grad[1]
-        grad_x, grad_weight = fused.rms_norm_backward(grad, *ctx.saved_tensors, ctx.activation, for_weight)
-        return grad_x, grad_weight if for_weight else None, None, None
+        if torch.is_grad_enabled():
+            return once_differentiable(_RmsNorm.backward)(ctx, grad)
+        grad_x, *weight = kernels.rms_norm_backward(grad, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[1])
+        return grad_x, weight[0] if weight else None, None, None, None
 
 
-def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, activation: str | None, eps: float) -> Tensor:
-    """Over the last dimensions, which have this shape, on the kernels."""
-    flat = None if weight is None else weight.flatten()
-    return _RmsNorm.apply(x.reshape(-1, prod(shape)), flat, ACTIVATIONS.index(activation), eps).view(x.shape)
-
-
-class ReflectionPad(torch.autograd.Function):
+class _ReflectionPad(torch.autograd.Function):
     """The fold of the gradient is linear too, and its own gradient is the padding."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sides: Sequence[int], backward: bool) -> Tensor:
         ctx.sides, ctx.folds = sides, backward
-        return fused.reflection_pad(x, list(sides), backward)
+        return kernels.reflection_pad(x, sides, backward)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            return ReflectionPad.apply(grad, ctx.sides, not ctx.folds), None, None
-        return fused.reflection_pad(grad, list(ctx.sides), not ctx.folds), None, None
+            return _ReflectionPad.apply(grad, ctx.sides, not ctx.folds), None, None
+        return kernels.reflection_pad(grad, ctx.sides, not ctx.folds), None, None
+
+
+channel_norm, bias_residual, rms_norm, reflection_pad = map(
+    _applier, (_ChannelNorm, _BiasResidual, _RmsNorm, _ReflectionPad)
+)

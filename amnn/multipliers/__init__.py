@@ -6,6 +6,7 @@ from .families import broken_array, drum, exact, kulkarni, mitchell, perforated,
 from .learned import LearnedMultiplier
 from .metrics import Metrics
 from .multiplier import Multiplier
+from .trainable import TrainableMultiplier
 
 __all__ = [
     "Cost",
@@ -13,6 +14,7 @@ __all__ = [
     "LearnedMultiplier",
     "Metrics",
     "Multiplier",
+    "TrainableMultiplier",
     "broken_array",
     "cost",
     "drum",

@@ -1,18 +1,26 @@
 """What fixed and learned multipliers have in common."""
 
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..ops.formats import TableFormat, code_range
+from ..ops.settings import NO_FACTORS, FactorLayout, TableFormat, code_range
 from ..quantization.state import FixedDtypeModule
 from . import formats
 from .metrics import Metrics, measure
 from .tables import Signedness, operand_codes
 
 STATE_VERSION = 1
+
+
+class KernelTable(NamedTuple):
+    """What kernels read. `entries` are int32, or float32 that they round and clamp."""
+
+    entries: Tensor
+    planes: Tensor | None  # the table's factors, with the multiplier's `factor_layout`
+    check: Tensor | None  # a number that is not finite if the table has diverged or the planes are stale
 
 
 class BaseMultiplier(FixedDtypeModule):
@@ -22,16 +30,26 @@ class BaseMultiplier(FixedDtypeModule):
     """
 
     format: Tensor
+    table_format: TableFormat
+    factor_layout: FactorLayout = NO_FACTORS
     name: str | None = None  # that of the file it came from, without the suffix
+    _origin: str | None = None  # the call that made it, such as "exact(bits=4)"
     _body: str | None = None
 
     def __init__(self, bits: tuple[int, int], signed: Signedness, output_bits: int) -> None:
         super().__init__()
         self._bits, self._signed, self._output_bits = bits, tuple(signed), output_bits
-        self._register_constant(
+        self.register_constant(
             "format", torch.tensor([STATE_VERSION, *signed, output_bits], dtype=torch.int32), persistent=True
         )
         self._loading: tuple[list[str], str, dict[str, Tensor]] | None = None
+        self._describe_table()
+
+    def _describe_table(self) -> None:
+        (x_bits, w_bits), (x_signed, w_signed) = self._bits, self._signed
+        (x_lowest, _), (w_lowest, _) = code_range(x_bits, x_signed), code_range(w_bits, w_signed)
+        outputs = code_range(self._output_bits, x_signed or w_signed)
+        self.table_format = TableFormat(1 << x_bits, 1 << w_bits, x_lowest, w_lowest, *outputs)
 
     @property
     def bits(self) -> tuple[int, int]:
@@ -48,6 +66,11 @@ class BaseMultiplier(FixedDtypeModule):
         return self._output_bits
 
     @property
+    def label(self) -> str:
+        """Names it in results: by its file, or else by the call that made it, or else by its class and widths."""
+        return self.name or self._origin or f"{type(self).__name__} {self.extra_repr()}"
+
+    @property
     def table(self) -> Tensor:
         """An int32 copy of the table that layers multiply with."""
         entries = self._entries().detach()
@@ -55,7 +78,7 @@ class BaseMultiplier(FixedDtypeModule):
             return entries.clone()
         if not entries.isfinite().all():
             raise ValueError("the learned table has NaN or infinite entries; training has diverged")
-        return entries.round().clamp(*code_range(self._output_bits, any(self._signed))).int()
+        return entries.round().clamp(self.table_format.low, self.table_format.high).int()
 
     def metrics(self, weights: Any = None) -> Metrics:
         """Errors against the exact product; `weights`, of the table's shape, says how often each pair occurs."""
@@ -63,47 +86,47 @@ class BaseMultiplier(FixedDtypeModule):
 
     def save(self, path: str | PathLike[str], *, format: str | None = None) -> None:
         """Writes the table in the format that the suffix names; for .txt, `format` may be "approxtorch" or "tram"."""
-        formats.write(path, self._stored(), format)
+        formats.write(path, self.stored(), format)
 
-    def _stored(self) -> formats.Stored:
+    def stored(self) -> formats.Stored:
         return formats.Stored(self.table.cpu(), self.signed, self.output_bits, self._body)
 
     def _entries(self) -> Tensor:
-        """What kernels read: int32, or float32 that they round and clamp."""
+        """int32, or float32 that is not yet rounded and clamped."""
         raise NotImplementedError
 
-    def _factors(self) -> tuple[Tensor | None, tuple[int, ...], Tensor | None]:
-        """The planes and layout of the table's factors, if it has any, and a number that is NaN once they are stale."""
-        return None, (), None
+    def for_kernels(self, device: torch.device) -> KernelTable:
+        """For a call whose input is on this device."""
+        raise NotImplementedError
 
-    def _factor_layout(self) -> tuple[int, ...]:
-        return self._factors()[1]
-
-    def _operands(self, device: torch.device) -> tuple[Tensor, Tensor | None, tuple[int, ...], Tensor | None]:
-        """The entries and `_factors`. A fixed table may serve models on several devices."""
-        entries, (planes, layout, check) = self._entries(), self._factors()
-        if entries.device == device or entries.is_floating_point():
-            return entries, planes, layout, check
-        return (
-            entries.to(device),
-            None if planes is None else planes.to(device),
-            layout,
-            None if check is None else check.to(device),
-        )
-
-    def _identity(self) -> tuple[Any, ...]:
+    def identity(self) -> tuple[Any, ...]:
         """Equal for multipliers with the same table and widths."""
         return self._bits, self._signed, self._output_bits, self.table.cpu().numpy().tobytes()
 
-    def _table_format(self, skip_zeros: bool = False) -> TableFormat:
-        x, w = (code_range(self._bits[i], self._signed[i])[0] for i in range(2))
-        return TableFormat(x, w, *code_range(self._output_bits, any(self._signed)), int(skip_zeros))
+    def graph_key(self) -> tuple[Any, ...]:
+        """What a CUDA graph of this module depends on, besides its parameters and buffers."""
+        constants = [vars(self)[name] for name in self._constants]
+        return self.table_format, self.factor_layout, *[None if x is None else x.data_ptr() for x in constants]
+
+    def check_columns(self) -> None:
+        """Raises a ValueError unless weights have something to choose from under the table scheme."""
+        if self.format.is_meta:
+            return
+        table = self.table.cpu().double()
+        centred = torch.arange(len(table), dtype=torch.float64) - (len(table) - 1) / 2
+        slopes = centred @ table / centred.square().sum()
+        if slopes.max() - slopes.min() < 1 / 256:
+            raise ValueError(
+                f"{self.name or 'the table'} has no usable column: all of them follow the activation with the same "
+                f"slope, {slopes[0] + 0:.3g}, so no weight can differ from another"
+            )
 
     def _check_state(self, state: dict[str, Tensor], output_bits: int) -> None:
         """Raises a ValueError if these values must not be loaded."""
 
     def _state_changed(self) -> None:
         self._output_bits = int(self.format[3])
+        self._describe_table()
 
     def _refusal(self, state: dict[str, Tensor]) -> str | None:
         found = [int(value) for value in state.get("format", self.format).flatten().tolist()]
@@ -141,7 +164,13 @@ class BaseMultiplier(FixedDtypeModule):
         self._state_changed()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_loading": None}
+        """Records are made anew, so that no pickle names their classes."""
+        state = {**super().__getstate__(), "_loading": None}
+        return {key: value for key, value in state.items() if key not in ("table_format", "factor_layout")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._describe_table()
 
     def extra_repr(self) -> str:
         x, w = (f"{'int' if signed else 'uint'}{bits}" for bits, signed in zip(self.bits, self.signed, strict=True))

@@ -4,18 +4,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ..ops.formats import code_range
-from .base import BaseMultiplier
-from .learned import straight_through
+from ..ops.settings import FactorLayout, code_range
 from .multiplier import Multiplier
 from .tables import BitsLike, SignedLike, bit_values, checked_bits, checked_signed
+from .trainable import TrainableMultiplier, straight_through
 
 # Transistors, fitted to exact and truncated multipliers under the flow of `cost`. A partial product takes an AND and
 # about one full adder, and each column in use saves most of an adder.
 _PER_PRODUCT, _PER_COLUMN, _PER_CONSTANT_BIT = 53.8, -46.0, 14.0
 
 
-class LearnedCircuit(BaseMultiplier):
+class LearnedCircuit(TrainableMultiplier):
     """An array multiplier with a gate on each partial product x_i * w_j, plus a constant. It starts exact.
 
     `cuts[i, j]` is how much of that product's weight 2^(i + j) has been taken off, in table units like `constant`,
@@ -36,7 +35,7 @@ class LearnedCircuit(BaseMultiplier):
         widths, signs = checked_bits(bits), checked_signed(signed)
         if not budget > 0:
             raise ValueError(f"budget is a positive number of transistors, not {budget!r}")
-        super().__init__(widths, signs, sum(widths))
+        super().__init__(widths, signs)
         self.budget = budget
         self.cuts, self.constant = (nn.Parameter(torch.zeros(shape, dtype=torch.float32)) for shape in (widths, ()))
         x, w = (bit_values(n, s) for n, s in zip(widths, signs, strict=True))
@@ -48,7 +47,7 @@ class LearnedCircuit(BaseMultiplier):
             "_columns": column == column.unique()[:, None, None],
         }
         for name, value in constants.items():
-            self._register_constant(name, value.float())
+            self.register_constant(name, value.float())
         # No choice of gates, with any constant up to this, leaves the output range.
         positive = (torch.outer(x.sum(0).sign(), w.sum(0).sign()) > 0) << column
         self._headroom = code_range(sum(widths), bool(signs))[1] - int(positive.sum())
@@ -81,22 +80,24 @@ class LearnedCircuit(BaseMultiplier):
     def _table_of(self, weights: Tensor, constant: Tensor | int) -> Tensor:
         return (self._x_bits[:, :, None] * self._rows(weights)).sum(1) + constant
 
-    def _entries(self) -> Tensor:
+    def forward(self) -> Tensor:
         return self._table_of(*self._integers())
 
-    def _factors(self) -> tuple[Tensor | None, tuple[int, ...], Tensor | None]:
-        """A plane for each activation bit and one for the constant, each in two bytes; made anew for every call."""
-        weights, constant = (value.detach() for value in self._integers())
+    @torch.no_grad()
+    def _planes(self) -> Tensor:
+        """A plane for each activation bit and one for the constant, each in two bytes."""
+        weights, constant = self._integers()
         rows = self._rows(weights)
         # Negated, because 128 is no int8 and -128 is.
         u, v = -pad(self._x_bits.T, (0, 0, 0, 1), value=1.0), -torch.cat([rows, constant.expand(1, rows.shape[1])])
         upper, width = ((v + 128) / 256).floor(), len(u)
         sides = torch.cat([u, u]), torch.cat([upper, v - 256 * upper])
         planes = torch.stack([pad(side, (0, 256 - side.shape[1], 0, -2 * width % 4)) for side in sides]).to(torch.int8)
-        return planes.unflatten(1, (-1, 4)).mT.contiguous(), self._factor_layout(), None
+        return planes.unflatten(1, (-1, 4)).mT.contiguous()
 
-    def _factor_layout(self) -> tuple[int, ...]:
-        return 1 << 17, 0, 0, self._bits[0] + 1, self._bits[0] + 1
+    def _describe_table(self) -> None:
+        super()._describe_table()
+        self.factor_layout = FactorLayout(1 << 17, (0, 0, self.bits[0] + 1, self.bits[0] + 1))
 
     @torch.no_grad()
     def freeze(self) -> Multiplier:

@@ -89,7 +89,7 @@ def cost(
         raise ValueError(f"{liberty}: the limit for a cell library is {_MAX_LIBERTY_BYTES >> 20} MiB")
     cells = None if liberty is None else read_text(Path(liberty))
     designs = [
-        verilog_of(m._stored(), verilog.module_name("design"))
+        verilog_of(m.stored(), verilog.module_name("design"))
         for m in (multiplier, exact(multiplier.bits, multiplier.signed))
     ]
     try:

@@ -4,8 +4,11 @@ Array multipliers drop partial products; signed ones give the sign bit a negativ
 Kulkarni's are defined on magnitudes, so their signed forms multiply magnitudes and restore the sign.
 """
 
+import inspect
 import re
 from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec
 
 import torch
 from torch import Tensor
@@ -14,6 +17,28 @@ from ..hardware import verilog
 from .base import BaseMultiplier
 from .multiplier import Multiplier
 from .tables import MAX_BITS, BitsLike, SignedLike, bit_values, checked_bits, checked_signed, operand_codes
+
+Arguments = ParamSpec("Arguments")
+
+
+def family(function: Callable[Arguments, Multiplier]) -> Callable[Arguments, Multiplier]:
+    """Makes the function's multipliers remember the call, which then names them in results."""
+
+    @wraps(function)
+    def labelled(*arguments: Arguments.args, **options: Arguments.kwargs) -> Multiplier:
+        multiplier, call = function(*arguments, **options), inspect.signature(function).bind(*arguments, **options)
+        call.apply_defaults()
+        words = [
+            value.label
+            if isinstance(value, BaseMultiplier)
+            else f"{name}={tuple(value) if isinstance(value, list) else value}"
+            for name, value in call.arguments.items()
+            if value is not False
+        ]
+        multiplier._origin = f"{function.__name__}({', '.join(words)})"
+        return multiplier
+
+    return labelled
 
 
 def _check(name: str, value: int, least: int, most: int) -> None:
@@ -27,16 +52,19 @@ def _array(bits: tuple[int, int], signed: SignedLike, keep: Callable[[int, int],
     return Multiplier(x @ kept @ w.T, signed)
 
 
+@family
 def exact(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
     """The true product."""
     return Multiplier.from_function(torch.mul, bits, signed)
 
 
+@family
 def truncated(bits: BitsLike = 8, columns: int = 8, signed: SignedLike = False) -> Multiplier:
     """Drops the partial products x_i * w_j with i + j < `columns`."""
     return broken_array(bits, 0, columns, signed)
 
 
+@family
 def broken_array(bits: BitsLike = 8, rows: int = 0, columns: int = 0, signed: SignedLike = False) -> Multiplier:
     """Mahdiani et al., 2010: drops the partial products x_i * w_j with j < `rows` or i + j < `columns`."""
     widths = checked_bits(bits)
@@ -45,6 +73,7 @@ def broken_array(bits: BitsLike = 8, rows: int = 0, columns: int = 0, signed: Si
     return _array(widths, signed, lambda i, j: j >= rows and i + j >= columns)
 
 
+@family
 def perforated(bits: BitsLike = 8, rows: int = 2, first: int = 0, signed: SignedLike = False) -> Multiplier:
     """Zervakis et al., 2016: drops the `rows` successive rows x * w_j from j = `first` on."""
     widths = checked_bits(bits)
@@ -88,6 +117,7 @@ def _leading_one_wire(name: str, bits: int, skipped: int = 0) -> str:
     return f"wire [2:0] {name}_top = {choices}3'd0;"
 
 
+@family
 def drum(bits: BitsLike = 8, kept: int = 4, signed: SignedLike = False) -> Multiplier:
     """Hashemi et al., 2015: multiplies the `kept` bits from each leading one on, the last set if any were cut."""
     widths = checked_bits(bits)
@@ -105,6 +135,7 @@ def drum(bits: BitsLike = 8, kept: int = 4, signed: SignedLike = False) -> Multi
     return _on_magnitudes(widths, signed, lambda x, w: shortened(x) * shortened(w), "\n".join(lines), sum(widths))
 
 
+@family
 def mitchell(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
     """Mitchell, 1962: adds logarithms that are linear between powers of two."""
     widths = checked_bits(bits)
@@ -127,6 +158,7 @@ def mitchell(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
     return _on_magnitudes(widths, signed, product, "\n".join(lines), sum(widths))
 
 
+@family
 def kulkarni(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
     """Kulkarni et al., 2011: built of 2 x 2-bit blocks that give 7 for 3 * 3."""
     widths = checked_bits(bits)
@@ -145,6 +177,7 @@ def kulkarni(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
     return _on_magnitudes(widths, signed, product, "\n".join(lines), sum(widths))
 
 
+@family
 def sign_magnitude(unsigned: BaseMultiplier) -> Multiplier:
     """A signed multiplier, one bit wider, that passes magnitudes through `unsigned` and restores the sign.
 
@@ -153,7 +186,7 @@ def sign_magnitude(unsigned: BaseMultiplier) -> Multiplier:
     if unsigned.signed or max(unsigned.bits) >= MAX_BITS:
         raise ValueError(f"sign_magnitude wraps an unsigned multiplier of at most 7 bits, not {unsigned.extra_repr()}")
     table, bits, width = unsigned.table.cpu().long(), unsigned.bits, unsigned.output_bits
-    body = unsigned._stored().body or verilog.partial_products(table.numpy(), width)
+    body = unsigned.stored().body or verilog.partial_products(table.numpy(), width)
     if body is not None:
         lines = [
             f"wire [{n - 1}:0] m{p} = {m}[{n}] ? {{{n}{{1'b1}}}} : {m};"

@@ -4,16 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from .base import BaseMultiplier
-from .multiplier import Multiplier
 from .tables import MAX_OUTPUT_BITS, bits_of_shape, operand_codes
+from .trainable import TrainableMultiplier, straight_through
 
 
-def straight_through(value: Tensor, used: Tensor) -> Tensor:
-    """`used`, with the gradient of `value`."""
-    return used.detach() + (value - value.detach())
-
-
-class LearnedMultiplier(BaseMultiplier):
+class LearnedMultiplier(TrainableMultiplier):
     """A trainable copy of `start`, accepted wherever a `Multiplier` is.
 
     `entries` is a float32 parameter. Layers use it rounded and clamped to the output width, and its gradient passes
@@ -37,25 +32,21 @@ class LearnedMultiplier(BaseMultiplier):
             raise ValueError(f"dropped_bits must be from 0 to {start.output_bits - 1}, not {dropped_bits!r}")
         if symmetric and (start.bits[0] != start.bits[1] or start.signed[0] != start.signed[1]):
             raise ValueError(f"a symmetric table needs two operands of one type, not {start.extra_repr()}")
-        super().__init__(start.bits, start.signed, start.output_bits)
+        super().__init__(start.bits, start.signed, output_bits=start.output_bits)
         self.dropped_bits, self.keep_zeros, self.symmetric = dropped_bits, keep_zeros, symmetric
         self.entries = nn.Parameter(start.table.float())
-        self._register_constant("_start", start.table.float())
-        self._register_constant("_nonzero", torch.mul(*operand_codes(self.bits, self.signed)) != 0)
+        self.register_constant("_start", start.table.float())
+        self.register_constant("_nonzero", torch.mul(*operand_codes(self.bits, self.signed)) != 0)
         self.to(self.entries.device)
-
-    def freeze(self) -> Multiplier:
-        """The current table, as a fixed multiplier of its own."""
-        return Multiplier(self.table, self.signed, output_bits=self.output_bits).to(self.format.device)
 
     def penalty(self) -> Tensor:
         """The mean squared distance from the start, in units of the output range. Add a multiple of it to the loss."""
         return ((self.entries - self._start) / 2**self._output_bits).square().mean()
 
-    def _entries(self) -> Tensor:
+    def forward(self) -> Tensor:
         entries = (self.entries + self.entries.T).contiguous() / 2 if self.symmetric else self.entries
         if self.dropped_bits:
-            step, (low, high) = 1 << self.dropped_bits, self._table_format()[2:4]
+            step, low, high = 1 << self.dropped_bits, self.table_format.low, self.table_format.high
             entries = straight_through(entries, (entries / step).round().clamp(low // step, high // step) * step)
         return entries * self._nonzero if self.keep_zeros else entries
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..ops.factorization import factorize
+from ..ops.settings import NO_FACTORS, FactorLayout
 from . import formats
-from .base import BaseMultiplier
+from .base import BaseMultiplier, KernelTable
 from .tables import (
     BitsLike,
     SignedLike,
@@ -34,17 +35,16 @@ class Multiplier(BaseMultiplier):
 
     _table: Tensor
     _planes: Tensor | None
-    _current: Tensor | None
+    _current: Tensor | None  # the `check` of the planes
 
     def __init__(self, table: Any, signed: SignedLike = False, *, output_bits: int | None = None) -> None:
         entries, signs = integer_entries(table), checked_signed(signed)
         super().__init__(bits_of_shape(entries.shape), signs, checked_output_bits(entries, signs, output_bits))
-        self._register_constant("_table", entries, persistent=True)
-        self._register_constant("_planes", None)
-        self._register_constant("_current", None)
+        self.register_constant("_table", entries, persistent=True)
+        self.register_constant("_planes", None)
+        self.register_constant("_current", None)
         self.published: dict[str, float] = {}  # figures from the header of an EvoApproxLib file
-        self._described = self._identity()
-        self._layout: tuple[int, ...] = ()
+        self._described = self.identity()
         self._retired: list[tuple[Tensor, Tensor]] = []
         self._state_changed()
 
@@ -89,27 +89,42 @@ class Multiplier(BaseMultiplier):
     def _entries(self) -> Tensor:
         return self._table
 
-    def _factors(self) -> tuple[Tensor | None, tuple[int, ...], Tensor | None]:
-        return self._planes, self._layout, self._current
+    def for_kernels(self, device: torch.device) -> KernelTable:
+        """A fixed table may serve models on several devices."""
+        own = KernelTable(self._table, self._planes, self._current)
+        return own if self._table.device == device else KernelTable(*[x if x is None else x.to(device) for x in own])  # type: ignore[arg-type]
 
     def _state_changed(self) -> None:
         """Plans anew. A CUDA graph that captured the old factors gets the new ones if they fit, and NaN if not."""
         super()._state_changed()
-        if self._identity() != self._described:
-            self.name, self.published, self._body, self._described = None, {}, None, self._identity()
-        factors = factorize(self._table, *self._table_format()[:2])
+        if self.identity() != self._described:
+            self.name = self._origin = self._body = None
+            self.published, self._described = {}, self.identity()
+        factors = factorize(self._table, self.table_format.x_lowest, self.table_format.w_lowest)
         if self._planes is not None and self._current is not None:
-            if factors is not None and factors.layout == self._layout and self._planes.device == self._table.device:
+            if (
+                factors is not None
+                and factors.layout == self.factor_layout
+                and self._planes.device == self._table.device
+            ):
                 self._planes.copy_(factors.planes)
                 self._current.zero_()
                 return
             if self._planes.is_cuda:
                 self._retired.append((self._planes, self._current.fill_(torch.nan)))
-        self._planes, self._layout = factors or (None, ())
+        self._planes, self.factor_layout = factors or (None, NO_FACTORS)
         self._current = None if factors is None else self._table.new_zeros((), dtype=torch.float32)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_retired": []}
+        return {
+            **super().__getstate__(),
+            "_retired": [],
+            "_layout": (self.factor_layout.reach, *self.factor_layout.widths),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        reach, *widths = state.pop("_layout") or (0, *NO_FACTORS.widths)
+        super().__setstate__({**state, "factor_layout": FactorLayout(reach, tuple(widths))})
 
     def _check_state(self, state: dict[str, Tensor], output_bits: int) -> None:
         table = integer_entries(state.get("_table", self._table))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.formats import code_range
+from ..ops.settings import code_range
 from ..quantization.config import operand_pair
 
 MIN_BITS, MAX_BITS, MAX_OUTPUT_BITS = 2, 8, 16

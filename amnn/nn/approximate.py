@@ -1,74 +1,75 @@
 """What every module that multiplies through a table holds and does."""
 
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from ..functional.convolution import Call, output_dtype, output_is_channels_last, table_convolution
-from ..functional.estimators import Gradient, resolve_gradient
-from ..functional.prepared import may_skip_dispatcher, prepare
-from ..functional.settings import Inputs, Settings, make_settings
+from ..functional.estimators import Estimator, GivenTables, Gradient, estimator_of
+from ..functional.product import Quantized, float_product, plan_of, quantized, settings_for, table_product
 from ..multipliers.base import BaseMultiplier
-from ..ops import backends
 from ..ops.choice import check_kernel
-from ..ops.formats import Plan
-from ..ops.geometry import checked_output_shape
-from ..ops.registry import make_plan
+from ..ops.geometry import Sliding
+from ..ops.settings import Inputs, Motion, Settings
 from ..quantization.config import QuantConfig, code_formats
 from ..quantization.ranges import ActivationRange
-from ..quantization.state import FixedDtypeModule
+from ..quantization.weights import WeightRange
+from ..storage import check_version
+from .correction import Correction
+
+PICKLE_VERSION = 2
+
+_GradientTables = GivenTables  # pickles of version 1 name it here
+_OPTIONS = "multiplier", "quant", "gradient", "kernel"
 
 
 class Observed(NamedTuple):
-    """One product as a convolution: NCHW and OIHW operands and, for attention, the NHWC taps that are not masked."""
+    """One product as a convolution, with an NCHW input and an OIHW weight."""
 
     x: Tensor
     weight: Tensor
     bias: Tensor | None
-    active: Tensor | None
+    residual: Tensor | None
+    active: Tensor | None  # for attention, the NHWC taps that are not masked
     settings: Settings
 
 
-# Checked calls on a GPU, by everything that the checks depend on. Layers of the same shape share an entry.
-_known_calls: dict[tuple[Any, ...], Call] = {}
-_MAX_KNOWN_CALLS = 4096
+ProductHook = Callable[["ApproximateLayer", Observed, Tensor], Tensor | None]
 
 
 def check_options(multiplier: BaseMultiplier, quant: QuantConfig | None, gradient: Gradient, kernel: str) -> None:
     if not isinstance(multiplier, BaseMultiplier):
         raise TypeError(
-            f"multiplier must be an amnn.Multiplier or amnn.LearnedMultiplier, not {type(multiplier).__name__}"
+            f"multiplier must be an amnn.Multiplier or amnn.TrainableMultiplier, not {type(multiplier).__name__}"
         )
     if quant is not None and not isinstance(quant, QuantConfig):
         raise TypeError(f"quant must be an amnn.QuantConfig, not {type(quant).__name__}")
-    resolve_gradient(gradient, [1 << bits for bits in multiplier.bits])
+    estimator_of(gradient, multiplier.table_format.shape)
     check_kernel(kernel)
-    code_formats(quant or QuantConfig(), multiplier.bits, multiplier.signed)
-
-
-class _GradientTables(FixedDtypeModule):
-    """The user's dT/dx and dT/dw. Like the other options of a layer, they are not in its state_dict."""
-
-    tables: Tensor
-
-    def __init__(self, tables: Tensor) -> None:
-        super().__init__()
-        self._register_constant("tables", tables)
+    if code_formats(quant or QuantConfig(), multiplier.table_format)[1].scheme_name == "table":
+        multiplier.check_columns()
 
 
 class ApproximateLayer(nn.Module):
-    """Holds a multiplier and the range of its row operand."""
+    """Holds a multiplier, a quantizer for each operand and, after `amnn.adapt`, a correction.
+
+    `multiplier`, `quant`, `gradient` and `kernel` can be assigned, and are checked as the constructor checks them.
+    """
 
     multiplier: BaseMultiplier
+    quant: QuantConfig
+    kernel: str
     activation_range: ActivationRange
+    weight_range: WeightRange
+    correction: Correction | None
 
-    _name = ""  # in the converted model, for error messages
-    _listener: Callable[[Observed], None] | None = None
-    _remap: Callable[[Tensor, Settings], Tensor] | None = None  # of the weight, before it is quantized
+    label = ""  # its name in the converted model, for error messages
+    is_bypassed = False
 
-    def _attach(
+    def configure(
         self,
         multiplier: BaseMultiplier,
         quant: QuantConfig | None,
@@ -76,126 +77,151 @@ class ApproximateLayer(nn.Module):
         kernel: str,
         device: torch.device,
     ) -> None:
-        """A range that the layer has already is kept."""
+        """Ranges that the layer has already are kept. A correction is dropped, since it was for another product."""
         check_options(multiplier, quant, gradient, kernel)
-        self.multiplier = multiplier if device.type == "meta" else multiplier.to(device)
-        self.quant, self.gradient, self.kernel = quant or QuantConfig(), gradient, kernel
-        if not hasattr(self, "activation_range"):
-            self.activation_range = ActivationRange("cpu" if device.type == "meta" else device).train(self.training)
+        quant, own = quant or QuantConfig(), torch.device("cpu") if device.type == "meta" else device
+        if "activation_range" not in self._modules:
+            self.activation_range, self._hooks = (
+                ActivationRange(own).train(self.training),
+                OrderedDict[int, ProductHook](),
+            )
+            self.weight_range = WeightRange().train(self.training)
+        if multiplier is not self._modules.get("multiplier") or quant != vars(self).get("quant"):
+            self.set_correction(None)
+        super().__setattr__("multiplier", multiplier if device.type == "meta" else multiplier.to(device))
+        vars(self).update(quant=quant, kernel=kernel)
+        self._set_estimator(gradient, own)
+        (x_codes, w_codes), learned = code_formats(quant, multiplier.table_format), quant.ranges == "learned"
+        self.activation_range.learn(int(learned), own)
+        self.weight_range.learn(self.weight_rows() if learned else 0, own)
+        self.weight_range.expect(x_codes if w_codes.scheme_name == "table" else None, own)
+
+    def _set_estimator(self, gradient: Gradient, device: torch.device) -> None:
+        estimator = estimator_of(gradient, self.multiplier.table_format.shape)
+        self._modules.pop("_estimator", None)
+        self._estimator: Estimator | None = estimator.to(device) if isinstance(estimator, nn.Module) else estimator
+        vars(self)["_gradient"] = None if isinstance(estimator, nn.Module) else gradient
 
     @property
     def gradient(self) -> Gradient:
-        """The estimator of the operands' gradients. It can be assigned."""
-        return self._gradient if self._own_gradients is None else tuple(self._own_gradients.tables.clone())
+        """The estimator of the operands' gradients."""
+        estimator = self._estimator
+        return tuple(estimator.tables.clone()) if isinstance(estimator, GivenTables) else self._gradient or estimator  # type: ignore[return-value]
 
-    @gradient.setter
-    def gradient(self, gradient: Gradient) -> None:
-        self._estimator, tables = resolve_gradient(gradient, [1 << bits for bits in self.multiplier.bits])
-        self._gradient = gradient if tables is None else "tables"
-        vars(self).pop("_own_gradients", None), self._modules.pop("_own_gradients", None)
-        self._own_gradients = None if tables is None else _GradientTables(tables).to(self.multiplier.format.device)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _OPTIONS or self._modules.get("multiplier") is None or self._modules["activation_range"] is None:
+            return super().__setattr__(name, value)
+        options = {option: value if option == name else getattr(self, option) for option in _OPTIONS}
+        self.configure(**options, device=self.activation_range.bounds.device)
 
-    def _sliding(self) -> tuple[Any, ...]:
-        """The stride, padding, dilation, groups and padding mode, as `nn.Conv2d` holds them."""
-        return 1, 0, 1, 1, "zeros"
+    def set_correction(self, correction: Correction | None) -> None:
+        """None leaves no trace among the submodules."""
+        self._modules.pop("correction", None)
+        self.correction = correction
 
-    def _own_parameters(self) -> tuple[Tensor, Tensor | None] | None:
-        """The OIHW weight that is quantized and the bias, unless only a call tells what they are."""
+    def register_product_hook(self, hook: ProductHook) -> RemovableHandle:
+        """Calls `hook(layer, call, output)` after each product. What it returns, unless None, replaces the output."""
+        handle = RemovableHandle(self._hooks)
+        self._hooks[handle.id] = hook
+        return handle
+
+    def outputs(self) -> int:
+        """Their number, or 0 if it changes from call to call."""
+        return 0
+
+    def weight_rows(self) -> int:
+        """How many ranges the weight has, if an output's kernels count as one."""
+        return min(self.outputs(), 1) if self.quant.granularity == "tensor" else self.outputs()
+
+    def sliding(self) -> Sliding:
+        return Sliding()
+
+    def own_parameters(self) -> tuple[Tensor, Tensor | None] | None:
+        """The OIHW weight and the bias, unless only a call tells what they are."""
         return None
 
-    def _settings(self, w_shape: Sequence[int], sliding: tuple[Any, ...] | None = None) -> Settings:
-        return make_settings(self.multiplier, self.quant, self.kernel, w_shape, sliding or self._sliding())
+    def error(self, cause: object) -> ValueError:
+        return ValueError(f"{type(self).__name__}{f' {self.label!r}' if self.label else ''}: {cause}")
 
-    def _kernel_for(self, x: Tensor, weight: Tensor, settings: Settings) -> str:
-        """For an NCHW input and an OIHW weight."""
-        x_shape = x.shape[0], *settings.padding.padded(*x.shape[2:]), x.shape[1]
-        w_shape = weight.shape[0], *weight.shape[2:], weight.shape[1]
-        per_kernel = settings.granularity == "kernel" and weight.shape[1] > 1
-        wanted = Plan(settings.kernel, *self.multiplier._factors()[:2])
-        shapes = x_shape, w_shape, self.multiplier._entries().shape
-        return make_plan(x.device, *shapes, settings.geometry, settings.table, per_kernel, wanted).kernel
-
-    def _error(self, cause: object) -> ValueError:
-        return ValueError(f"{type(self).__name__}{f' {self._name!r}' if self._name else ''}: {cause}")
-
-    def _checked_call(self, inputs: Inputs, sliding: tuple[Any, ...], dtype: torch.dtype) -> Call:
-        x, weight, bias, entries, residual, bounds = inputs[:6]
-        if not x.is_floating_point():
-            raise ValueError(f"the input must hold floats, not {x.dtype}")
-        others = {"weight": weight, "bias": bias, "residual": residual, "table": entries, "activation range": bounds}
-        for name, other in others.items():
-            if other is not None and other.device != x.device:
-                raise ValueError(f"the input is on the device {x.device}, but the {name} is on {other.device}")
-        if bias is not None and bias.shape != weight.shape[:1]:
-            raise ValueError(f"the bias must have the shape {tuple(weight.shape[:1])}, not {tuple(bias.shape)}")
-        settings = self._settings(weight.shape, sliding)
-        shape = checked_output_shape(x.shape, weight.shape, settings.geometry, settings.padding)
-        if residual is not None and residual.shape != shape:
-            raise ValueError(f"the residual must have the output's shape {shape}, not {tuple(residual.shape)}")
-        return Call(settings, dtype, output_is_channels_last(x, weight))
-
-    def _call(
-        self, inputs: Inputs, sliding: tuple[Any, ...], multiplier: BaseMultiplier, layout: tuple[int, ...]
-    ) -> Call:
-        dtype = output_dtype(inputs.x)
-        if not (inputs.x.is_cuda and may_skip_dispatcher(inputs.x, inputs.weight)):
-            return self._checked_call(inputs, sliding, dtype)
-        tensors = [t if t is None else (t.shape, t.stride(), t.dtype, t.get_device()) for t in inputs[:-1]]
-        options = self.quant, self.kernel, multiplier._signed, multiplier._output_bits, layout, backends.forced()
-        key = *tensors, sliding, dtype, options
-        call = _known_calls.get(key)
-        if call is None:
-            call = self._checked_call(inputs, sliding, dtype)
-            if len(_known_calls) >= _MAX_KNOWN_CALLS:
-                _known_calls.clear()
-            call = _known_calls[key] = call._replace(prepared=prepare(inputs, *call[:3]))
-        return call if call.prepared is None or call.prepared.backend.is_current() else call._replace(prepared=None)
-
-    def _product(
+    def describe(
         self,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
         residual: Tensor | None = None,
-        sliding: tuple[Any, ...] | None = None,
-    ) -> Tensor:
-        """The convolution of an NCHW input with an OIHW weight. While calibrating, it is exact."""
-        ranges, multiplier = self.activation_range, self.multiplier
-        entries, planes, layout, check = multiplier._operands(x.device)
-        try:
-            if self._remap is not None:
-                weight = self._remap(weight, self._settings(weight.shape, sliding))
-            inputs = Inputs(x, weight, bias, entries, residual, ranges.bounds, planes, check)
-            call = self._call(inputs, sliding or self._sliding(), multiplier, layout)
-            geometry, padding = call.settings[:2]
-            if ranges.observer is not None:
-                padded = padding.apply(x)
-                ranges.observer(x, padded.numel() - x.numel() if padding.adds_zeros else 0)
-                out = torch.conv2d(padded, weight, bias, geometry.stride, 0, geometry.dilation, geometry.groups)
-                return out if residual is None else out + residual
-            track = None if call.prepared is None else call.prepared.track_range
-            bounds = ranges.current(x, self.quant.momentum, padding.adds_zeros, track)
-            if self._listener is not None:
-                self._listener(Observed(x, weight, bias, None, call.settings))
-            tables = None if self._own_gradients is None else self._own_gradients.tables.to(x.device)
-            return table_convolution(
-                Inputs(x, weight, bias, entries, residual, bounds, planes, check), call, self._estimator, tables
-            )
-        except ValueError as error:
-            raise self._error(error) from None
+        sliding: Sliding | None = None,
+        active: Tensor | None = None,
+    ) -> Observed:
+        """The product that a call with these tensors stands for."""
+        if self.correction is not None and not self.is_bypassed:
+            weight, bias = self.correction(weight, bias)
+        settings = settings_for(self.multiplier, self.quant, self.kernel, sliding or self.sliding(), weight)
+        return Observed(x, weight, bias, residual, active, settings)
 
-    def _complete_float_state(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """A float layer's checkpoint keeps the multiplier and resets the range, which belonged to other weights."""
-        own = {f"{prefix}{name}.": getattr(self, name) for name in ("multiplier", "activation_range")}
+    def _inputs(self, call: Observed, moves: bool) -> tuple[Inputs, Motion | None]:
+        table, ranges, quant = self.multiplier.for_kernels(call.x.device), self.activation_range, self.quant
+        x = ranges.range_of(call.x, call.settings, quant) if moves else ranges.still(call.x)
+        w = self.weight_range.range_of(call.weight, call.settings, quant)
+        assert x.bounds is not None
+        trained = x.values, w.values, call.bias, call.residual, table.entries, x.stretch, w.stretch
+        return Inputs(*trained, x.bounds, w.bounds, w.shares, table.planes, table.check, call.active), x.motion
+
+    def quantized(self, call: Observed) -> Quantized:
+        """The operands of a call under the present ranges, which stay as they are."""
+        return quantized(self._inputs(call, moves=False)[0], call.settings)
+
+    def product(self, *arguments: Any, **options: Any) -> Tensor:
+        """The convolution of an NCHW input with an OIHW weight. The arguments are those of `describe`."""
+        try:
+            call = self.describe(*arguments, **options)
+            plan = plan_of(call.x, call.weight, call.settings)
+            if self.is_bypassed:
+                out = float_product(call.x, call.weight, call.bias, call.residual, call.settings)
+            else:
+                out = table_product(plan, *self._inputs(call, moves=True), self._estimator)
+            for hook in self._hooks.values():
+                replacement = hook(self, call, out)
+                out = out if replacement is None else replacement
+            return out
+        except ValueError as error:
+            raise self.error(error) from None
+
+    def graph_key(self) -> tuple[Any, ...]:
+        """What a CUDA graph of this module depends on, besides its tensors and submodules."""
+        return self.quant, self.kernel, id(self._estimator), self.is_bypassed, *self._hooks
+
+    def complete_float_state(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """A float layer's checkpoint keeps the multiplier and resets the ranges, which belonged to other weights."""
+        own = {f"{prefix}{name}.": getattr(self, name) for name in ("multiplier", "activation_range", "weight_range")}
         if not any(key.startswith(tuple(own)) for key in state_dict):
             self.activation_range.reset()
+            self.weight_range.reset()
             for start, module in own.items():
                 state_dict.update(module.state_dict(prefix=start, keep_vars=True))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         if any(key.startswith(prefix) for key in state_dict):
-            self._complete_float_state(state_dict, prefix)
+            self.complete_float_state(state_dict, prefix)
+            if f"{prefix}correction.gain" not in state_dict:
+                self.set_correction(None)
+            elif self.correction is None:
+                self.set_correction(Correction(self.outputs(), self.activation_range.bounds.device))
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no product hooks, and is not bypassed."""
+        return {**super().__getstate__(), "_hooks": OrderedDict(), "is_bypassed": False, "_pickled": PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        version = state.pop("_pickled", 1)
+        check_version(version, PICKLE_VERSION, "the pickled layer")
+        super().__setstate__(state)
+        if version == 1:
+            own = vars(self)
+            own.update(label=own.pop("_name", ""), _hooks=OrderedDict(), correction=None)
+            self.weight_range = WeightRange().train(self.training)
+            if (tables := self._modules.pop("_own_gradients", None)) is not None:
+                self._estimator = tables  # type: ignore[assignment]
 
 
 def approximate_layers(model: nn.Module) -> dict[str, ApproximateLayer]:

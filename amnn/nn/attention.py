@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..functional.attention import Product, as_convolution, attend, exact_product, product_settings, table_product
-from .approximate import ApproximateLayer, Observed
+from ..functional.attention import Product, as_convolution, as_matrices, attend, exact_product
+from ..multipliers.base import BaseMultiplier
+from ..quantization.config import QuantConfig
+from .approximate import ApproximateLayer
 from .layers import AMLinear
 
 
@@ -16,27 +18,29 @@ class AMProduct(ApproximateLayer):
     """One of attention's two products. Rows have a range like any activation; columns are quantized per call."""
 
     def forward(self, rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
-        ranges = self.activation_range
-        try:
-            if ranges.observer is not None:
-                ranges.observer(rows, 0)
-            if ranges.observer is not None or rows.numel() == 0 or columns.numel() == 0:
-                return exact_product(rows, columns, active)
-            x, weight, active = as_convolution(rows, columns, active)
-            settings = product_settings(self.multiplier, self.quant, self.kernel, weight.shape, len(rows))
-            bounds = ranges.current(x, self.quant.momentum, False)
-            if self._listener is not None:
-                self._listener(Observed(x, weight, None, active, settings))
-            return table_product(x, weight, active, self.multiplier, settings, bounds)
-        except ValueError as error:
-            raise self._error(error) from None
+        if rows.numel() == 0 or columns.numel() == 0 or (self.is_bypassed and not self._hooks):
+            return exact_product(rows, columns, active)
+        x, weight, active, sliding = as_convolution(rows, columns, active, self.quant)
+        return as_matrices(self.product(x, weight, None, None, sliding, active), len(rows))
+
+    def configure(self, multiplier: BaseMultiplier, quant: QuantConfig | None, *others: Any, **options: Any) -> None:
+        super().configure(
+            multiplier, quant.for_attention() if isinstance(quant, QuantConfig) else quant, *others, **options
+        )
 
 
 class AMProjection(ApproximateLayer):
     """A linear layer on a weight that its parent owns."""
 
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.features = features
+
+    def outputs(self) -> int:
+        return self.features
+
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = self._product(x.reshape(-1, x.shape[-1], 1, 1), weight[:, :, None, None], bias)
+        out = self.product(x.reshape(-1, x.shape[-1], 1, 1), weight[:, :, None, None], bias)
         return out.reshape(*x.shape[:-1], len(weight))
 
 
@@ -54,7 +58,7 @@ class AttentionBlock(nn.Module):
         if any(key.startswith(prefix) for key in state_dict):
             for name in (*self.PRODUCTS, *self.PROJECTIONS):
                 if isinstance(layer := getattr(self, name, None), ApproximateLayer):
-                    layer._complete_float_state(state_dict, f"{prefix}{name}.")
+                    layer.complete_float_state(state_dict, f"{prefix}{name}.")
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
@@ -65,6 +69,12 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
 
 class AMMultiheadAttention(AttentionBlock, nn.MultiheadAttention):
     PROJECTIONS = ("q_proj", "k_proj", "v_proj")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for child in self.children():
+            if isinstance(child, AMProjection):  # pickles of version 1 do not hold this
+                child.features = self.embed_dim
 
     def _project(self, inputs: list[Tensor]) -> list[Tensor]:
         packed, biases = self.in_proj_weight, [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
@@ -139,7 +149,7 @@ class WindowAttention(AttentionBlock):
         cosine, bias = hasattr(self, "logit_scale"), self.qkv.bias
         if cosine and bias is not None:  # keys have no bias there
             bias = torch.cat([bias[:channels], bias.new_zeros(channels), bias[2 * channels :]])
-        linear = self.qkv._linear_forward if isinstance(self.qkv, AMLinear) else F.linear
+        linear = self.qkv.linear_forward if isinstance(self.qkv, AMLinear) else F.linear
         q, k, v = linear(x, self.qkv.weight, bias).unflatten(3, (3, self.num_heads, -1)).permute(3, 0, 1, 4, 2, 5)
         scale = self.logit_scale.clamp(max=math.log(100)).exp() if cosine else None
         q, k = (F.normalize(q, dim=-1), F.normalize(k, dim=-1)) if cosine else (q, k)

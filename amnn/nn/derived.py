@@ -49,11 +49,11 @@ class _Redirect(TorchFunctionMode):
         groups: int = 1,
     ) -> Tensor:
         sliding = sliding_of(stride, padding, dilation, groups, "zeros")
-        out = self.layer._product(self.layer._as_image(input), weight, bias, None, sliding)
+        out = self.layer.product(self.layer.as_image(input), weight, bias, None, sliding)
         return out if input.dim() == 4 else out[0]
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
-        return self.layer._linear_forward(input, weight, bias)
+        return self.layer.linear_forward(input, weight, bias)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -69,13 +69,13 @@ class _Redirect(TorchFunctionMode):
 class OwnForward(nn.Module):
     """Goes in front of a subclass that has a `forward` of its own, which may call torch's functions directly."""
 
-    def _own_parameters(self) -> None:
+    def own_parameters(self) -> None:
         """Such a forward may compute the weight that it uses."""
 
-    def _product(self: Any, *arguments: Any) -> Tensor:
+    def product(self: Any, *arguments: Any) -> Tensor:
         mode = self.__dict__.get("_redirect") or _Redirect(self)
         mode.approximate, mode.inside = mode.approximate + 1, True
-        out = super()._product(*arguments)  # type: ignore[misc]
+        out = super().product(*arguments)  # type: ignore[misc]
         mode.inside = False
         return out
 
@@ -88,7 +88,7 @@ class OwnForward(nn.Module):
             self._redirect = None
         if (mode.exact or not mode.approximate) and not torch.compiler.is_compiling():
             part = "some of its products stay" if mode.approximate else "it stays"
-            warnings.warn(f"{self._name} has a forward of its own, and {part} exact; see amnn.report", stacklevel=2)
+            warnings.warn(f"{self.label} has a forward of its own, and {part} exact; see amnn.report", stacklevel=2)
         return out
 
 

@@ -36,12 +36,6 @@ def is_chain(module: nn.Module) -> bool:
     return type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
-
-
 def owner_counts(model: nn.Module) -> Counter[nn.Module | None]:
     """In how many places of the model each module is a child."""
     return Counter(child for parent in model.modules() for child in parent._modules.values())

@@ -5,14 +5,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..functional.estimators import Gradient
+from ..functional.product import kernel_of
 from ..multipliers.base import BaseMultiplier
+from ..ops.geometry import Sliding
 from ..quantization.config import QuantConfig
 from .approximate import ApproximateLayer
 
 
-def sliding_of(*arguments: Any) -> tuple[Any, ...]:
-    """The arguments as a hashable value."""
-    return tuple([tuple(value) if isinstance(value, list) else value for value in arguments])
+def sliding_of(*arguments: Any) -> Sliding:
+    """Lists become tuples, so that the result can be a key."""
+    return Sliding._make([tuple(value) if type(value) is list else value for value in arguments])
 
 
 class WeightedLayer(ApproximateLayer):
@@ -20,14 +22,18 @@ class WeightedLayer(ApproximateLayer):
 
     weight: Tensor
 
-    def _as_image(self, input: Tensor) -> Tensor:
+    def as_image(self, input: Tensor) -> Tensor:
         """The layer's input as NCHW."""
         raise NotImplementedError
 
     def kernel_for(self, input: Tensor) -> str:
         """The kernel that a call with this input would run. Setting the attribute `kernel` forces one."""
         weight = self.weight if self.weight.dim() == 4 else self.weight[:, :, None, None]
-        return self._kernel_for(self._as_image(input), weight, self._settings(weight.shape))
+        call = self.describe(self.as_image(input), weight, None)
+        return kernel_of(call.x, call.weight, call.settings)
+
+    def outputs(self) -> int:
+        return len(self.weight)
 
 
 class AMConv2d(WeightedLayer, nn.Conv2d):
@@ -63,9 +69,9 @@ class AMConv2d(WeightedLayer, nn.Conv2d):
     ) -> None:
         sliding = kernel_size, stride, padding, dilation, groups
         super().__init__(in_channels, out_channels, *sliding, bias, padding_mode, device, dtype)
-        self._attach(multiplier, quant, gradient, kernel, self.weight.device)
+        self.configure(multiplier, quant, gradient, kernel, self.weight.device)
 
-    def _sliding(self) -> tuple[Any, ...]:
+    def sliding(self) -> Sliding:
         return sliding_of(self.stride, self.padding, self.dilation, self.groups, self.padding_mode)
 
     def _fold(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -75,7 +81,7 @@ class AMConv2d(WeightedLayer, nn.Conv2d):
             weight, bias = weight * gain[:, None, None, None], shift * gain + (0 if norm.bias is None else norm.bias)
         return weight, bias
 
-    def _own_parameters(self) -> tuple[Tensor, Tensor | None] | None:
+    def own_parameters(self) -> tuple[Tensor, Tensor | None] | None:
         return self._fold(self.weight, self.bias)
 
     def _conv_forward(
@@ -83,12 +89,12 @@ class AMConv2d(WeightedLayer, nn.Conv2d):
     ) -> Tensor:
         weight, bias = self._fold(weight, bias)
         if input.dim() == 3:
-            return self._product(input[None], weight, bias, None if residual is None else residual[None])[0]
-        return self._product(self._as_image(input), weight, bias, residual)
+            return self.product(input[None], weight, bias, None if residual is None else residual[None])[0]
+        return self.product(self.as_image(input), weight, bias, residual)
 
-    def _as_image(self, input: Tensor) -> Tensor:
+    def as_image(self, input: Tensor) -> Tensor:
         if input.dim() not in (3, 4):
-            raise self._error(f"expected an input of 3 (unbatched) or 4 dimensions, got {tuple(input.shape)}")
+            raise self.error(f"expected an input of 3 (unbatched) or 4 dimensions, got {tuple(input.shape)}")
         return input if input.dim() == 4 else input[None]
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
@@ -113,21 +119,21 @@ class AMLinear(WeightedLayer, nn.Linear):
         kernel: str = "auto",
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._attach(multiplier, quant, gradient, kernel, self.weight.device)
+        self.configure(multiplier, quant, gradient, kernel, self.weight.device)
 
-    def _as_image(self, input: Tensor) -> Tensor:
+    def as_image(self, input: Tensor) -> Tensor:
         if input.dim() == 0 or input.shape[-1] != self.in_features:
-            raise self._error(
+            raise self.error(
                 f"expected {self.in_features} input features (channels), got the shape {tuple(input.shape)}"
             )
         return input.reshape(-1, self.in_features, 1, 1)
 
-    def _own_parameters(self) -> tuple[Tensor, Tensor | None] | None:
+    def own_parameters(self) -> tuple[Tensor, Tensor | None] | None:
         return self.weight[:, :, None, None], self.bias
 
-    def _linear_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = self._product(self._as_image(input), weight[:, :, None, None], bias)
+    def linear_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        out = self.product(self.as_image(input), weight[:, :, None, None], bias)
         return out.reshape(*input.shape[:-1], weight.shape[0])
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._linear_forward(input, self.weight, self.bias)
+        return self.linear_forward(input, self.weight, self.bias)

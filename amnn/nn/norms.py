@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..functional import norms
-from ..ops.fused import ACTIVATIONS
 from ..ops.geometry import PAD_MODES, Padding
+from ..ops.norms import ACTIVATIONS
 
 
 class Fused(nn.Module):
@@ -22,13 +22,14 @@ class Fused(nn.Module):
     def _error(self, cause: object) -> ValueError:
         return ValueError(f"{type(self).__name__}: {cause}")
 
-    def _check(self, x: Tensor, **others: tuple[Tensor | None, Any]) -> None:
-        """Each keyword holds a tensor and the shape that it must have."""
-        for name, (other, shape) in others.items():
+    def _check(self, x: Tensor, shape: Any, **others: Tensor | None) -> None:
+        """The other tensors must have this shape, and the input's device."""
+        device = x.device
+        for name, other in others.items():
             if other is not None and other.shape != shape:
                 raise self._error(f"the {name} must have the shape {tuple(shape)}, not {tuple(other.shape)}")
-            if other is not None and other.device != x.device:
-                raise self._error(f"the input is on the device {x.device}, but the {name} is on {other.device}")
+            if other is not None and other.device != device:
+                raise self._error(f"the input is on the device {device}, but the {name} is on {other.device}")
 
 
 class Norm(Fused):
@@ -50,7 +51,8 @@ class Norm(Fused):
 
     def merged(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
         """`forward`, with an activation for this call if the module has none."""
-        self._check(x, residual=(residual, x.shape))
+        if residual is not None:
+            self._check(x, x.shape, residual=residual)
         if residual is not None and residual.dtype != x.dtype:  # the sum has the wider type
             return norms.finish(self._normalize(x, None, None), residual, self.activation or activation)
         return self._normalize(x, residual, self.activation or activation)
@@ -63,16 +65,16 @@ class RMSNorm(Norm, nn.RMSNorm):
     """`nn.RMSNorm`, followed by `activation`: None, "relu" or "silu"."""
 
     def _normalize(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
-        shape = self.normalized_shape
+        shape, weight = self.normalized_shape, self.weight
         if x.shape[-len(shape) :] != shape:
             raise self._error(f"the input's shape {tuple(x.shape)} must end in {shape}")
-        self._check(x, weight=(self.weight, shape))
+        self._check(x, shape, weight=weight)
         if not self._uses_kernels(x):
             return norms.finish(nn.RMSNorm.forward(self, x), residual, activation)
         eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
         if residual is None:
-            return norms.rms_norm(x, shape, self.weight, activation, eps)
-        return norms.finish(norms.rms_norm(x, shape, self.weight, None, eps), residual, activation)
+            return norms.rms_norm(x, weight, prod(shape), activation, eps)
+        return norms.finish(norms.rms_norm(x, weight, prod(shape), None, eps), residual, activation)
 
 
 class GroupNorm(Norm, nn.GroupNorm):
@@ -83,13 +85,14 @@ class GroupNorm(Norm, nn.GroupNorm):
             raise self._error(
                 f"the channels of an input {tuple(x.shape)} are not divisible by {self.num_groups} groups"
             )
-        self._check(x, weight=(self.weight, x.shape[1:2]), bias=(self.bias, x.shape[1:2]))
+        weight, bias = self.weight, self.bias
+        self._check(x, x.shape[1:2], weight=weight, bias=bias)
         if not self._uses_kernels(x):
             return norms.finish(nn.GroupNorm.forward(self, x), residual, activation)
         if x.dtype != torch.float32 and torch.is_autocast_enabled(x.device.type):  # as torch's does
             x, residual = x.float(), None if residual is None else residual.float()
         statistics = norms.Statistics(self.eps, self.num_groups)
-        return norms.ChannelNorm.apply(x, self.weight, self.bias, residual, None, None, None, activation, statistics)
+        return norms.channel_norm(x, weight, bias, residual, None, None, None, activation, statistics)
 
 
 class BatchNorm2d(Norm, nn.BatchNorm2d):
@@ -102,13 +105,12 @@ class BatchNorm2d(Norm, nn.BatchNorm2d):
             raise self._error(f"expected an input [N, {self.num_features} channels, H, W], got {tuple(x.shape)}")
         if self.folded:
             return norms.finish(x, residual, activation)
-        mean, variance = self.running_mean, self.running_var
-        own = {"weight": self.weight, "bias": self.bias, "running_mean": mean, "running_var": variance}
-        self._check(x, **{name: (tensor, x.shape[1:2]) for name, tensor in own.items()})
+        weight, bias, mean, variance = self.weight, self.bias, self.running_mean, self.running_var
+        self._check(x, (self.num_features,), weight=weight, bias=bias, running_mean=mean, running_var=variance)
         if not self._uses_kernels(x):
             return norms.finish(nn.BatchNorm2d.forward(self, x), residual, activation)
         measured, momentum = self.training or mean is None, self.momentum or 0.0
-        if measured and x.shape[0] * prod(x.shape[2:]) == 1:
+        if measured and x.numel() == self.num_features:
             raise self._error(f"expected more than 1 value per channel when training, got {tuple(x.shape)}")
         if self.training and not self.track_running_stats:
             mean = variance = None
@@ -116,7 +118,7 @@ class BatchNorm2d(Norm, nn.BatchNorm2d):
         if batches is not None and self.momentum is None:
             momentum = 1 / (float(batches) + 1)
         running, statistics = (mean, variance, batches), norms.Statistics(self.eps, 0, measured, momentum)
-        return norms.ChannelNorm.apply(x, self.weight, self.bias, residual, *running, activation, statistics)
+        return norms.channel_norm(x, weight, bias, residual, *running, activation, statistics)
 
 
 class ReflectionPad2d(Fused, nn.ReflectionPad2d):
@@ -131,8 +133,8 @@ class ReflectionPad2d(Fused, nn.ReflectionPad2d):
         if min(self.padding) < 0 or not self._uses_kernels(input):
             return super().forward(input)
         if input.dim() == 3:
-            return norms.ReflectionPad.apply(input[None], self.padding, False)[0]
-        return norms.ReflectionPad.apply(input, self.padding, False)
+            return norms.reflection_pad(input[None], self.padding, False)[0]
+        return norms.reflection_pad(input, self.padding, False)
 
 
 class Conv2d(Fused, nn.Conv2d):
@@ -144,5 +146,6 @@ class Conv2d(Fused, nn.Conv2d):
             return self._conv_forward(input, self.weight, bias)
         joint = bias is not None and input.dim() == 4 and self._uses_kernels(input)
         out = self._conv_forward(input, self.weight, None if joint else bias)
-        self._check(out, residual=(residual, out.shape), bias=(bias, self.weight.shape[:1]))
-        return norms.BiasResidual.apply(out, bias, residual) if joint else out.add_(residual)
+        self._check(out, out.shape, residual=residual)
+        self._check(out, self.weight.shape[:1], bias=bias)
+        return norms.bias_residual(out, bias, residual) if joint else out.add_(residual)

@@ -1,1 +1,1 @@
-"""Registered operators, the choice of kernel behind them, their plain reference and the build. Internal."""
+"""Plans, registered operators, their plain reference, and the binding and build of the kernels. Internal."""

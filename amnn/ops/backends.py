@@ -11,8 +11,7 @@ import torch
 
 from . import reference
 from .build import BuildError
-from .cpu import CpuBackend
-from .cuda import CudaBackend
+from .native import CpuBackend, CudaBackend
 
 _CPU_BACKENDS = ("reference", "portable", "avx2", "avx512")
 
@@ -26,30 +25,26 @@ def cpu_backends() -> tuple[str, ...]:
 
 
 @cache
-def _load(device: torch.device, forced: str, fused: bool) -> Any:
+def _load(device: torch.device, forced: str, norms: bool) -> Any:
     if forced not in ("auto", *cpu_backends()):
         raise ValueError(f"AMNN_BACKEND is {forced!r}; this machine runs auto, {', '.join(cpu_backends())}")
     try:
         if forced != "reference" and device.type == "cpu":
             return CpuBackend(cpu_backends()[-1] if forced == "auto" else forced)
         if forced != "reference" and device.type == "cuda":
-            return CudaBackend(torch.cuda.current_device() if device.index is None else device.index, fused)
+            return CudaBackend(torch.cuda.current_device() if device.index is None else device.index, norms)
     except (BuildError, OSError) as error:
         message = f"amnn runs its plain reference on {device}, which gives the same results far more slowly: {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return reference
 
 
-def backend_for(device: torch.device, fused: bool = False) -> Any:
-    """An object with the functions of `reference`. The first call for a device builds its kernels.
+def backend_for(device: torch.device, norms: bool = False) -> Any:
+    """A `NativeBackend`, or else the module `reference`. The first call for a device builds its kernels.
 
-    With `fused`, a CUDA backend holds the kernels of the norms and the padding instead.
+    With `norms`, a CUDA backend holds the kernels of the norms and the padding instead.
     """
-    return _load(device, _forced, fused)
-
-
-def forced() -> str:
-    return _forced
+    return _load(device, _forced, norms)
 
 
 @contextmanager

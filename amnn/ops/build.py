@@ -20,6 +20,7 @@ import ninja
 from filelock import FileLock
 
 from ..resources import shipped_folder
+from . import records
 
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fwrapv"]
 _ISA_FLAGS = {
@@ -38,6 +39,12 @@ class Recipe(NamedTuple):
     compiler: list[str]
     flags: list[str]
     sources: list[Path]
+    interface: records.Interface
+
+    @property
+    def fields(self) -> str:
+        """The text of fields.h, which csrc/binding.h includes."""
+        return "".join(f"{line}\n" for _, line, _ in self.interface.layouts())
 
 
 def _find_compiler(candidates: list[str], advice: str) -> list[str]:
@@ -55,19 +62,25 @@ def cpu_recipe(isa: str) -> Recipe:
     compiler = _find_compiler(candidates, "install g++, or point CXX at a C++17 compiler")
     threads = [] if sys.platform == "darwin" else ["-fopenmp"]  # Apple's clang comes without OpenMP
     flags = ["-O3", "-std=c++17", "-fno-math-errno", "-fno-trapping-math", *_HOST_FLAGS, *threads, *_ISA_FLAGS[isa]]
-    return Recipe(isa, compiler, flags, sorted(shipped_folder("csrc").glob("cpu/*.cpp")))
+    return Recipe(isa, compiler, flags, sorted(shipped_folder("csrc").glob("cpu/*.cpp")), records.CPU)
 
 
-def cuda_recipe(major: int, minor: int, fused: bool = False) -> Recipe:
-    """The `fused` norms and padding are a library of their own, which only their users wait for."""
+def cuda_recipe(major: int, minor: int, norms: bool = False) -> Recipe:
+    """The `norms` and the padding are a library of their own, which only their users wait for."""
     home = os.environ.get("CUDA_HOME")
     candidates = [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
     compiler = _find_compiler(candidates, "install the CUDA toolkit, or point CUDA_HOME at it")
     target = f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}"
     flags = ["-O3", "-std=c++17", "-fmad=false", "-lineinfo", target, "-Xcompiler=" + ",".join(_HOST_FLAGS)]
     folder = shipped_folder("csrc") / "cuda"
-    sources = [folder / "errors.cu", *folder.glob("fused/*.cu")] if fused else folder.glob("*.cu")
-    return Recipe(f"sm{major}{minor}{'-fused' * fused}", compiler, flags, sorted(sources))
+    sources = [folder / "errors.cu", *folder.glob("fused/*.cu")] if norms else folder.glob("*.cu")
+    return Recipe(
+        f"sm{major}{minor}{'-norms' * norms}",
+        compiler,
+        flags,
+        sorted(sources),
+        records.NORMS if norms else records.CUDA,
+    )
 
 
 def _cache_folder() -> Path:
@@ -78,7 +91,9 @@ def _cache_folder() -> Path:
 
 def _fingerprint(recipe: Recipe) -> str:
     version = subprocess.run([*recipe.compiler, "--version"], capture_output=True, check=False).stdout
-    digest = hashlib.sha256(repr((version, recipe.flags, platform.machine(), platform.libc_ver())).encode())
+    digest = hashlib.sha256(
+        repr((version, recipe.flags, recipe.fields, platform.machine(), platform.libc_ver())).encode()
+    )
     folders = {folder for source in recipe.sources for folder in source.parents[:2]}
     for path in [
         *recipe.sources,
@@ -91,9 +106,10 @@ def _fingerprint(recipe: Recipe) -> str:
 def _run_ninja(recipe: Recipe, folder: Path) -> Path:
     command = ninja.escape(shlex.join(recipe.compiler + recipe.flags))
     objects = [f"{source.stem}.o" for source in recipe.sources]
+    (folder / "fields.h").write_text(recipe.fields, encoding="utf-8")
     with (folder / "build.ninja").open("w", encoding="utf-8") as file:
         writer: Any = ninja.Writer(cast(Any, file))
-        writer.rule("compile", f"{command} -c $in -o $out")
+        writer.rule("compile", f"{command} -I. -c $in -o $out")
         writer.rule("link", f"{command} -shared $in -o $out")
         for source, target in zip(recipe.sources, objects, strict=True):
             writer.build(target, "compile", str(source))

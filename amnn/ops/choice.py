@@ -1,15 +1,11 @@
 """Which kernel runs a convolution, and with which tiles. The rates were measured on an H100."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from importlib.util import find_spec
 from math import ceil
 from typing import NamedTuple
 
-from .formats import NARROW_DEPTH
-from .geometry import Geometry
-
-KERNELS = ("auto", "factored", "slab", "direct", "reference")
+from .settings import KERNELS, NARROW_DEPTH, FactorLayout
 
 _SLAB_GROUP_OUTPUTS = 4  # in narrower groups most of a slab would go unread
 _SLAB_CPU_PIXELS = 48  # with fewer pixels, filling a slab costs more than direct lookups
@@ -58,12 +54,6 @@ def check_kernel(name: str) -> None:
         raise ValueError(f"unknown kernel {name!r}; choose from {', '.join(KERNELS)}")
 
 
-def work_of(x: Sequence[int], w: Sequence[int], geometry: Geometry) -> Work:
-    """For the shapes of padded NHWC and OHWI indices."""
-    height, width = geometry.output_size(x[1:3], w[1:3])
-    return Work(x[0] * x[1] * x[2], x[0] * height * width, geometry.groups, w[3], w[0] // geometry.groups, w[1] * w[2])
-
-
 def has_tensor_cores(major: int) -> bool:
     return major >= 8 and find_spec("triton") is not None
 
@@ -95,27 +85,29 @@ def _factored_is_faster(work: Work, widths: tuple[int, ...], machine: Machine) -
     return factored < 64 * slabs * (work.pixels + 512 * ceil(work.pixels / 2048)) / _SLAB_PRODUCTS
 
 
-def _obstacles(work: Work, per_kernel: bool, layout: tuple[int, ...] | None, machine: Machine) -> dict[str, str]:
+def _obstacles(work: Work, per_kernel: bool, layout: FactorLayout, machine: Machine) -> dict[str, str]:
     """Why kernels cannot run."""
     if machine.kind == "reference":
         return dict.fromkeys(("factored", "slab", "direct"), "no kernels are built for this device")
     found, depth = {}, work.taps * work.channels
     if per_kernel:
-        found = dict.fromkeys(("factored", "slab")[: 1 + (machine.kind == "cuda")], "it takes no per-kernel scales")
+        found = dict.fromkeys(
+            ("factored", "slab") if machine.kind == "cuda" else ("factored",), "it takes no per-kernel scales"
+        )
     if machine.kind == "cuda" and (work.taps if per_kernel else depth) > NARROW_DEPTH:
         found["direct"] = f"on a GPU it sums at most {NARROW_DEPTH} products with one scale"
     if not machine.int8_products:
         found["factored"] = "it needs Triton and a GPU of compute capability 8.0 or later, or a CPU with AVX-512 VNNI"
-    elif layout is None:
+    elif not layout.planes:
         found["factored"] = "it needs a fixed table of low rank without skip_zeros or, on a GPU, an operand of 4 bits"
-    elif max(layout[0], 65535) * depth >= 2**31 or work.pixels >= 2**30:
+    elif max(layout.reach, 65535) * depth >= 2**31 or work.pixels >= 2**30:
         found["factored"] = "the layer is too large for its 32-bit sums"
     return found
 
 
 @lru_cache(maxsize=4096)
-def choose_kernel(work: Work, per_kernel: bool, layout: tuple[int, ...] | None, machine: Machine, wanted: str) -> str:
-    """The fastest kernel, or `wanted` if that one can run. `layout` is that of the table's factors, if it has any."""
+def choose_kernel(work: Work, per_kernel: bool, layout: FactorLayout, machine: Machine, wanted: str) -> str:
+    """The fastest kernel, or `wanted` if that one can run. `layout` is that of the table's factors."""
     check_kernel(wanted)
     obstacles = _obstacles(work, per_kernel, layout, machine)
     if wanted in obstacles:
@@ -124,7 +116,7 @@ def choose_kernel(work: Work, per_kernel: bool, layout: tuple[int, ...] | None, 
         return wanted
     if work.outputs < _SLAB_GROUP_OUTPUTS or (machine.kind == "cpu" and work.pixels < _SLAB_CPU_PIXELS):
         order = ["direct", "slab"]
-    elif layout is not None and "factored" not in obstacles and _factored_is_faster(work, layout[1:], machine):
+    elif "factored" not in obstacles and _factored_is_faster(work, layout.widths, machine):
         order = ["factored"]
     else:
         order = ["slab", "direct"]

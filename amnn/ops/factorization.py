@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .settings import LEVELS, NO_FACTORS, FactorLayout, TableFormat
+
 MAX_WIDTH = 48  # wider factors lose to the slab kernel on every layer
-LEVELS = 4
 ONE_HOT_SIDE = 16  # up to here a table's own rows or columns serve as factors, so it needs no plan
 
 _ROUNDS = 40
@@ -24,13 +25,10 @@ _Plane = tuple[int, np.ndarray, np.ndarray]  # level, u, v
 
 
 class Factors(NamedTuple):
-    """`planes` is int8 [operand, plane / 4, 256, 4], highest level first.
-
-    `layout` is the largest sum of magnitudes behind one entry, then the number of planes at each of the `LEVELS`.
-    """
+    """`planes` is int8 [operand, plane / 4, 256, 4], highest level first."""
 
     planes: Tensor
-    layout: tuple[int, ...]
+    layout: FactorLayout
 
 
 def _bit_expansion(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -119,7 +117,7 @@ def _candidates(table: np.ndarray, x: np.ndarray, w: np.ndarray) -> Iterator[lis
 
 
 @lru_cache(maxsize=256)
-def _plan(entries: bytes, rows: int, x_lowest: int, w_lowest: int) -> tuple[np.ndarray, tuple[int, ...]] | None:
+def _plan(entries: bytes, rows: int, x_lowest: int, w_lowest: int) -> tuple[np.ndarray, FactorLayout] | None:
     table = np.frombuffer(entries, np.int32).reshape(rows, -1).astype(np.int64)
     if np.linalg.matrix_rank(table.astype(np.float64)) > MAX_WIDTH:
         return None
@@ -139,22 +137,25 @@ def _plan(entries: bytes, rows: int, x_lowest: int, w_lowest: int) -> tuple[np.n
         return None
     reach = min(int((np.abs(u) @ np.abs(v)).max()), 2**31 - 1)
     widths = (int((levels == level).sum()) for level in reversed(range(LEVELS)))
-    return stored.reshape(2, -1, 4, 256).transpose(0, 1, 3, 2).copy(), (reach, *widths)
+    return stored.reshape(2, -1, 4, 256).transpose(0, 1, 3, 2).copy(), FactorLayout(reach, tuple(widths))
 
 
 def factorize(table: Tensor, x_lowest: int, w_lowest: int) -> Factors | None:
     """The factors of an int32 table on its device, or None if none of at most `MAX_WIDTH` planes were found."""
     plan = _plan(table.cpu().numpy().tobytes(), len(table), x_lowest, w_lowest)
-    return None if plan is None else Factors(torch.tensor(plan[0], device=table.device), plan[1])
+    if plan is None:
+        return None
+    planes, layout = plan
+    return Factors(torch.tensor(planes, device=table.device), layout)
 
 
-def one_hot_layout(shape: tuple[int, ...], low: int, high: int, skip_zeros: bool) -> tuple[int, ...] | None:
-    """The `Factors.layout` of a narrow table that kernels factor by themselves, from whatever it holds then.
+def one_hot_layout(table: TableFormat) -> FactorLayout:
+    """The layout of a narrow table that kernels factor by themselves, from whatever it holds then.
 
     The narrow operand becomes one-hot, and the other one its entries: in one byte if they fit, or else in two.
     """
-    side = min(shape)
+    side, span = min(table.shape), table.high - table.low
     if side > ONE_HOT_SIDE:
-        return None
-    one_byte = high - low < 256 and (not skip_zeros or shape[0] * shape[1] <= high - low + 1)
-    return (128, 0, 0, 0, side) if one_byte else (257 * 128, 0, 0, side, side)
+        return NO_FACTORS
+    one_byte = span < 256 and (not table.skip_zeros or table.rows * table.columns <= span + 1)
+    return FactorLayout(128, (0, 0, 0, side)) if one_byte else FactorLayout(257 * 128, (0, 0, side, side))

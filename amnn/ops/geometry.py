@@ -44,6 +44,15 @@ class Padding(NamedTuple):
             )
 
 
+class IndexShape(NamedTuple):
+    """Of NHWC indices. A weight's images are its outputs, and its channels those of one group."""
+
+    images: int
+    height: int
+    width: int
+    channels: int
+
+
 class Geometry(NamedTuple):
     """How a kernel slides over an input that is already padded."""
 
@@ -67,10 +76,6 @@ class Geometry(NamedTuple):
             (size[1] - self.dilation_w * (kernel[1] - 1) - 1) // self.stride_w + 1,
         )
 
-    def output_shape(self, x: Sequence[int], w: Sequence[int]) -> tuple[int, int, int, int]:
-        """NCHW, from the shapes of padded NHWC indices and OHWI weights."""
-        return x[0], w[0], *self.output_size(x[1:3], w[1:3])
-
 
 def _pair(name: str, value: Size2d, least: int) -> tuple[int, int]:
     values = tuple(value) if isinstance(value, Sequence) else (value,)
@@ -79,10 +84,18 @@ def _pair(name: str, value: Size2d, least: int) -> tuple[int, int]:
     return int(values[0]), int(values[-1])
 
 
-def resolve(
-    kernel: Sequence[int], stride: Size2d, padding: str | Size2d, dilation: Size2d, groups: int, mode: str = "zeros"
-) -> tuple[Geometry, Padding]:
-    """Translates the arguments of `torch.nn.Conv2d`."""
+class Sliding(NamedTuple):
+    """Arguments of `torch.nn.Conv2d`."""
+
+    stride: Size2d = 1
+    padding: str | Size2d = 0
+    dilation: Size2d = 1
+    groups: int = 1
+    padding_mode: str = "zeros"
+
+
+def resolve(kernel: Sequence[int], sliding: Sliding) -> tuple[Geometry, Padding]:
+    stride, padding, dilation, groups, mode = sliding
     if groups < 1:
         raise ValueError(f"groups must be at least 1, not {groups}")
     geometry = Geometry(*_pair("stride", stride, 1), *_pair("dilation", dilation, 1), groups)
@@ -117,7 +130,8 @@ def checked_output_shape(
 
 def is_channels_last(x: torch.Tensor) -> bool:
     """Whether channels are the fastest dimension. As in torch, strides decide where a size of 1 allows both."""
-    return x.stride(1) <= x.stride(3) and x.stride(3) >= x.shape[1] > 1
+    _, channel, _, column = x.stride()
+    return channel <= column and column >= x.shape[1] > 1
 
 
 def memory_format(channels_last: bool) -> torch.memory_format:

@@ -1,112 +1,138 @@
-"""Calls into a built library. Records are packed as the structs of csrc/interface.h and passed by reference.
-
-A record that holds addresses is packed in two steps, so that its sizes need packing only once: `pack_*` returns a
-function of the addresses.
-"""
+"""A built library, bound with checked types, as the backend of one device."""
 
 import ctypes
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from struct import Struct, pack
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .formats import Epilogue, TableFormat
-from .geometry import Geometry
+from . import records
+from .build import BuildError, Recipe, build, cpu_recipe, cuda_recipe
+from .choice import Machine, has_tensor_cores
+from .geometry import is_channels_last, memory_format
+from .internals import current_gpu, current_stream
+from .records import DTYPES
 
-DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.int64: 4}
-
-_ADDRESS, _ADDRESSES = Struct("P").pack, Struct("5P").pack
-
-Argument = Tensor | bytes | int | None
-
-
-class Library:
-    """Every argument of an exported function is 64 bits wide: a pointer, a reference or an int64."""
-
-    def __init__(self, path: Path) -> None:
-        self._library = ctypes.CDLL(str(path))
-        self._functions: dict[str, Any] = {}
-
-    def function(self, name: str, arguments: int, returns: Any = ctypes.c_int) -> Any:
-        function = self._functions.get(name)
-        if function is None:
-            function = getattr(self._library, name)
-            function.argtypes, function.restype = [ctypes.c_void_p] * arguments, returns
-            self._functions[name] = function
-        return function
-
-    def call(self, name: str, *arguments: Argument, returns: Any = None) -> Any:
-        return self.function(name, len(arguments), returns)(*lowered(arguments))
-
-    def size(self, name: str, *arguments: Argument) -> int:
-        return self.call(name, *arguments, returns=ctypes.c_int64)
+NO_FLOATS = records.Floats()
 
 
-def lowered(arguments: Sequence[Argument]) -> list[Any]:
-    """Tensors as their addresses."""
-    return [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments]
+def load(recipe: Recipe) -> Any:
+    """Builds the library, compares its structs with Python's, and gives its functions their types."""
+    library, interface = ctypes.CDLL(str(build(recipe))), recipe.interface
+    library.field_layouts.restype = ctypes.POINTER(ctypes.c_int64 * 3)
+    found = library.field_layouts()
+    for position, (name, _, expected) in enumerate(interface.layouts()):
+        if tuple(found[position]) != expected:
+            raise BuildError(f"{name} has the offset, size and kind {tuple(found[position])} in C, but not in Python")
+    for functions, result in ((interface.commands, ctypes.c_int), (interface.questions, ctypes.c_int64)):
+        for name, kinds in functions.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = (
+                result,
+                [
+                    ctypes.POINTER(kind) if issubclass(kind, ctypes.Structure) else kind
+                    for kind in (records.Device, *kinds)
+                ],
+            )
+    return library
 
 
-def pack_integers(values: Sequence[int]) -> bytes:
-    return pack(f"{len(values)}i", *values)
+class NativeBackend:
+    """Calls one library for one device. Its kernels read and write the float types in `dtypes`."""
+
+    name: str
+    machine: Machine
+    library: Any
+    dtypes: tuple[torch.dtype, ...]
+
+    def device(self) -> Any:
+        """The `Device` record for a call from this thread."""
+        raise NotImplementedError
+
+    def run(self, command: str, *arguments: Any) -> None:
+        getattr(self.library, command)(self.device(), *arguments)
+
+    def ask(self, question: str, *arguments: Any) -> int:
+        return getattr(self.library, question)(self.device(), *arguments)
+
+    def dense(self, x: Tensor) -> Tensor:
+        """`x` as NCHW or NHWC without gaps, in a type that the kernels read."""
+        if x.dtype not in self.dtypes:
+            x = x.float()
+        if x.is_contiguous(memory_format=torch.channels_last) or x.is_contiguous():
+            return x
+        return x.contiguous(memory_format=memory_format(is_channels_last(x)))
 
 
-def _after_address(*values: int) -> Callable[[int], bytes]:
-    rest = pack_integers(values)
-    return lambda address: _ADDRESS(address) + rest
+class CpuBackend(NativeBackend):
+    dtypes = (torch.float32,)
+
+    def __init__(self, isa: str) -> None:
+        self.name, self.library = isa, load(cpu_recipe(isa))
+        self.machine = Machine("cpu", bool(self.ask("can_factor")))
+
+    def device(self) -> Any:
+        return records.Device(threads=torch.get_num_threads())
 
 
-def pack_geometry(x: Sequence[int], w: Sequence[int], geometry: Geometry) -> bytes:
-    return pack_integers((*x, *w[:3], *geometry, *geometry.output_shape(x, w)[2:]))
+@lru_cache(maxsize=256)
+def _gpu_record(stream: int, index: int, multiprocessors: int, shared_bytes: int) -> Any:
+    return records.Device(stream, index, multiprocessors, shared_bytes)
 
 
-def pack_image(dtype: torch.dtype, channels_last: bool, shape: Sequence[int]) -> Callable[[int], bytes]:
-    return _after_address(DTYPES[dtype], channels_last, *shape)
+class CudaBackend(NativeBackend):
+    """All work goes to the current stream, and none waits for it."""
+
+    name = "cuda"
+    dtypes = torch.float32, torch.float16, torch.bfloat16
+
+    def __init__(self, index: int, norms: bool = False) -> None:
+        properties: Any = torch.cuda.get_device_properties(index)
+        limits = properties.multi_processor_count, properties.shared_memory_per_block_optin
+        self.index, self.machine = index, Machine("cuda", has_tensor_cores(properties.major), *limits)
+        self.library = load(cuda_recipe(properties.major, properties.minor, norms))
+        self.library.error_text.restype = ctypes.c_char_p
+
+    def device(self) -> Any:
+        machine = self.machine
+        return _gpu_record(current_stream(self.index), self.index, machine.multiprocessors, machine.shared_bytes)
+
+    def run(self, command: str, *arguments: Any) -> None:
+        if current_gpu() != self.index:
+            with torch.cuda.device(self.index):
+                return self.run(command, *arguments)
+        if error := getattr(self.library, command)(self.device(), *arguments):
+            raise RuntimeError(f"amnn's CUDA call {command} failed: {self.library.error_text(error).decode()}")
 
 
-def pack_grids(shape: Sequence[int] | None) -> Callable[[int], bytes]:
-    images, channels = shape[:2] if shape else (1, 1)
-    return _after_address(channels if images > 1 else 0, channels > 1)
+def address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
 
 
-def pack_table(dtype: torch.dtype, shape: Sequence[int], form: TableFormat) -> Callable[[int], bytes]:
-    return _after_address(DTYPES[dtype], *shape, *form)
+def floats_of(x: Tensor | None) -> Any:
+    """The `Floats` of a dense tensor. One that is NCHW as well counts as NHWC."""
+    if x is None:
+        return NO_FLOATS
+    return records.Floats(x.data_ptr(), DTYPES[x.dtype], x.is_contiguous(memory_format=torch.channels_last))
 
 
-def pack_epilogue(
-    dtype: torch.dtype, channels_last: bool, shape: Sequence[int], grids: Sequence[int] | None
-) -> Callable[..., bytes]:
-    """The function takes what `epilogue_addresses` returns."""
-    image, strides = pack_image(dtype, channels_last, shape), pack_grids(grids)(0)[8:]
-    return lambda out, *addresses: image(out) + _ADDRESSES(*addresses) + strides
+def as_float32(tensors: Sequence[Tensor | None]) -> list[Any]:
+    """Contiguous too. Keep the result until the call that gets the addresses has returned."""
+    return [
+        x if x is None or (x.dtype is torch.float32 and x.is_contiguous()) else x.float().contiguous() for x in tensors
+    ]
 
 
-def epilogue_addresses(epilogue: Epilogue | None, out: Tensor) -> list[int]:
-    x_grid, w_grids, bias, residual, check = epilogue or (None,) * 5
-    return lowered((out, residual, bias, check, x_grid, w_grids))
+def checked_entries(entries: Tensor, shape: tuple[int, int]) -> Tensor:
+    if entries.shape != shape or entries.dtype not in (torch.int32, torch.float32):
+        raise ValueError(f"the table must be int32 or float32 {shape}, not {entries.dtype} {tuple(entries.shape)}")
+    return entries.contiguous()
 
 
-def is_nhwc(x: Tensor) -> bool:
-    """Of a dense tensor; one that is NCHW as well counts as NHWC."""
-    return x.is_contiguous(memory_format=torch.channels_last)
-
-
-def image_of(x: Tensor) -> bytes:
-    return pack_image(x.dtype, is_nhwc(x), x.shape)(x.data_ptr())
-
-
-def grids_of(grids: Tensor | None) -> bytes:
-    return pack_grids(None)(0) if grids is None else pack_grids(grids.shape)(grids.data_ptr())
-
-
-def gradient_table(out: Tensor, skip_zeros: bool) -> bytes:
-    """The table that a gradient of this shape belongs to."""
-    return pack_table(out.dtype, out.shape, TableFormat(0, 0, 0, 0, skip_zeros))(0)
-
-
-def whole_table(values: Tensor) -> Tensor:
-    """256 x 256, so that no byte can index outside it."""
-    return torch.nn.functional.pad(values, (0, 256 - values.shape[1], 0, 256 - values.shape[0])).contiguous()
+def grids_of(grids: Tensor | None) -> Any:
+    if grids is None:
+        return records.Grids()
+    images, channels, _ = grids.shape
+    return records.Grids(grids.data_ptr(), channels if images > 1 else 0, channels > 1)

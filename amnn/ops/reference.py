@@ -1,17 +1,19 @@
-"""Every operator in plain PyTorch: the specification of the kernels, and the backend of any device without them.
+"""Every kernel in plain PyTorch: their specification, and the backend of any device without them.
 
-All backends have these functions. They write into tensors that `registry` has allocated. Activation indices are
-padded and NHWC, weight indices OHWI.
+Activation indices are padded and NHWC, and weight indices OHWI.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from . import columns as table_scheme
 from .choice import Machine
-from .formats import OFFSET, SCALE, SCHEMES, ZERO, CodeFormat, Epilogue, TableFormat
 from .geometry import Geometry, Padding
+from .saved import Columns, Operand
+from .settings import OFFSET, SCALE, ZERO, CodeFormat, Motion, TableFormat
 
 name = "reference"
 machine = Machine("reference")
@@ -19,12 +21,36 @@ machine = Machine("reference")
 _PRODUCTS_AT_ONCE = 1 << 22
 
 
-def fit_grids(values: Tensor, codes: CodeFormat, grids: Tensor) -> None:
-    """Fits each grid to the extremes of its equal share of the flat `values`."""
+class Epilogue(NamedTuple):
+    """What turns integer sums into a layer's output. The output is NaN unless `check` is finite."""
+
+    x_grid: Tensor
+    w_grids: Tensor
+    bias: Tensor | None
+    residual: Tensor | None
+    check: Tensor | None
+    columns: Columns | None
+
+
+def gain_of(stretch: Tensor) -> Tensor:
+    """What a learned range is multiplied by. It is close to exp(stretch), and rounds alike on every device."""
+    return (1 + stretch).where(stretch >= 0, torch.ones_like(stretch) / (1 - stretch))
+
+
+def fit_grids(
+    values: Tensor, codes: CodeFormat, grids: Tensor, stretch: Tensor | None = None, columns: Columns | None = None
+) -> None:
+    """Fits each grid to the extremes of its equal share of the flat `values`, times the gain of its image."""
     low, high = (bound.float() for bound in values.view(grids.shape[0] * grids.shape[1], -1).aminmax(dim=1))
     poison = low * 0 + high * 0
+    if stretch is not None:
+        gain = gain_of(stretch.float()).repeat_interleave(grids.shape[1])
+        low, high, poison = low * gain, high * gain, poison + gain * 0
     low, high = low.where(poison == 0, 0), high.where(poison == 0, 0)
-    scheme, levels = SCHEMES[codes.scheme], codes.highest - codes.lowest
+    if columns is not None:
+        grids.copy_(table_scheme.grids(columns, codes, torch.maximum(-low, high), poison).view_as(grids))
+        return
+    scheme, levels = codes.scheme_name, codes.highest - codes.lowest
     widen = (low == high) | (scheme != "offset")
     low, high = low.clamp(max=0).where(widen, low), high.clamp(min=0).where(widen, high)
     span, steps = (torch.maximum(-low, high), codes.highest) if scheme == "symmetric" else (high - low, levels)
@@ -43,49 +69,76 @@ def fit_grids(values: Tensor, codes: CodeFormat, grids: Tensor) -> None:
     grids.copy_(torch.stack([scale, zero, offset, zero_value + offset + poison], 1).view_as(grids))
 
 
-def track_range(
-    values: Tensor, bounds: Tensor, shrink: Tensor, momentum: float, holds_zero: bool, seen: Tensor
-) -> None:
-    """Moves `bounds` towards the shrunk extremes of `values`, if those are finite; `seen` gets both."""
+def track_range(values: Tensor, bounds: Tensor, motion: Motion) -> None:
+    """Moves `bounds` towards the shrunk extremes of `values`, if those are finite."""
     low, high = (bound.float() for bound in values.aminmax())
     poison = low * 0 + high * 0
-    batch = torch.stack([low.clamp(max=0), high.clamp(min=0)] if holds_zero else [low, high])
-    target = batch * shrink
-    moved = torch.where(bounds[0] <= bounds[1], bounds + momentum * (target - bounds), target)
+    batch = torch.stack([low.clamp(max=0), high.clamp(min=0)] if motion.holds_zero else [low, high])
+    target = batch * motion.shrink
+    moved = torch.where(bounds[0] <= bounds[1], bounds + motion.momentum * (target - bounds), target)
     bounds.copy_(moved.where(poison == 0, bounds))
-    seen.copy_(torch.cat([bounds, batch + poison]))
+    motion.seen.copy_(torch.cat([bounds, batch + poison]))
+
+
+def fit_columns(entries: Tensor, table: TableFormat, x_grid: Tensor, shares: Tensor | None, out: Columns) -> None:
+    assert shares is not None
+    found = table_scheme.fit(_entries(entries, table, None), table, int(x_grid[0, 0, ZERO]), shares.float())
+    for field, values in zip(out, found, strict=True):
+        field.zero_()[: len(values)] = values
 
 
 def _bit_values(device: torch.device) -> Tensor:
     return 1 << torch.arange(8, dtype=torch.uint8, device=device)
 
 
-def quantize(x: Tensor, padding: Padding, codes: CodeFormat, grids: Tensor, index: Tensor, clipped: Tensor) -> None:
-    """`clipped` gets one bit per unpadded value, eight channels to a byte."""
-    scale, zero, offset, residual = grids[:, :, None, None].unbind(-1)
+def quantize(x: Tensor, padding: Padding, codes: CodeFormat, out: Operand, columns: Columns | None = None) -> None:
+    """`out` comes with its grids. Its `clipped` gets one bit per unpadded value, eight channels to a byte."""
+    scale, zero, offset, zero_value = out.grids[:, :, None, None].unbind(-1)
     padded = padding.apply(x.float())
-    if SCHEMES[codes.scheme] == "offset":
-        position = ((padded - offset) / scale).round() - codes.lowest
+    if columns is not None:
+        index, clipped = table_scheme.choose(padded, scale, columns, codes)
     else:
-        position = (padded / scale).round() + zero
-    clamped = position.nan_to_num(0).clamp(0, codes.highest - codes.lowest)
-    index.copy_(clamped.permute(0, 2, 3, 1))
-    flags = (clamped != position).permute(0, 2, 3, 1).narrow(1, padding.top, x.shape[2])
+        offset_scheme = codes.scheme_name == "offset"
+        position = (
+            ((padded - offset) / scale).round() - codes.lowest if offset_scheme else (padded / scale).round() + zero
+        )
+        index = position.nan_to_num(0).clamp(0, codes.highest - codes.lowest)
+        clipped = index != position
+    out.indices.copy_(index.permute(0, 2, 3, 1))
+    flags = clipped.permute(0, 2, 3, 1).narrow(1, padding.top, x.shape[2])
     flags = torch.nn.functional.pad(flags.narrow(2, padding.left, x.shape[3]), (0, -x.shape[1] % 8))
-    clipped.copy_((flags.unflatten(3, (-1, 8)) * _bit_values(x.device)).sum(-1))
-    if grids.shape[0] == 1:
-        residual.masked_fill_(~x.float().isfinite().all(), torch.nan)
+    out.clipped.copy_((flags.unflatten(3, (-1, 8)) * _bit_values(x.device)).sum(-1))
+    if out.grids.shape[0] == 1:
+        zero_value.masked_fill_(~x.float().isfinite().all(), torch.nan)
 
 
-def dequantize(index: Tensor, crop: Padding, grids: Tensor, remap: Tensor | None, out: Tensor) -> None:
-    scale, zero, _, residual = grids[:, :, None, None].unbind(-1)
-    inner = index.narrow(1, crop.top, out.shape[2]).narrow(2, crop.left, out.shape[3]).permute(0, 3, 1, 2)
-    out.copy_(scale * ((inner if remap is None else remap[inner.long()]) - zero) + residual)
+def dequantize(operand: Operand, crop: Padding | None, levels: Tensor | None) -> Tensor:
+    """The values of the indices, NCHW and less a border. `levels` stand in for the indices."""
+    scale, zero, _, zero_value = operand.grids[:, :, None, None].unbind(-1)
+    index = operand.indices.permute(0, 3, 1, 2)
+    if crop is not None:
+        index = index[:, :, crop.top : index.shape[2] - crop.bottom, crop.left : index.shape[3] - crop.right]
+    return scale * ((index if levels is None else levels.float()[index.long()]) - zero) + zero_value
 
 
-def zero_clipped(grad: Tensor, clipped: Tensor) -> None:
-    flags = (clipped[..., None] & _bit_values(grad.device)).flatten(3)[..., : grad.shape[1]]
-    grad.masked_fill_(flags.permute(0, 3, 1, 2) != 0, 0)
+def finish_gradient(
+    operand: Operand,
+    crop: Padding | None,
+    levels: Tensor | None,
+    grad: Tensor | None,
+    values: Tensor | None,
+    stretch: Tensor | None,
+) -> Tensor | None:
+    """Zeroes `grad` where the operand was clipped. Returns the gradient of the `stretch`, if there is one."""
+    if grad is None:
+        return None
+    bits = (operand.clipped[..., None] & _bit_values(grad.device)).flatten(3)[..., : grad.shape[1]]
+    clipped, out = bits.permute(0, 3, 1, 2) != 0, None
+    if stretch is not None and values is not None:
+        terms = grad * (dequantize(operand, crop, levels) - values.float().where(~clipped, 0))
+        out = terms.reshape(len(stretch), terms.numel() // len(stretch)).sum(1) / (1 + stretch.float().abs())
+    grad.masked_fill_(clipped, 0)
+    return out
 
 
 def windows(x: Tensor, w: Tensor, geometry: Geometry, channels: int) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -121,15 +174,48 @@ def _entries(table: Tensor, form: TableFormat, x_grid: Tensor | None) -> Tensor:
 
 
 def tap_values(
-    sums: Tensor, x_sums: Tensor, w_sums: Tensor, depth: Tensor | int, form: TableFormat, x: Tensor, w: Tensor
+    sums: Tensor,
+    x_sums: Tensor,
+    w_sums: Tensor,
+    depth: Tensor | int,
+    form: TableFormat,
+    x: Tensor,
+    w: Tensor,
+    at_zero: Tensor | None = None,
 ) -> Tensor:
-    """The value of `depth` taps with the grids `x` and `w`, from their sums of entries and of indices."""
-    (x_scale, x_zero, _, x_residual), (w_scale, w_zero, _, w_residual) = x.unbind(-1), w.unbind(-1)
-    x_sums, w_sums = x_sums - depth * x_zero.long(), w_sums - depth * w_zero.long()
-    x_code, w_code = x_zero.long() + form.x_lowest, w_zero.long() + form.w_lowest
-    centred = sums - w_code * x_sums - x_code * (w_sums + depth * w_code)
-    constant = w_scale * x_residual * w_sums + depth * x_residual * w_residual
-    return x_scale * w_scale * centred + x_scale * w_residual * x_sums + constant
+    """The value of `depth` taps with the grids `x` and `w`, from their sums of entries and of indices.
+
+    Under the table scheme `w_sums` and `at_zero` are the sums of those two fields of the chosen columns, times `UNIT`.
+    """
+    (x_scale, x_zero, _, x_zero_value), (w_scale, w_zero, _, w_zero_value) = x.unbind(-1), w.unbind(-1)
+    x_sums, x_code, w_code = (
+        x_sums - depth * x_zero.long(),
+        x_zero.long() + form.x_lowest,
+        w_zero.long() + form.w_lowest,
+    )
+    if at_zero is None:
+        w_sums, fraction = w_sums - depth * w_zero.long(), torch.zeros_like(x_scale)
+        centred = sums - w_code * x_sums - x_code * (w_sums + depth * w_code)
+    else:
+        unit = table_scheme.UNIT
+        w_sums, fraction = (w_sums - unit * depth * w_zero.long()) / unit, x_scale * w_scale * (at_zero % unit / unit)
+        centred = sums - w_code * x_sums - at_zero // unit
+    constant = w_scale * x_zero_value * w_sums + depth * x_zero_value * w_zero_value - fraction
+    return x_scale * w_scale * centred + x_scale * w_zero_value * x_sums + constant
+
+
+class _Sums(NamedTuple):
+    """Over some taps of each output: entries, activation indices, and the last two arguments of `tap_values`."""
+
+    entries: Tensor
+    x: Tensor
+    w: Tensor
+    at_zero: Tensor
+
+
+def _sums(entries: Tensor, a: Tensor, b: Tensor, columns: Columns | None) -> _Sums:
+    w, at_zero = (b, b * 0) if columns is None else ((columns.levels * table_scheme.UNIT).long()[b], columns.at_zero[b])
+    return _Sums(*(terms.sum((-2, -1)) for terms in (entries[a, b], a, w, at_zero)))
 
 
 def table_conv(
@@ -137,21 +223,27 @@ def table_conv(
 ) -> None:
     """Without an epilogue, `out` gets the integer sums."""
     entries = _entries(table, form, epilogue.x_grid if epilogue else None)
-    grids = epilogue.w_grids.expand(len(w), -1, -1).unflatten(0, (geometry.groups, -1)) if epilogue else None
-    per_kernel = grids is not None and grids.shape[2] > 1
+    columns = epilogue.columns if epilogue else None
+    per_kernel = epilogue is not None and epilogue.w_grids.shape[1] > 1
+
+    def values(sums: _Sums, depth: int, channel: int) -> Tensor:
+        if epilogue is None:
+            return sums.entries
+        grids = epilogue.w_grids[:, channel].expand(len(w), -1).unflatten(0, (geometry.groups, -1))
+        at_zero = None if columns is None else sums.at_zero
+        return tap_values(sums.entries, sums.x, sums.w, depth, form, epilogue.x_grid[0, 0], grids, at_zero)
+
     batches, channels = _batches(x, w, out)
     for batch in batches:
-        sums = x_sums = w_sums = total = torch.zeros((), dtype=torch.int64, device=x.device)
+        total = torch.zeros((), dtype=torch.int64, device=x.device)
+        sums = _Sums(total, total, total, total)
         for channel, a, b in windows(x[batch], w, geometry, 1 if per_kernel else channels):
-            parts = entries[a, b].sum((-2, -1)), a.sum((-2, -1)), b.sum((-2, -1))
-            if per_kernel and epilogue and grids is not None:
-                total = total + tap_values(*parts, b.shape[-1], form, epilogue.x_grid[0, 0], grids[:, :, channel])
+            part = _sums(entries, a, b, columns)
+            if per_kernel:
+                total = total + values(part, b.shape[-1], channel)
             else:
-                sums, x_sums, w_sums = sums + parts[0], x_sums + parts[1], w_sums + parts[2]
-        if epilogue is None or grids is None:
-            total = sums
-        elif not per_kernel:
-            total = tap_values(sums, x_sums, w_sums, w[0].numel(), form, epilogue.x_grid[0, 0], grids[:, :, 0])
+                sums = _Sums(*map(torch.add, sums, part))
+        total = total if per_kernel else values(sums, w[0].numel(), 0)
         total = total.view(-1, *out.shape[2:], len(w))
         if epilogue and epilogue.bias is not None:
             total = total + epilogue.bias

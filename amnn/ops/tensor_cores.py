@@ -7,14 +7,16 @@ the sums are multiplied by 256 between them. Reading tiles from the L2 cache bou
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads annotations as types of its own.
 
-from collections.abc import Callable, Sequence
+import ctypes
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from . import records
 from .choice import Tiling, Work
-from .geometry import Geometry
+from .internals import triton_function
 
 # Sizes are in chunks of CHUNK bytes, so alignment is known without compiling a variant for each of their values.
 _SIZES = [
@@ -65,27 +67,30 @@ def feature_sums(
     tl.store(partials + rows[:, None] + output[None, :], sums, stored)
 
 
-def prepare(work: Work, sizes: Sequence[int], geometry: Geometry, tiling: Tiling, constant: int) -> Callable[..., None]:
-    """Compiles for the current device. The result takes a stream and the addresses of both features and the sums.
+def compiled(work: Work, shape: Any, tiling: Tiling, constant: int) -> Any:
+    """The `TensorCores` record with which csrc/cuda/product.cu launches the kernel on the current GPU.
 
-    `sizes` are the input's height and width, the output's, and the kernel's width. `constant` is added to each sum.
+    `shape` is a `Geometry` record, and `constant` is added to each sum.
     """
-    grid = (
-        triton.cdiv(work.pixels, tiling.pixels) * triton.cdiv(work.outputs, tiling.outputs) * work.groups,
-        tiling.parts,
-        1,
+    blocks = triton.cdiv(work.pixels, tiling.pixels) * triton.cdiv(work.outputs, tiling.outputs) * work.groups
+    sizes = {
+        "group_outputs": work.outputs,
+        "pixels": work.pixels,
+        "taps": work.taps,
+        "parts": tiling.parts,
+        "constant": constant,
+        **{f"chunks_{level}": chunks for level, chunks in zip((3, 2, 1, 0), tiling.chunks, strict=True)},
+    }
+    values = {name: sizes[name] if name in sizes else getattr(shape, name) for name in ("group_outputs", *_SIZES)}
+    kernel = feature_sums.warmup(
+        *(torch.int8, torch.int8, torch.int32, *values.values(), tiling.pixels, tiling.outputs, tiling.chunk),
+        grid=(blocks, tiling.parts, 1),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
     )
-    values = (
-        work.outputs,
-        work.pixels,
-        *sizes,
-        work.taps,
-        *geometry,
-        tiling.parts,
-        *tiling.chunks,
-        constant,
-        *tiling[:3],
+    passed = [value for name, value in values.items() if kernel.src.signature[name] != "constexpr"]
+    launch = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuLaunchKernel, ctypes.c_void_p).value
+    block = 32 * kernel.metadata.num_warps, kernel.metadata.shared
+    return records.TensorCores(
+        launch, triton_function(kernel), blocks, tiling.parts, *block, len(passed), tuple(passed)
     )
-    options = {"grid": grid, "num_warps": tiling.warps, "num_stages": tiling.stages}
-    kernel = feature_sums.warmup(torch.int8, torch.int8, torch.int32, *values, **options)[grid]
-    return lambda stream, *addresses: kernel(*addresses, *values, stream=stream)

@@ -1,10 +1,12 @@
 """The user's choices about quantization."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..ops.formats import GRANULARITIES, SCHEMES, CodeFormat, code_range
+from ..ops.settings import GRANULARITIES, SCHEMES, CodeFormat, TableFormat
+
+RANGES = ("moving", "learned")
 
 
 def operand_pair(name: str, value: Any) -> tuple[Any, Any]:
@@ -22,21 +24,30 @@ class QuantConfig:
 
     Args:
         scheme: "affine", "symmetric" or "offset", or an (activation, weight) pair. None picks affine for an
-            unsigned operand and symmetric for a signed one.
+            unsigned operand and symmetric for a signed one. For the weight there is also "table": each weight takes
+            the column of the table that serves it best, wherever that stands.
         granularity: one weight scale per "tensor", per output "channel" or per "kernel".
         skip_zeros: whether a tap whose activation is the code of 0.0 contributes nothing.
         momentum: the share of each training batch in the activation range. 0 holds a calibrated range still.
+        ranges: "moving", or "learned" to make the activation range and the weights' clipping parameters.
     """
 
     scheme: str | Sequence[str | None] | None = None
     granularity: str = "channel"
     skip_zeros: bool = False
     momentum: float = 0.05
+    ranges: str = "moving"
 
     def __post_init__(self) -> None:
         schemes = operand_pair("scheme", self.scheme)
         if any(scheme is not None and scheme not in SCHEMES for scheme in schemes):
             raise ValueError(f"unknown scheme {self.scheme!r}; choose from {', '.join(SCHEMES)}")
+        if schemes[0] == "table":
+            raise ValueError("the table scheme is for weights alone; pass a pair, such as scheme=('affine', 'table')")
+        if schemes[1] == "table" and self.skip_zeros:
+            raise ValueError("skip_zeros does not go with the table scheme, whose bias counts a constant for every tap")
+        if self.ranges not in RANGES:
+            raise ValueError(f"unknown ranges {self.ranges!r}; choose from {', '.join(RANGES)}")
         if self.scheme is not None and not isinstance(self.scheme, str):
             object.__setattr__(self, "scheme", schemes)
         if self.granularity not in GRANULARITIES:
@@ -46,22 +57,25 @@ class QuantConfig:
         if not isinstance(self.momentum, int | float) or not 0 <= self.momentum <= 1:
             raise ValueError(f"momentum must be a number from 0 to 1, not {self.momentum!r}")
 
+    def for_attention(self) -> "QuantConfig":
+        """Keys and values are not known offline, so they cannot choose columns and get the default scheme."""
+        activation, weight = operand_pair("scheme", self.scheme)
+        return replace(self, scheme=(activation, None)) if weight == "table" else self
 
-def code_formats(quant: QuantConfig, bits: Sequence[int], signed: Sequence[bool]) -> tuple[CodeFormat, CodeFormat]:
+
+def _code_format(lowest: int, count: int, scheme: str | None) -> CodeFormat:
+    return CodeFormat(lowest, lowest + count - 1, SCHEMES.index(scheme or ("symmetric" if lowest else "affine")))
+
+
+def code_formats(quant: QuantConfig, table: TableFormat) -> tuple[CodeFormat, CodeFormat]:
     """The formats of the activation and the weight."""
-    schemes = operand_pair("scheme", quant.scheme)
-    if schemes[1] == "symmetric" and not signed[1]:
+    activation, weight = operand_pair("scheme", quant.scheme)
+    if weight == "symmetric" and not table.w_lowest:
         raise ValueError(
             "the symmetric scheme cannot hold negative weights in unsigned codes; "
             "use 'affine' or 'offset' for the weights, or a signed multiplier"
         )
-    x, w = (
-        CodeFormat(
-            *code_range(bits[i], signed[i]), SCHEMES.index(schemes[i] or ("symmetric" if signed[i] else "affine"))
-        )
-        for i in range(2)
-    )
-    return x, w
+    return _code_format(table.x_lowest, table.rows, activation), _code_format(table.w_lowest, table.columns, weight)
 
 
 def weight_granularity(quant: QuantConfig, shape: Sequence[int]) -> str:

@@ -2,24 +2,26 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
-from ..ops import registry
-from .state import FixedDtypeModule
+from ..ops.internals import holds_data, is_in_backward, is_plain, parallel_group
+from ..ops.settings import Motion, Settings
+from ..ops.tracking import extremes, track_range
+from .config import QuantConfig
+from .quantizer import Quantizer, Range
 
 _REMEMBERED_CALLS = 64
 
 
-class ActivationRange(FixedDtypeModule):
+class ActivationRange(Quantizer):
     """Holds `bounds` (low, high), which are (inf, -inf) until the first calibration or training batch.
 
     In training the bounds follow each batch's extremes times `shrink`. Calibration sets `shrink` to the share of the
-    extremes that it kept, so a range that was chosen to clip outliers goes on clipping them.
+    extremes that it kept, so a range that was chosen to clip outliers goes on clipping them. A learned
+    range has a `stretch` instead, and its bounds stand still once they are set.
     """
 
     bounds: Tensor
@@ -29,19 +31,20 @@ class ActivationRange(FixedDtypeModule):
         super().__init__()
         self.register_buffer("bounds", torch.tensor([math.inf, -math.inf], dtype=torch.float32, device=device))
         self.register_buffer("shrink", torch.ones(2, dtype=torch.float32, device=device))
-        self.observer: Callable[[Tensor, int], None] | None = None  # set while calibrating
         self._known_set = False
         self._recent: deque[Tensor] = deque(maxlen=_REMEMBERED_CALLS)
 
     def is_set(self) -> bool:
         """Asks the device only until the answer is yes, and never while compiling."""
-        if not self._known_set and not torch.compiler.is_compiling() and not self.bounds.is_meta:
+        if not self._known_set and holds_data(self.bounds):
             self._known_set = bool(self.bounds[0] <= self.bounds[1])
         return self._known_set
 
     def set(self, bounds: tuple[float, float], shrink: tuple[float, float] = (1.0, 1.0)) -> None:
         self.bounds.copy_(torch.tensor(bounds))
         self.shrink.copy_(torch.tensor(shrink))
+        if self.stretch is not None:
+            self.stretch.detach().zero_()
         self._known_set = bounds[0] <= bounds[1]
 
     def reset(self) -> None:
@@ -52,55 +55,42 @@ class ActivationRange(FixedDtypeModule):
             self.is_set()  # a compiled forward could not find out
         return super().train(mode)
 
-    def current(
-        self, x: Tensor, momentum: float, holds_zero: bool, track: Callable[..., Tensor] | None = None
-    ) -> Tensor:
-        """A tensor that starts with the bounds for `x`. `holds_zero` says that zeros will be added as padding.
+    def still(self, x: Tensor) -> Range:
+        """The range as it is."""
+        if not self.is_set():
+            raise ValueError(
+                "the activation range is unknown: call amnn.calibrate(model, batches), "
+                "or run a batch in training mode, before evaluating"
+            )
+        return Range(x, self.bounds, self.stretch)
 
-        `track` stands in for the operator `track_range`.
-        """
-        if not self.training:
-            if not self.is_set():
-                raise ValueError(
-                    "the activation range is unknown: call amnn.calibrate(model, batches), "
-                    "or run a batch in training mode, before evaluating"
-                )
-            return self.bounds
-        if torch.compiler.is_compiling() and x.numel():
-            return registry.track_range(x.detach(), self.bounds, self.shrink, momentum, holds_zero)
-        if (parallel := DistributedDataParallel._active_ddp_module) is not None:
-            self._recent.append(self._track_together(x.detach(), momentum, holds_zero, parallel.process_group))
-            return self._recent[-1]
-        if x.numel() == 0:
-            return self.bounds
-        if torch._C._current_graph_task_id() != -1 and self._recent:
-            return self._recall(x.detach(), holds_zero)
-        arguments = self.bounds, self.shrink, momentum, holds_zero
-        self._recent.append(track(x, *arguments) if track else registry.track_range(x.detach(), *arguments))
-        return self._recent[-1]
-
-    def _extremes(self, x: Tensor, holds_zero: bool) -> Tensor:
-        return registry.track_range(x, self.bounds.clone(), self.shrink, 0.0, holds_zero)[2:]
-
-    def _track_together(self, x: Tensor, momentum: float, holds_zero: bool, group: Any) -> Tensor:
-        """Inside DistributedDataParallel, all ranks follow the extremes of all their batches, so their ranges agree."""
-        own = self._extremes(x, holds_zero) if x.numel() else self.bounds.new_tensor([math.inf, -math.inf])
-        joint = torch.stack([-own[0], own[1]]).nan_to_num(math.inf, math.inf, -math.inf)
-        torch.distributed.all_reduce(joint, torch.distributed.ReduceOp.MAX, group)
-        joint[0].neg_()
-        return torch.cat(
-            [registry.track_range(joint.view(1, 1, 1, 2), self.bounds, self.shrink, momentum, False)[:2], own]
-        )
+    def range_of(self, values: Tensor, settings: Settings, quant: QuantConfig) -> Range:
+        bounds, stretch, holds_zero = self.bounds, self.stretch, settings.padding.adds_zeros
+        if not self.training or (stretch is not None and self.is_set()):
+            return self.still(values)
+        momentum = quant.momentum if stretch is None else 0.0
+        if not torch.compiler.is_compiling() and is_in_backward() and self._recent and values.numel():
+            return Range(values, self._recall(values.detach(), holds_zero), stretch)
+        if is_plain(values) and values.numel() and parallel_group() is None:
+            self._recent.append(seen := bounds.new_empty(4))
+            return Range(values, bounds, stretch, Motion(self.shrink, momentum, holds_zero, seen))
+        seen = track_range(values.detach(), bounds, self.shrink, momentum, holds_zero)
+        if holds_data(seen):
+            self._recent.append(seen)
+        return Range(values, seen, stretch)
 
     def _recall(self, x: Tensor, holds_zero: bool) -> Tensor:
         """A forward during backward is activation checkpointing's repeat: it gets the bounds of the first run.
 
         That run is the latest one whose input had the same extremes.
         """
-        extremes = self._extremes(x, holds_zero)
         calls = torch.stack([call.to(x.device) for call in reversed(self._recent)])
-        distance = (calls[:, 2:] - extremes).abs().sum(1).nan_to_num(math.inf)
+        distance = (calls[:, 2:] - extremes(x, holds_zero)).abs().sum(1).nan_to_num(math.inf)
         return calls.index_select(0, distance.argmin(0, keepdim=True))[0]
+
+    def graph_key(self) -> tuple[Any, ...]:
+        """What a CUDA graph of this module depends on, besides its tensors."""
+        return (self._known_set or (self.training and self.stretch is None),)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *arguments)
@@ -109,6 +99,10 @@ class ActivationRange(FixedDtypeModule):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_recent": deque(maxlen=_REMEMBERED_CALLS), "_compiled_call_impl": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._parameters.setdefault("stretch", None)  # pickles of version 1 have none
 
     def extra_repr(self) -> str:
         return "{:.4g}, {:.4g}".format(*self.bounds.tolist()) if self.is_set() else "not calibrated"

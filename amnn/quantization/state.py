@@ -12,7 +12,7 @@ class FixedDtypeModule(nn.Module):
 
     _constants: tuple[str, ...] = ()
 
-    def _register_constant(self, name: str, value: Tensor | None, persistent: bool = False) -> None:
+    def register_constant(self, name: str, value: Tensor | None, persistent: bool = False) -> None:
         """A buffer that `buffers()` does not list, since weight averaging would round it."""
         self.register_buffer(name, value, persistent)
         vars(self)[name], self._constants = self._buffers.pop(name), (*self._constants, name)

@@ -6,12 +6,21 @@ import torch
 from torch import Tensor
 
 from ..ops import reference
-from ..ops.formats import CodeFormat
+from ..ops.settings import CodeFormat
 
 METHODS = ("minmax", "percentile", "mse")
 
 _BINS = 1 << 14
 _CANDIDATES = 100
+
+
+def _rounded(values: Tensor, ranges: Tensor, codes: CodeFormat) -> tuple[Tensor, Tensor]:
+    """The indices of the values and what those are worth, [range, value]."""
+    grids = torch.empty(len(ranges), 1, 4, dtype=torch.float32)
+    reference.fit_grids(ranges.flatten(), codes, grids)
+    scale, zero, _, zero_value = grids.double().unbind(-1)
+    indices = (((values - zero_value) / scale).round() + zero).clamp(0, codes.highest - codes.lowest)
+    return indices, scale * (indices - zero) + zero_value
 
 
 class Statistics:
@@ -68,20 +77,24 @@ class Statistics:
         below, above = int((counts.cumsum(0) <= tail).sum()), int((counts.flip(0).cumsum(0) <= tail).sum())
         return values[below].item(), values[-1 - above].item()
 
-    def _least_error(self, low: float, high: float, codes: CodeFormat) -> tuple[float, float]:
+    def least_error(self, low: float, high: float, codes: CodeFormat) -> tuple[float, float]:
         """Moves one end at a time towards the mean, or both together, for as long as the error falls."""
+        if low == high:
+            return low, high
         values, counts = self._distribution()
         mean = (values @ counts / counts.sum()).item()
         steps = torch.linspace(1, 1 / _CANDIDATES, _CANDIDATES, dtype=torch.float64)[:, None]
         best = full = torch.tensor([low, high], dtype=torch.float64)
-        grids = torch.empty(_CANDIDATES + 1, 1, 4, dtype=torch.float32)
         for moved in ([True, True], [False, True], [True, False], [False, True]):
             candidates = torch.cat([best[None], (mean + (full - mean) * steps).where(torch.tensor(moved), best)])
-            reference.fit_grids(candidates.flatten(), codes, grids)
-            scale, zero, _, residual = grids.double().unbind(-1)
-            index = (((values - residual) / scale).round() + zero).clamp(0, codes.highest - codes.lowest)
-            best = candidates[((scale * (index - zero) + residual - values).square() @ counts).argmin()]
-        return best[0].item(), best[1].item()
+            best = candidates[((_rounded(values, candidates, codes)[1] - values).square() @ counts).argmin()]
+        return (best[0].item(), best[1].item()) if best[0] < best[1] else (low, high)
+
+    def shares(self, bounds: tuple[float, float], codes: CodeFormat) -> Tensor:
+        """Of each index, with this range."""
+        values, counts = self._distribution()
+        indices, _ = _rounded(values, torch.tensor([bounds]), codes)
+        return torch.bincount(indices[0].long(), counts, codes.highest - codes.lowest + 1) / counts.sum()
 
     def choose(
         self, method: str, percentile: float, codes: CodeFormat
@@ -91,7 +104,7 @@ class Statistics:
         low, high = min(lows), max(highs)
         if method == "minmax" or low == high or (method == "percentile" and percentile == 100):
             return (low, high), (1.0, 1.0)
-        chosen = self._percentile(percentile) if method == "percentile" else self._least_error(low, high, codes)
+        chosen = self._percentile(percentile) if method == "percentile" else self.least_error(low, high, codes)
         if chosen[0] >= chosen[1]:  # nearly all values are equal; clipping the others would erase the signal
             return (low, high), (1.0, 1.0)
         bounds = max(chosen[0], low), min(chosen[1], high)

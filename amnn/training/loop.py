@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 from ..multipliers.base import BaseMultiplier
-from ..running import evaluating
+from ..nn.running import evaluating
 from . import checkpoints, ranks, signals
 from .config import Config
 from .data import Data, Split, in_order, shuffled
@@ -136,7 +136,7 @@ class Trainer:
         """With `keep=best`, leaves the model at the epoch with the best validation accuracy."""
         config, train = self.config, self.data.train
         progress, losses = self._start(phase, model, optimizers), []
-        step = Step(loss, optimizers, resolve_execution(config.execution, self._device), self._device)
+        step = Step(loss, optimizers, resolve_execution(config.execution, self._device))
         groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
         epoch_steps = len(shuffled(train, config.batch_size, 0))
         steps, hidden = epochs * epoch_steps, True if ranks.own() else None
@@ -148,11 +148,11 @@ class Trainer:
                 for images, labels in train.batches(order, seed + 1):
                     for group, rate in groups:
                         group["lr"] = rate * rate_factor(schedule, progress.step, steps)
-                    losses.append(step(images, labels).clone())
+                    losses.append(step(images, labels))
                     progress.step += 1
                     bar.update()
                     ends, reports = progress.step % epoch_steps == 0, progress.step % _REPORT_STEPS == 0
-                    stop = max(ranks.gathered(signals.received())) if ranks.count() == 1 or ends or reports else 0
+                    stop = max(ranks.gathered(signals.received())) if not ranks.are_joined() or ends or reports else 0
                     saves = ends or stop or progress.step % config.checkpoint_steps == 0
                     if saves or reports:
                         bar.set_postfix(loss=f"{(mean := self._mean_loss(losses, progress)):.3f}")

@@ -10,6 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 
+def are_joined() -> bool:
+    return dist.is_initialized()
+
+
 def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
@@ -20,7 +24,7 @@ def own() -> int:
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[None]:
-    starts = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    starts = {"WORLD_SIZE", "RANK", "MASTER_ADDR"} <= os.environ.keys() and not dist.is_initialized()
     if starts:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
@@ -33,13 +37,13 @@ def joined(device: torch.device) -> Iterator[None]:
 def gathered(value: Any) -> list[Any]:
     """Every rank's value, in rank order."""
     values = [value] * count()
-    if count() > 1:
+    if are_joined():
         dist.all_gather_object(values, value)
     return values
 
 
 def summed(value: Tensor) -> Tensor:
-    if count() > 1:
+    if are_joined():
         dist.all_reduce(value)
     return value
 
@@ -63,12 +67,12 @@ def share_of(batches: Sequence[Tensor]) -> list[Tensor]:
 
 
 def parallel(model: nn.Module) -> nn.Module:
-    if count() == 1:
+    if not are_joined():
         return model
     return nn.parallel.DistributedDataParallel(model, find_unused_parameters=hasattr(model, "aux_logits"))
 
 
 def agree_on_buffers(model: nn.Module) -> None:
     """DDP sends the first rank's BatchNorm statistics before each forward pass, but not after the last one."""
-    for buffer in model.buffers() if count() > 1 else ():
+    for buffer in model.buffers() if are_joined() else ():
         dist.broadcast(buffer, 0)

@@ -1,6 +1,5 @@
 """The end of a run: the export, its check, metrics.json and the summary."""
 
-import copy
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -8,8 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..multipliers import Multiplier
-from ..nn.approximate import approximate_layers
 from ..report import Report
 from ..storage import replacing
 from .loop import distinct_multipliers
@@ -20,21 +17,8 @@ STAGES = {
     "float": "float model",
     "swapped": "multiplier swapped in",
     "trained": "after retraining",
-    "exported": "with the exported tables",
+    "exported": "from the exported files",
 }
-
-
-def with_exported_tables(model: nn.Module, folder: Path) -> nn.Module:
-    """A copy of the model that multiplies with the tables as the export holds them: as Verilog, if it has any."""
-    contents, reloaded = json.loads((folder / "manifest.json").read_text(encoding="utf-8")), copy.deepcopy(model)
-    tables = {
-        table["file"]: Multiplier.load(folder / table.get("verilog", table["file"])) for table in contents["tables"]
-    }
-    layers = approximate_layers(reloaded)
-    for entry in contents["layers"]:
-        layer = layers[entry["name"]]
-        layer.multiplier = tables[entry["table"]].to(layer.activation_range.bounds.device)
-    return reloaded
 
 
 def describe_tables(
@@ -44,6 +28,7 @@ def describe_tables(
     costs = {name: asdict(layer.cost) for name, layer in products.layers.items() if layer.cost}
     return {
         name: {
+            "name": multiplier.label,
             "learned": starts[name][1],
             "entries": starts[name][0].numel(),
             "changed_entries": int((multiplier.table != starts[name][0]).sum()),

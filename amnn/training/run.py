@@ -12,16 +12,16 @@ from torch.optim import Optimizer
 
 from ..export import export
 from ..hardware import yosys
-from ..multipliers import LearnedCircuit
 from ..multipliers.costing import read_powers
+from ..nn.remapping import remapped_weights
 from ..ops.backends import backend_for
+from ..replay import checking_export
 from ..report import Report, report
 from . import checkpoints, folder, ranks, results, setup, signals
 from .config import Config, Hardware, build
 from .data import Data
 from .loop import Trainer, distinct_multipliers
 from .monitor import Monitor
-from .remapping import remapped_weights
 from .step import classification_loss, resolve_execution
 
 
@@ -71,8 +71,11 @@ class _Run:
 
     def fit(self, phase: str, epochs: int) -> None:
         config, model = self.config, self.model
+        called = (
+            ranks.parallel(model) if resolve_execution(config.execution, self.data.mean.device) == "eager" else model
+        )
         loss = classification_loss(
-            ranks.parallel(model), self.data.normalized, config.bf16, setup.penalties(model, config), self.teacher
+            called, self.data.normalized, config.bf16, setup.penalties(model, config), self.teacher
         )
         schedule = "cosine" if phase == "pretrain" else config.retrain.schedule
         self.trainer.fit(phase, model, loss, _optimizers(model, config, phase), epochs, schedule)
@@ -95,7 +98,7 @@ class _Run:
             self.trainer.monitor.tables(multipliers, 0)
             self.test("swapped", model)
         epochs = config.retrain.epochs
-        if any(isinstance(multiplier, LearnedCircuit) for multiplier in multipliers.values()):
+        if any(map(setup.is_circuit, multipliers.values())):
             learning = min(epochs, max(1, round(config.retrain.circuit_share * epochs)))
             if resumed_phase != "retrain":
                 self.fit("circuit", learning)
@@ -135,7 +138,8 @@ def _run(config: Config, device: torch.device) -> dict[str, Any]:
             if ranks.own() == 0:
                 export(model, out / "luts", example, verilog=config.hardware.verilog)
                 products = _products(model, example, config.hardware, monitor)
-        state.test("exported", results.with_exported_tables(model, out / "luts"))
+        with checking_export(model, out / "luts"):
+            state.test("exported", model)
         metrics = {
             "accuracy": state.trainer.scores,
             "tables": results.describe_tables(model, starts, products),

@@ -18,9 +18,9 @@ from ..multipliers import Multiplier, cost, exact
 from ..multipliers.costing import read_powers
 from ..multipliers.formats import SUFFIXES
 from ..nn.approximate import approximate_layers
+from ..nn.running import evaluating
 from ..plots import scatter
 from ..report import report
-from ..running import evaluating
 from ..storage import read_arrays, replacing
 from . import setup
 from .assignment import assign

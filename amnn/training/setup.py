@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ from torch.optim import Optimizer
 from ..calibrate import calibrate
 from ..convert import convert
 from ..fuse import fuse
-from ..multipliers import LearnedCircuit, LearnedMultiplier
+from ..multipliers import LearnedMultiplier, TrainableMultiplier
 from ..multipliers.base import BaseMultiplier
 from ..nn.approximate import approximate_layers
 from ..param_groups import param_groups
 from ..quantization.config import QuantConfig
+from ..trainables import freeze, penalty, trainable_multipliers
 from .checkpoints import load_weights
 from .config import Config, Target, build
 from .data import Data, shuffled
@@ -51,14 +53,19 @@ def comes_with_weights(config: Config) -> bool:
     return bool(config.model.get("weights") or config.model.get("pretrained"))
 
 
+def is_circuit(multiplier: nn.Module) -> bool:
+    """Whether it is trained and then frozen, so that the weights can be retrained for its discrete result."""
+    return isinstance(multiplier, TrainableMultiplier) and not isinstance(multiplier, LearnedMultiplier)
+
+
 def approximate(model: nn.Module, config: Config) -> nn.Module:
     """Converts the model, and freezes what `retrain.learn` leaves out."""
 
     def multiplier(key: str, target: Target) -> BaseMultiplier:
         fixed = build(key, target)
-        if isinstance(fixed, LearnedCircuit) and config.retrain.learn != "both":
+        if is_circuit(fixed) and config.retrain.learn != "both":
             raise ValueError(f"a learned circuit needs retrain.learn=both, not {config.retrain.learn}")
-        if config.retrain.learn == "weights" or isinstance(fixed, LearnedCircuit):
+        if config.retrain.learn == "weights" or is_circuit(fixed):
             return fixed
         return build("retrain.table", {"_target_": "amnn.LearnedMultiplier", **config.retrain.table}, fixed)
 
@@ -86,16 +93,21 @@ def approximate(model: nn.Module, config: Config) -> nn.Module:
 
 
 def penalties(model: nn.Module, config: Config) -> list[tuple[float, Callable[[], Tensor]]]:
-    weights = {LearnedCircuit: config.retrain.area_penalty, LearnedMultiplier: config.retrain.distance_penalty}
-    modules: list[Any] = [module for module in model.modules() if weights.get(type(module))]
-    return [(weights[type(module)], module.penalty) for module in modules]
+    """Each with its weight in the loss."""
+    weights, found = (
+        {True: config.retrain.area_penalty, False: config.retrain.distance_penalty},
+        trainable_multipliers(model),
+    )
+    groups = {circuits: nn.ModuleList(m for m in found if is_circuit(m) == circuits) for circuits in weights}
+    return [
+        (weights[circuits], partial(penalty, group))
+        for circuits, group in groups.items()
+        if weights[circuits] and group
+    ]
 
 
 def freeze_circuits(model: nn.Module) -> None:
-    frozen = {module: module.freeze() for module in model.modules() if isinstance(module, LearnedCircuit)}
-    for layer in approximate_layers(model).values():
-        if isinstance(layer.multiplier, LearnedCircuit):
-            layer.multiplier = frozen[layer.multiplier]
+    freeze(nn.ModuleList(layer for layer in approximate_layers(model).values() if is_circuit(layer.multiplier)))
 
 
 def calibrate_on(model: nn.Module, config: Config, data: Data, batches: int) -> None:

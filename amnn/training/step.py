@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..graphed import graphed
 from . import ranks
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 _TEMPERATURE = 4.0
-_WARM_UP_STEPS = 2  # real steps before a capture, in which kernels are built and cuDNN chooses its own
 
 
 def logits(output: Tensor | tuple[Tensor, ...]) -> Tensor:
@@ -59,12 +59,10 @@ class Step:
     A graph holds the forward and backward passes. The optimizers stay outside, so their rates remain plain numbers.
     """
 
-    def __init__(self, loss: Loss, optimizers: Sequence[Optimizer], execution: str, device: torch.device) -> None:
+    def __init__(self, loss: Loss, optimizers: Sequence[Optimizer], execution: str) -> None:
         self._loss = torch.compile(loss, fullgraph=True, dynamic=False) if execution == "compile" else loss
         self._optimizers = optimizers
-        self._stream = torch.cuda.Stream(device) if execution != "eager" and device.type == "cuda" else None
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._calls = 0
+        self._run = self._gradients if execution == "eager" else graphed(self._gradients)
 
     def _gradients(self, images: Tensor, labels: Tensor) -> Tensor:
         for optimizer in self._optimizers:
@@ -73,33 +71,8 @@ class Step:
         loss.backward()
         return loss.detach()
 
-    def _warm_up(self, stream: torch.cuda.Stream, images: Tensor, labels: Tensor) -> Tensor:
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            loss = self._gradients(images, labels)
-        torch.cuda.current_stream().wait_stream(stream)
-        return loss
-
-    def _replay(self, images: Tensor, labels: Tensor) -> Tensor:
-        if self._graph is None:
-            self._inputs, self._graph = (images.clone(), labels.clone()), torch.cuda.CUDAGraph()
-            for optimizer in self._optimizers:
-                optimizer.zero_grad()
-            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
-                self._result = self._gradients(*self._inputs)
-        self._inputs[0].copy_(images)
-        self._inputs[1].copy_(labels)
-        self._graph.replay()
-        return self._result
-
     def __call__(self, images: Tensor, labels: Tensor) -> Tensor:
-        if self._stream is None:
-            loss = self._gradients(images, labels)
-        elif self._calls < _WARM_UP_STEPS:
-            loss = self._warm_up(self._stream, images, labels)
-        else:
-            loss = self._replay(images, labels)
-        self._calls += 1
+        loss = self._run(images, labels)
         for optimizer in self._optimizers:
             optimizer.step()
         return loss

@@ -14,13 +14,6 @@
 
 namespace amnn {
 
-constexpr int kLevels = 4;
-
-struct Factors {
-  const int8_t* planes;  // [operand][plane / 4][256][4]
-  int widths[kLevels];   // highest level first
-};
-
 #ifdef __AVX512BW__
 
 inline bool has_dot_products() { return __builtin_cpu_supports("avx512vnni"); }
@@ -36,7 +29,7 @@ class Features {
     const int64_t runs = shape.in_pixels() * shape.groups;
     words_.reset(new uint32_t[runs * width_ * quads_]);
     index_sums_.reset(new int[runs]);
-    const uint32_t* planes = reinterpret_cast<const uint32_t*>(factors.planes);
+    const uint32_t* planes = factors.planes;
 #pragma omp parallel for num_threads(threads)
     for (int64_t run = 0; run < runs; ++run) {
       __m512i sums = _mm512_setzero_si512();
@@ -58,7 +51,7 @@ class Features {
   // The features of 32 outputs' weights: [level][tap][plane][quad][2 lines], then what the added 128 contributes.
   void pack_weights(const uint8_t* const* weights, std::vector<Line>& lines) const {
     const int channels = shape_.group_channels();
-    const int8_t* planes = factors_.planes + ceil_div(width_, 4) * kTableSide * 4;
+    const int8_t* planes = reinterpret_cast<const int8_t*>(factors_.planes + ceil_div(width_, 4) * kTableSide);
     lines.assign(2 * (shape_.taps() * width_ * quads_ + 1), Line{});
     for (int lane = 0; lane < 2 * kLineWords; ++lane) {
       int8_t* out = reinterpret_cast<int8_t*>(lines.data()) + 4 * lane;

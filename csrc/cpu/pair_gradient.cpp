@@ -7,12 +7,12 @@
 namespace amnn {
 
 // out[input pixel][channel] = sum of grad * (scale * slopes[x][w] + offset), for the whole padded input.
-AMNN_EXPORT void pair_input_gradient(const int& threads, const Geometry& shape, const uint8_t* x, const uint8_t* w,
-                                     const float* grad, const float* slopes, const Grids& grids, float* out) {
+AMNN_EXPORT int pair_input_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
+                                    const float* grad, const float* slopes, const Grids& grids, float* out) {
   const int channels = shape.group_channels();
   const int64_t plane = int64_t(shape.out_h) * shape.out_w,
                 values = int64_t(shape.height) * shape.width * shape.channels;
-#pragma omp parallel for num_threads(threads)
+#pragma omp parallel for num_threads(device.threads)
   for (int64_t image = 0; image < shape.batch; ++image) {
     std::fill_n(out + image * values, values, 0.f);
     for (int64_t pixel = image * plane; pixel < (image + 1) * plane; ++pixel)
@@ -29,13 +29,14 @@ AMNN_EXPORT void pair_input_gradient(const int& threads, const Geometry& shape, 
         }
       }
   }
+  return 0;
 }
 
 // out[output][tap][channel] = sum of grad * values[x][w].
-AMNN_EXPORT void pair_weight_gradient(const int& threads, const Geometry& shape, const uint8_t* x, const uint8_t* w,
-                                      const float* grad, const float* values, float* out) {
+AMNN_EXPORT int pair_weight_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
+                                     const float* grad, const float* values, float* out) {
   const int channels = shape.group_channels();
-#pragma omp parallel for num_threads(threads)
+#pragma omp parallel for num_threads(device.threads)
   for (int o = 0; o < shape.outputs; ++o) {
     std::vector<double> sums(shape.depth());
     const uint8_t* weights = w + o * shape.depth();
@@ -49,6 +50,7 @@ AMNN_EXPORT void pair_weight_gradient(const int& threads, const Geometry& shape,
     }
     std::copy(sums.begin(), sums.end(), out + o * shape.depth());
   }
+  return 0;
 }
 
 }  // namespace amnn

@@ -1,19 +1,20 @@
-// Float32 images to padded NHWC indices and back, and the gradient mask of clipped values.
-// `clipped` holds one bit per unpadded value: [pixel][ceil(channels / 8)] bytes.
+// Float32 images to padded NHWC indices and back, and what the backward pass does with clipped values.
 // Threads take image rows, as flat [width][channels] runs that the compiler vectorizes. Memory bounds the speed.
+#include <numeric>
+
 #include "vectors.h"
 
 namespace amnn {
 namespace {
 
-constexpr int64_t kParallelValues = 1 << 15;  // smaller tensors are not worth waking threads for
-
 // Returns whether every value was finite.
+template <bool kChoosesColumns>
 bool quantize_run(const float* __restrict values, int64_t count, const Grid grid, const CodeFormat format,
-                  uint8_t* __restrict index, uint8_t* __restrict flags) {
+                  const Columns* columns, uint8_t* __restrict index, uint8_t* __restrict flags) {
   int bad = 0;
   for (int64_t i = 0; i < count; ++i) {
-    const Quantized q = quantize_value(values[i], grid, format);
+    const Quantized q =
+        kChoosesColumns ? choose_column(values[i], grid, format, *columns) : quantize_value(values[i], grid, format);
     index[i] = uint8_t(int(q.index));
     flags[i] = q.clipped();
     bad |= !(fabsf(values[i]) < INFINITY);
@@ -30,13 +31,16 @@ uint8_t pack_flags(const uint8_t* flags, int count) {
 
 }  // namespace
 
-AMNN_EXPORT void quantize(const int& threads, const Image& x, const Padding& pad, const CodeFormat& format,
-                          const Grids& grids, uint8_t* index, uint8_t* clipped) {
+int quantize(const Device& device, const Image& x, const Coded& codes) {
+  const Padding pad = codes.padding;
+  const Grids grids = codes.grids;
+  uint8_t *index = codes.indices, *clipped = codes.clipped;
+  const auto quantize_values = codes.columns ? quantize_run<true> : quantize_run<false>;
   const int channels = x.channels, octets = ceil_div(channels, 8);
   const int height = x.height + pad.top + pad.bottom, width = x.width + pad.left + pad.right;
   const int64_t run = int64_t(x.width) * channels, plane = x.plane();
   bool finite = true;
-#pragma omp parallel num_threads(threads) if (x.pixels() * channels > kParallelValues) reduction(&& : finite)
+#pragma omp parallel num_threads(device.threads) if (x.pixels() * channels > kParallelValues) reduction(&& : finite)
   {
     std::vector<float> gathered(x.channels_last ? 0 : run);
     std::vector<uint8_t> flags(run + 8);
@@ -58,10 +62,11 @@ AMNN_EXPORT void quantize(const int& threads, const Image& x, const Padding& pad
         values = gathered.data();
       }
       if (grids.channel_stride == 0) {
-        finite &= quantize_run(values, run, grids.at(image, 0), format, out, flags.data());
+        finite &= quantize_values(values, run, grids.at(image, 0), codes.format, codes.columns, out, flags.data());
       } else {
         for (int64_t i = 0; i < run; ++i)
-          finite &= quantize_run(values + i, 1, grids.at(image, i % channels), format, out + i, &flags[i]);
+          finite &= quantize_values(values + i, 1, grids.at(image, i % channels), codes.format, codes.columns, out + i,
+                                    &flags[i]);
       }
       const auto pad_column = [&](int64_t w) {
         const int64_t from = pad.source(int(w), x.width);
@@ -79,15 +84,16 @@ AMNN_EXPORT void quantize(const int& threads, const Image& x, const Padding& pad
     }
   }
   // Grids that were fitted to the values themselves are marked already.
-  if (!finite && grids.image_stride == 0) grids.data->residual = NAN;
+  if (!finite && grids.image_stride == 0) grids.data->zero_value = NAN;
+  return 0;
 }
 
-// `crop` is the border of `index` that `out` leaves away. `remap` is null or replaces each index.
-AMNN_EXPORT void dequantize(const int& threads, const uint8_t* index, const Padding& crop, const Grids& grids,
-                            const float* remap, const Image& out) {
+int dequantize(const Device& device, const Coded& codes, const Padding& crop, const float* levels, const Image& out) {
+  const uint8_t* index = codes.indices;
+  const Grids grids = codes.grids;
   const int channels = out.channels;
   const int height = out.height + crop.top + crop.bottom, width = out.width + crop.left + crop.right;
-#pragma omp parallel for num_threads(threads) if (out.pixels() * channels > kParallelValues)
+#pragma omp parallel for num_threads(device.threads) if (out.pixels() * channels > kParallelValues)
   for (int64_t row = 0; row < int64_t(out.batch) * out.height; ++row) {
     const int64_t image = row / out.height, count = out.width;
     const uint8_t* __restrict in =
@@ -95,27 +101,61 @@ AMNN_EXPORT void dequantize(const int& threads, const uint8_t* index, const Padd
     float* __restrict values = static_cast<float*>(out.data) + out.at(row * count, 0);
     if (out.channels_last && grids.channel_stride == 0) {
       const Grid grid = grids.at(image, 0);
-      for (int64_t i = 0; i < count * channels; ++i) values[i] = dequantize_index(in[i], grid, remap);
+      for (int64_t i = 0; i < count * channels; ++i) values[i] = dequantize_index(in[i], grid, levels);
       continue;
     }
     const int64_t step = out.channels_last ? channels : 1, channel_stride = out.channel_stride();
     for (int c = 0; c < channels; ++c) {
       const Grid grid = grids.at(image, c);
       for (int64_t w = 0; w < count; ++w)
-        values[c * channel_stride + w * step] = dequantize_index(in[w * channels + c], grid, remap);
+        values[c * channel_stride + w * step] = dequantize_index(in[w * channels + c], grid, levels);
     }
   }
+  return 0;
 }
 
-AMNN_EXPORT void zero_clipped(const int& threads, const Image& grad, const uint8_t* clipped) {
+int zero_clipped(const Device& device, const Image& grad, const uint8_t* clipped) {
   const int octets = ceil_div(grad.channels, 8), bytes = grad.dtype == kFloat32 ? 4 : 2;
   const int64_t count = grad.pixels() * octets;
-#pragma omp parallel for num_threads(threads) if (count > kParallelValues)
+#pragma omp parallel for num_threads(device.threads) if (count > kParallelValues)
   for (int64_t i = 0; i < count; ++i)
     for (int bits = clipped[i]; bits; bits &= bits - 1) {
       const int channel = int(i % octets) * 8 + __builtin_ctz(bits);
       std::memset(static_cast<char*>(grad.data) + grad.at(i / octets, channel) * bytes, 0, bytes);
     }
+  return 0;
+}
+
+// Images are summed apart and then in order, so the number of threads does not change the result.
+int stretch_gradient(const Device& device, const Image& grad, const Coded& codes, const StretchGradient& range) {
+  const Padding pad = codes.padding;
+  const Image& x = range.values;
+  const int channels = x.channels, octets = ceil_div(channels, 8);
+  const int64_t height = x.height + pad.top + pad.bottom, width = x.width + pad.left + pad.right;
+  const int64_t grad_stride = grad.channel_stride(), value_stride = x.channel_stride();
+  const float* levels = codes.columns ? codes.columns->levels : nullptr;
+  std::vector<double> sums(x.batch);
+#pragma omp parallel for num_threads(device.threads) if (x.pixels() * channels > kParallelValues)
+  for (int64_t image = 0; image < x.batch; ++image)
+    for (int64_t h = 0, pixel = image * x.plane(); h < x.height; ++h)
+      for (int64_t w = 0; w < x.width; ++w, ++pixel) {
+        const uint8_t* indices = codes.indices + ((image * height + h + pad.top) * width + w + pad.left) * channels;
+        float* grads = static_cast<float*>(grad.data) + grad.at(pixel, 0);
+        const float* values = static_cast<const float*>(x.data) + x.at(pixel, 0);
+        float sum = 0.f;
+        for (int c = 0; c < channels; ++c) {
+          const bool clipped = codes.clipped[pixel * octets + c / 8] >> c % 8 & 1;
+          const float rounded = dequantize_index(indices[c], codes.grids.at(image, c), levels);
+          sum += grads[c * grad_stride] * (clipped ? rounded : rounded - values[c * value_stride]);
+          if (clipped) grads[c * grad_stride] = 0.f;
+        }
+        sums[image] += sum;
+      }
+  const int images = x.batch / range.rows;
+  for (int row = 0; row < range.rows; ++row)
+    range.out[row] = float(std::accumulate(&sums[row * images], &sums[row * images] + images, 0.0)) *
+                     stretch_share(range.stretch[row]);
+  return 0;
 }
 
 }  // namespace amnn

@@ -231,7 +231,9 @@ class Worker {
     for (int lane = 0; lane < outputs_; ++lane) {
       Int weights = 0;
       for (int64_t i = k; i < k + depth; ++i) weights += weights_[lane][p_.w_offsets[i]];
-      const Terms<Int> t(p_.table, x_grid, p_.epilogue.w_grids.at(output_[lane], int(k / depth)), depth, weights);
+      const int grid = int(k / depth), grids = int(p_.shape.depth() / depth);
+      const Terms<Int> t(p_.table, x_grid, p_.epilogue.w_grids.at(output_[lane], grid), depth, weights,
+                         column_sums_at(p_.epilogue, output_[lane], grid, grids));
       product[lane] = t.product, window[lane] = t.window, constant[lane] = t.constant;
       zero[lane] = t.zero, shift[lane] = t.shift;
     }
@@ -321,30 +323,39 @@ void run_tasks(const Problem& problem, int threads) {
 
 }  // namespace
 
-AMNN_EXPORT int64_t can_factor() { return has_dot_products(); }
+AMNN_EXPORT int64_t can_factor(const Device&) { return has_dot_products(); }
 
-// With planes, the depth is at most kInt32Depth and weights have no per-kernel grids.
-AMNN_EXPORT void table_conv(const int& threads, const Geometry& shape, const uint8_t* x, const uint8_t* w,
-                            const Table& table, const Epilogue& epilogue, int64_t slab, const Factors& factors) {
+AMNN_EXPORT int64_t product_bytes(const Device&, const Product&) { return 0; }
+
+// For the factored kernel, the depth is at most kInt32Depth and weights have no per-kernel grids.
+int multiply(const Device& device, const Product& product, const uint8_t* x, const uint8_t* w, const Table& table,
+             const void* planes, const Epilogue& epilogue, char*) {
+  const Geometry& shape = product.shape;
+  const int threads = device.threads;
   std::vector<Line> lines(kTableEntries / kTileOutputs);
   uint16_t* stored = reinterpret_cast<uint16_t*>(lines.data());
   for (int a0 = 0; a0 < table.rows; a0 += 4)
     for (int b = 0; b < table.columns; ++b)
       for (int a = a0; a < a0 + 4; ++a) stored[b * kTableSide + a] = stored_entry(table, epilogue.x_grid, a, b);
 
-  const bool per_kernel = epilogue.w_grids.channel_stride != 0;
+  const bool per_kernel = product.per_kernel;
   const int taps = shape.taps(), channels = shape.group_channels();
-  Problem problem{shape, table, epilogue, x, w, stored, slab != 0, {}, {}, per_kernel ? taps : shape.depth()};
+  Problem problem{
+      shape, table, epilogue, x, w, stored, product.kernel != kDirect, {}, {}, per_kernel ? taps : shape.depth()};
   for (int64_t k = 0; k < shape.depth(); ++k) {
     const int tap = int(per_kernel ? k % taps : k / channels), channel = int(per_kernel ? k / taps : k % channels);
     problem.x_offsets.push_back(shape.tap_offset(tap) * shape.channels + channel);
     problem.w_offsets.push_back(int64_t(tap) * channels + channel);
   }
 #ifdef __AVX512BW__
-  const std::unique_ptr<Features> features(factors.planes ? new Features(threads, shape, x, factors) : nullptr);
+  Factors factors = product.factors;
+  factors.planes = static_cast<const uint32_t*>(planes);
+  const std::unique_ptr<Features> features(product.kernel == kFactored ? new Features(threads, shape, x, factors)
+                                                                       : nullptr);
   problem.features = features.get();
 #endif
   problem.grid_depth <= kNarrowDepth ? run_tasks<int>(problem, threads) : run_tasks<int64_t>(problem, threads);
+  return 0;
 }
 
 }  // namespace amnn

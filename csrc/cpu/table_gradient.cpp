@@ -77,14 +77,17 @@ int used_rows(const Line* bins, int rows, int* used) {
 
 }  // namespace
 
-AMNN_EXPORT int64_t table_gradient_bytes(const Geometry& shape) {
+AMNN_EXPORT int64_t table_gradient_bytes(const Device&, const Geometry& shape, const Table&) {
   return int64_t(make_tiles(shape).size()) * shape.out_pixels() * sizeof(Line);
 }
 
-// `grad` is NHWC. `fixed` is workspace, aligned to a cache line.
-AMNN_EXPORT void table_gradient(const int& threads, const Geometry& shape, const uint8_t* x, const uint8_t* w,
-                                const float* grad, const Table& table, const Grid* x_grid, const Grids& w_grids,
-                                Line* fixed, float* out) {
+// `memory` is aligned to a cache line.
+AMNN_EXPORT int table_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
+                               const Floats& floats, const Table& table, const Grid* x_grid, const Grids& w_grids,
+                               char* memory, float* out) {
+  const int threads = device.threads;
+  const float* grad = static_cast<const float*>(floats.data);
+  Line* fixed = reinterpret_cast<Line*>(memory);
   const std::vector<Tile> tiles = make_tiles(shape);
   const int64_t total = shape.out_pixels(), depth = shape.depth(), tile_count = tiles.size();
   const int64_t spans = ceil_div<int64_t>(total, kSpanPixels), chunks = ceil_div<int64_t>(depth, kTaskTaps);
@@ -159,6 +162,7 @@ AMNN_EXPORT void table_gradient(const int& threads, const Geometry& shape, const
   for (int a = 0; a < table.rows; ++a)
     for (int b = 0; b < table.columns; ++b)
       out[a * table.columns + b] = gradient_entry(totals[b * table.rows + a], bound, shift, table, x_grid, a);
+  return 0;
 }
 
 }  // namespace amnn

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <vector>
 
-#include "../numerics.h"
+#include "../kernels.h"
 
 namespace amnn {
 
@@ -17,6 +17,8 @@ constexpr int kVectorBytes = 16;
 
 using Words = uint32_t __attribute__((vector_size(kVectorBytes), may_alias));
 using Shorts8 = uint16_t __attribute__((vector_size(16), may_alias));
+
+constexpr int64_t kParallelValues = 1 << 15;  // smaller tensors are not worth waking threads for
 
 // One cache line of 16 words.
 constexpr int kLineWords = 16;

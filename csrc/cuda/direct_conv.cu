@@ -5,6 +5,7 @@
 // [channel][tap][output], and the table to [activation][weight], so that lanes which share an activation spread over
 // the banks. The remaining bank conflicts bound the speed.
 #include "epilogue.cuh"
+#include "product.cuh"
 #include "table.cuh"
 
 namespace amnn {
@@ -22,9 +23,8 @@ struct Packed {
   Grid* grids;  // [grid][4][quad]
   int quads, grid_count;
 
-  Packed(Workspace& workspace, const Geometry& shape, const Epilogue& epilogue)
-      : quads(ceil_div(shape.outputs, kQuad)),
-        grid_count(epilogue.w_grids.channel_stride ? shape.group_channels() : 1) {
+  Packed(Workspace& workspace, const Geometry& shape, bool per_kernel)
+      : quads(ceil_div(shape.outputs, kQuad)), grid_count(per_kernel ? shape.group_channels() : 1) {
     table = workspace.take<uint16_t>(kTableEntries);
     w = workspace.take<uint32_t>(shape.depth() * quads);
     grids = workspace.take<Grid>(int64_t(grid_count) * quads * kQuad);
@@ -119,8 +119,9 @@ __global__ void __launch_bounds__(kBlock, 1)
       }
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) {
-        const Terms<int> terms(table, x_grid, packed.grids[(int64_t(grid) * kQuad + i) * packed.quads + quad], depth,
-                               weight_sums[i]);
+        const Terms<int> terms(
+            table, x_grid, packed.grids[(int64_t(grid) * kQuad + i) * packed.quads + quad], depth, weight_sums[i],
+            column_sums_at(epilogue, lesser(output + i, shape.outputs - 1), grid, packed.grid_count));
 #pragma unroll
         for (int p = 0; p < kPixels; ++p) values[p][i] += terms.value(sums[p][i], windows[p][i]);
       }
@@ -150,17 +151,16 @@ int launch_sums(const Device& device, const Geometry& shape, const Table& table,
 
 }  // namespace
 
-AMNN_EXPORT int64_t direct_conv_bytes(const Device&, const Geometry& shape, const Epilogue& epilogue) {
+int64_t direct_conv_bytes(const Geometry& shape, bool per_kernel) {
   Workspace workspace{};
-  Packed(workspace, shape, epilogue);
+  Packed(workspace, shape, per_kernel);
   return workspace.bytes;
 }
 
-// At most kNarrowDepth taps may share a weight grid.
-AMNN_EXPORT int direct_conv(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
-                            const Table& table, const Epilogue& epilogue, char* memory) {
+int direct_conv(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const Table& table,
+                const Epilogue& epilogue, char* memory) {
   Workspace workspace{memory};
-  const Packed packed(workspace, shape, epilogue);
+  const Packed packed(workspace, shape, epilogue.w_grids.channel_stride);
   AMNN_TRY(launch_items(device, pack, kTableEntries + shape.depth() * packed.quads, shape, table, epilogue, w, packed));
   if (shape.groups == 1 || shape.group_outputs() % kQuad == 0)
     return launch_sums<kSameChannel>(device, shape, table, epilogue, x, packed);

@@ -3,21 +3,15 @@
 // One run of features stands for one group's channels at one input pixel, or at one output's tap:
 // [level][plane][channel], channels padded to 4 and each level to whole chunks. A thread takes four channels,
 // looks up four planes at a time, and transposes them. Writing the features bounds the speed.
-#include "launch.cuh"
+#include "product.cuh"
 
 namespace amnn {
 namespace {
 
-constexpr int kLevels = 4, kMaxWidth = 48;  // as in amnn/ops/factorization.py
+constexpr int kMaxWidth = 48;  // as in amnn/ops/factorization.py
 constexpr int kItemsPerThread = 4;
 
-// Without planes, the table's narrower operand is one-hot and the other one holds the entries.
-struct Factors {
-  const uint32_t* planes;  // [operand][plane / 4][256]
-  int widths[kLevels], level_words[kLevels];
-};
-
-struct Operand {
+struct Runs {
   const uint8_t* indices;
   uint32_t* features;
   int64_t runs;
@@ -40,12 +34,12 @@ __device__ uint32_t one_hot_word(const Table& table, const Grid* x_grid, const F
   return word;
 }
 
-__global__ void expand_quads(int channels, Table table, const Grid* x_grid, Factors factors, Operand x, Operand w,
+__global__ void expand_quads(int channels, Table table, const Grid* x_grid, Factors factors, Runs x, Runs w,
                              int64_t x_blocks) {
   __shared__ uint32_t planes[kMaxWidth / 4][kTableSide];
   __shared__ int plane_words[kMaxWidth];
   const bool weights = blockIdx.x >= x_blocks;
-  const Operand operand = weights ? w : x;
+  const Runs operand = weights ? w : x;
   const int quads = ceil_div(channels, 4);
   int width = 0, run_words = 0;
 #pragma unroll
@@ -94,12 +88,11 @@ __global__ void expand_quads(int channels, Table table, const Grid* x_grid, Fact
 
 }  // namespace
 
-AMNN_EXPORT int expand(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
-                       const Table& table, const Grid* x_grid, const Factors& factors, uint32_t* x_features,
-                       uint32_t* w_features) {
-  const Operand activations{x, x_features, shape.in_pixels() * shape.groups},
+int expand(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const Table& table,
+           const Grid* x_grid, const Factors& factors, uint32_t* x_features, uint32_t* w_features) {
+  const Runs activations{x, x_features, shape.in_pixels() * shape.groups},
       weights{w, w_features, int64_t(shape.outputs) * shape.taps()};
-  const auto blocks = [&](const Operand& operand) {
+  const auto blocks = [&](const Runs& operand) {
     return ceil_div<int64_t>(operand.runs * ceil_div(shape.group_channels(), 4), kThreads * kItemsPerThread);
   };
   return launch(device, expand_quads, blocks(activations) + blocks(weights), kThreads, 0, shape.group_channels(), table,

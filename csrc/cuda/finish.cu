@@ -1,6 +1,7 @@
 // From partial int32 sums [part][pixel][output] to a layer's output: zero-point terms, scales, bias and residual.
 // A first kernel sums the indices under each window and of each output's weights. Memory bounds both.
 #include "epilogue.cuh"
+#include "product.cuh"
 
 namespace amnn {
 namespace {
@@ -78,7 +79,8 @@ __global__ void finish_quads(PixelSlices work, Geometry shape, Table table, Epil
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
       const int o = lesser(output + i, shape.outputs - 1), group = shape.groups == 1 ? 0 : o / shape.group_outputs();
-      const Terms<Int> terms(table, *epilogue.x_grid, epilogue.w_grids.at(o, 0), Int(shape.depth()), Int(weights[o]));
+      const Terms<Int> terms(table, *epilogue.x_grid, epilogue.w_grids.at(o, 0), Int(shape.depth()), Int(weights[o]),
+                             column_sums_at(epilogue, o));
       const float bias = output_bias(epilogue, o);
 #pragma unroll
       for (int p = 0; p < kPixelsPerThread; ++p) {
@@ -100,10 +102,8 @@ __global__ void finish_quads(PixelSlices work, Geometry shape, Table table, Epil
 
 }  // namespace
 
-// `index_sums` is workspace for outputs + pixels * groups values.
-AMNN_EXPORT int finish(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
-                       const Table& table, const Epilogue& epilogue, const int* partials, int64_t parts,
-                       int64_t* index_sums) {
+int finish(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const Table& table,
+           const Epilogue& epilogue, const int* partials, int parts, int64_t* index_sums) {
   int64_t* windows = index_sums + shape.outputs;
   if (epilogue.x_grid) {
     int lanes = 1;
@@ -116,7 +116,7 @@ AMNN_EXPORT int finish(const Device& device, const Geometry& shape, const uint8_
   const PixelSlices work(ceil_div<int64_t>(shape.out_pixels(), kPixelsPerThread), shape.outputs, kQuad,
                          epilogue.out.channels_last);
   return launch_items(device, shape.depth() <= kNarrowDepth ? finish_quads<int> : finish_quads<int64_t>, work.items(),
-                      work, shape, table, epilogue, partials, int(parts), index_sums, windows);
+                      work, shape, table, epilogue, partials, parts, index_sums, windows);
 }
 
 }  // namespace amnn

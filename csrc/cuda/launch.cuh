@@ -4,10 +4,7 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include "../numerics.h"
-
-#define AMNN_TRY(...) \
-  if (const int error = (__VA_ARGS__)) return error
+#include "../kernels.h"
 
 namespace amnn {
 
@@ -15,11 +12,6 @@ constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 constexpr int kThreads = 256;                  // of every kernel that memory bounds
 constexpr int kUnaskedSharedBytes = 32 << 10;  // of the 48 KB that need no request; the rest is for static arrays
-
-struct Device {
-  cudaStream_t stream;
-  int index, multiprocessors, shared_bytes;
-};
 
 // How a kernel starts. kEarly: from Hopper on, it is set up while the kernel before it in the stream still
 // runs. kTogether: all its blocks run at once, so they may wait for each other.
@@ -188,18 +180,5 @@ template <typename T>
 __device__ __forceinline__ T warp_sum(T value, int lanes = kWarp) {
   return warp_reduce(value, [](T a, T b) { return a + b; }, lanes);
 }
-
-// Carves aligned arrays out of one allocation. Without memory it only adds up their sizes.
-struct Workspace {
-  char* memory;
-  int64_t bytes = 0;
-
-  template <typename T>
-  T* take(int64_t count) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(memory) + bytes;
-    bytes += ceil_div<int64_t>(count * sizeof(T), 256) * 256;
-    return reinterpret_cast<T*>(address);
-  }
-};
 
 }  // namespace amnn

@@ -4,6 +4,7 @@
 // channel turn them into scale * dT/dx + offset. A thread takes 4 input pixels and 4 channels, and lanes run over
 // pixels. Pixels are sorted by their position within the stride, so that a warp agrees on which taps reach them.
 // Bank conflicts of the lookups bound the speed.
+#include "pair_gradient.cuh"
 #include "table.cuh"
 
 namespace amnn {
@@ -11,21 +12,6 @@ namespace {
 
 constexpr int kBlock = 512, kMinBlock = 128, kPixels = 4, kChannels = 4;
 constexpr int kWarpPixels = kWarp * kPixels;
-
-// The part of the padded input that gets a gradient, and the zero-padded gradient [output][image][height][width].
-struct Region {
-  int top, left, height, width;
-  int grad_top, grad_left, grad_height, grad_width;
-};
-
-struct Operands {
-  const uint8_t* x;
-  const uint32_t* w;  // [group][quad][tap][output], four channels a word
-  const float* grad;
-  const uint16_t* slopes;
-  const float2* coefficients;  // [output], or with per-kernel scales [output][channel, padded to 4]
-  float* out;
-};
 
 // A warp's job is a slice of channels, a tile of pixels and their position within the stride.
 struct Jobs {
@@ -41,7 +27,7 @@ struct Jobs {
 };
 
 template <bool kSharedTable, bool kPerKernel>
-__global__ void __launch_bounds__(kBlock, 1) input_gradient(Geometry shape, Region r, Operands in) {
+__global__ void __launch_bounds__(kBlock, 1) input_gradient(Geometry shape, Region r, PairOperands in) {
   if (kSharedTable) {
     copy_table(in.slopes, kTableSide, dynamic_shared<uint16_t>());
     __syncthreads();
@@ -120,7 +106,7 @@ __global__ void __launch_bounds__(kBlock, 1) input_gradient(Geometry shape, Regi
 }  // namespace
 
 AMNN_EXPORT int pair_input_gradient(const Device& device, const Geometry& shape, const Region& region,
-                                    const Operands& operands, int64_t per_kernel) {
+                                    const PairOperands& operands, bool per_kernel) {
   const bool fits = device.shared_bytes >= kTableBytes;
   const auto kernel = fits ? (per_kernel ? input_gradient<true, true> : input_gradient<true, false>)
                            : (per_kernel ? input_gradient<false, true> : input_gradient<false, false>);

@@ -1,6 +1,5 @@
-// Float images to padded NHWC indices and back, and the gradient mask of clipped values.
-// A thread takes 8 channels of one pixel. `clipped` holds one bit per unpadded value: [pixel][ceil(channels / 8)]
-// bytes. Memory bounds the speed.
+// Float images to padded NHWC indices and back, and what the backward pass does with clipped values.
+// A thread takes 8 channels of one pixel. Memory bounds the speed.
 #include "launch.cuh"
 
 namespace amnn {
@@ -17,8 +16,10 @@ struct Position {
   }
 };
 
+template <bool kChoosesColumns>
 __global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width, Image x, Padding pad,
-                                CodeFormat format, Grids grids, uint8_t* index, uint8_t* clipped) {
+                                CodeFormat format, Grids grids, const Columns* columns, uint8_t* index,
+                                uint8_t* clipped) {
   int64_t padded_pixel;
   int octet;
   if (!work.locate(padded_pixel, octet)) return;
@@ -36,20 +37,21 @@ __global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width,
   for (int i = 0; i < kOctet; ++i) {
     if (i == 0 || (grids.channel_stride && i < count)) {
       const Grid& source = grids.at(at.image, channel + i);
-      grid = {source.scale, source.zero, source.offset, 0.f};  // other threads may be marking the residual
+      grid = {source.scale, source.zero, source.offset, 0.f};  // other threads may be marking zero_value
     }
-    const Quantized q = quantize_value(values[i], grid, format);
+    const Quantized q =
+        kChoosesColumns ? choose_column(values[i], grid, format, *columns) : quantize_value(values[i], grid, format);
     indices[i] = int(q.index), bits |= (q.clipped() && i < count) << i, poison += values[i] * 0.f;
   }
   store(index + padded_pixel * x.channels + channel, 1, count, indices);
   if (h >= 0 && w >= 0 && h == at.h - pad.top && w == at.w - pad.left)
     clipped[pixel * work.slices + octet] = uint8_t(bits);
   // Grids that were fitted to the values themselves are marked already.
-  if (poison != 0.f && grids.image_stride == 0) grids.data->residual = NAN;
+  if (poison != 0.f && grids.image_stride == 0) grids.data->zero_value = NAN;
 }
 
 __global__ void dequantize_octets(PixelSlices work, Divisor height, Divisor width, const uint8_t* index, Padding crop,
-                                  Grids grids, const float* remap, Image out) {
+                                  Grids grids, const float* levels, Image out) {
   int64_t pixel;
   int octet;
   if (!work.locate(pixel, octet)) return;
@@ -64,7 +66,7 @@ __global__ void dequantize_octets(PixelSlices work, Divisor height, Divisor widt
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
     if (i == 0 || (grids.channel_stride && i < count)) grid = grids.at(at.image, channel + i);
-    values[i] = dequantize_index(indices[i], grid, remap);
+    values[i] = dequantize_index(indices[i], grid, levels);
   }
   store_floats(out.data, out.dtype, out.at(pixel, channel), out.channel_stride(), count, values);
 }
@@ -85,25 +87,90 @@ __global__ void zero_clipped_octets(Image grad, const uint8_t* clipped, int64_t 
   }
 }
 
+// The sum over a block, in its first thread.
+__device__ __forceinline__ float block_sum(float value) {
+  __shared__ float parts[kThreads / kWarp];
+  value = warp_sum(value);
+  if (threadIdx.x % kWarp == 0) parts[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  for (int i = 1; threadIdx.x == 0 && i < kThreads / kWarp; ++i) value += parts[i];
+  return value;
+}
+
+// A row of a learned range is `pixels` by `octets` items, and `parts` blocks share it.
+struct RangeRows {
+  Divisor pixels, octets, height, width;
+  int parts;
+};
+
+__global__ void sum_stretch_terms(RangeRows rows, Image grad, Coded codes, StretchGradient range) {
+  const Padding pad = codes.padding;
+  const Image& x = range.values;
+  const float* levels = codes.columns ? codes.columns->levels : nullptr;
+  const int row = blockIdx.x / rows.parts;
+  float sum = 0.f;
+  for (int64_t item = blockIdx.x % rows.parts * kThreads + threadIdx.x; item < rows.pixels.value * rows.octets.value;
+       item += rows.parts * kThreads) {
+    int64_t slow = item;
+    const int64_t fast = (grad.channels_last ? rows.octets : rows.pixels).split(slow);
+    const int64_t pixel = row * rows.pixels.value + (grad.channels_last ? slow : fast);
+    const int octet = int(grad.channels_last ? fast : slow), channel = octet * kOctet, count = x.channels - channel;
+    const Position at(pixel, rows.height, rows.width);
+    const int64_t line = at.image * (x.height + pad.top + pad.bottom) + at.h + pad.top;
+    const int64_t source = line * (x.width + pad.left + pad.right) + at.w + pad.left;
+    int indices[kOctet];
+    float grads[kOctet], values[kOctet];
+    load(codes.indices + source * x.channels + channel, 1, count, indices);
+    load_floats(grad.data, grad.dtype, grad.at(pixel, channel), grad.channel_stride(), count, grads);
+    load_floats(x.data, x.dtype, x.at(pixel, channel), x.channel_stride(), count, values);
+    const int bits = codes.clipped[pixel * rows.octets.value + octet];
+    Grid grid;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      if (i == 0 || (codes.grids.channel_stride && i < count)) grid = codes.grids.at(at.image, channel + i);
+      const float rounded = dequantize_index(indices[i], grid, levels);
+      sum += grads[i] * (bits >> i & 1 ? rounded : rounded - values[i]);
+      if (bits >> i & 1) grads[i] = 0.f;
+    }
+    if (bits) store_floats(grad.data, grad.dtype, grad.at(pixel, channel), grad.channel_stride(), count, grads);
+  }
+  sum = block_sum(sum);
+  if (threadIdx.x == 0)
+    (rows.parts > 1 ? range.parts : range.out)[blockIdx.x] = sum * stretch_share(range.stretch[row]);
+}
+
+__global__ void sum_stretch_parts(int parts, StretchGradient range) {
+  float sum = 0.f;
+  for (int i = threadIdx.x; i < parts; i += kThreads) sum += range.parts[i];
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) *range.out = sum;
+}
+
 }  // namespace
 
-AMNN_EXPORT int quantize(const Device& device, const Image& x, const Padding& pad, const CodeFormat& format,
-                         const Grids& grids, uint8_t* index, uint8_t* clipped) {
+int quantize(const Device& device, const Image& x, const Coded& out) {
+  const Padding& pad = out.padding;
   const Divisor height(x.height + pad.top + pad.bottom), width(x.width + pad.left + pad.right);
   const PixelSlices work(x.batch * height.value * width.value, x.channels, kOctet, x.channels_last);
-  return launch_items(device, quantize_octets, work.items(), work, height, width, x, pad, format, grids, index,
-                      clipped);
+  return launch_items(device, out.columns ? quantize_octets<true> : quantize_octets<false>, work.items(), work, height,
+                      width, x, pad, out.format, out.grids, out.columns, out.indices, out.clipped);
 }
 
-// `crop` is the border of `index` that `out` leaves away. `remap` is null or replaces each index.
-AMNN_EXPORT int dequantize(const Device& device, const uint8_t* index, const Padding& crop, const Grids& grids,
-                           const float* remap, const Image& out) {
+int dequantize(const Device& device, const Coded& in, const Padding& crop, const float* levels, const Image& out) {
   const PixelSlices work(out.pixels(), out.channels, kOctet, out.channels_last);
-  return launch_items(device, dequantize_octets, work.items(), work, Divisor(out.height), Divisor(out.width), index,
-                      crop, grids, remap, out);
+  return launch_items(device, dequantize_octets, work.items(), work, Divisor(out.height), Divisor(out.width),
+                      in.indices, crop, in.grids, levels, out);
 }
 
-AMNN_EXPORT int zero_clipped(const Device& device, const Image& grad, const uint8_t* clipped) {
+int stretch_gradient(const Device& device, const Image& grad, const Coded& in, const StretchGradient& range) {
+  const int64_t pixels = grad.pixels() / range.rows, octets = ceil_div(grad.channels, kOctet);
+  const int parts = range.rows > 1 ? 1 : int(lesser<int64_t>(kMaxParts, ceil_div<int64_t>(pixels * octets, kThreads)));
+  const RangeRows rows{pixels, octets, grad.height, grad.width, parts};
+  AMNN_TRY(launch(device, sum_stretch_terms, int64_t(range.rows) * parts, kThreads, 0, rows, grad, in, range));
+  return parts > 1 ? launch(device, sum_stretch_parts, 1, kThreads, 0, parts, range) : 0;
+}
+
+int zero_clipped(const Device& device, const Image& grad, const uint8_t* clipped) {
   const int64_t total = grad.pixels() * ceil_div(grad.channels, kOctet);
   return launch_items(device, zero_clipped_octets, ceil_div<int64_t>(total, kOctet), grad, clipped, total);
 }

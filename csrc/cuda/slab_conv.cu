@@ -6,6 +6,7 @@
 // so no load has a bank conflict, whatever the activations are.
 //
 // Shared memory bandwidth bounds the speed: 64 products per clock and multiprocessor, less a fifth for the expansion.
+#include "product.cuh"
 #include "table.cuh"
 
 namespace amnn {
@@ -240,18 +241,18 @@ int launch_sums(const Device& device, const Geometry& shape, const Plan& plan, c
 
 }  // namespace
 
-AMNN_EXPORT int64_t slab_conv_parts(const Device& device, const Geometry& shape, int64_t rows) {
-  return make_plan(device, shape, int(rows)).parts;
+int slab_conv_parts(const Device& device, const Geometry& shape, int rows) {
+  return make_plan(device, shape, rows).parts;
 }
 
-AMNN_EXPORT int64_t slab_conv_bytes(const Device& device, const Geometry& shape, int64_t rows) {
+int64_t slab_conv_bytes(const Device& device, const Geometry& shape, int rows) {
   Workspace workspace{};
-  Packed(workspace, shape, make_plan(device, shape, int(rows)));
+  Packed(workspace, shape, make_plan(device, shape, rows));
   return workspace.bytes;
 }
 
-AMNN_EXPORT int slab_conv(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
-                          const Table& table, const Grid* x_grid, char* memory, int* partials) {
+int slab_conv(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const Table& table,
+              const Grid* x_grid, char* memory, int* partials) {
   const Plan plan = make_plan(device, shape, table.rows);
   Workspace workspace{memory};
   const Packed packed(workspace, shape, plan);

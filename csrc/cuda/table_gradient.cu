@@ -256,11 +256,11 @@ AMNN_EXPORT int64_t table_gradient_bytes(const Device& device, const Geometry& s
 }
 
 AMNN_EXPORT int table_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
-                               const void* grad, int64_t dtype, const Table& table, const Grid* x_grid,
-                               const Grids& w_grids, char* memory, float* out) {
+                               const Floats& grad, const Table& table, const Grid* x_grid, const Grids& w_grids,
+                               char* memory, float* out) {
   Workspace workspace{memory};
   const Plan plan(device, shape, table, workspace);
-  const Operands in{x, w, grad, int(dtype), w_grids, nullptr, nullptr};
+  const Operands in{x, w, grad.data, grad.dtype, w_grids, nullptr, nullptr};
   AMNN_TRY(bin(device, shape, plan, in));
   return launch_items(device, to_float, plan.rows * plan.columns, plan, table, x_grid, out);
 }
@@ -272,10 +272,11 @@ AMNN_EXPORT int64_t pair_weight_gradient_parts(const Device& device, const Geome
 }
 
 AMNN_EXPORT int pair_weight_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
-                                     const void* grad, int64_t dtype, const Table& table, const float* values,
-                                     char* memory, float* parts) {
+                                     const Floats& grad, const Table& table, const float* values, char* memory,
+                                     float* parts) {
   Workspace workspace{memory};
-  return bin(device, shape, Plan(device, shape, table, workspace), {x, w, grad, int(dtype), Grids{}, values, parts});
+  return bin(device, shape, Plan(device, shape, table, workspace),
+             {x, w, grad.data, grad.dtype, Grids{}, values, parts});
 }
 
 }  // namespace amnn

@@ -42,7 +42,7 @@ def test_round_trip_and_icarus_agrees(tmp_path, name):
     )
     subprocess.run(["iverilog", "-o", "sim", "bench.v", "dut_1.v"], cwd=tmp_path, check=True)
     printed = subprocess.run(["vvp", "sim"], cwd=tmp_path, check=True, capture_output=True, text=True).stdout
-    assert np.array_equal(np.array(printed.split(), int), words_of(m._stored()).flatten())
+    assert np.array_equal(np.array(printed.split(), int), words_of(m.stored()).flatten())
 
 
 def test_hierarchy_header_and_transposition(tmp_path):

@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch
 import amnn
 from amnn import AMConv2d, AMLinear, LearnedMultiplier, QuantConfig
 from amnn.multipliers import exact, truncated
+from amnn.ops.native_plan import NativePlan
 from tests.cases import EDGES, generated_shapes, random_multiplier, relative_error
 from tests.nn.contract import check_against_contract
 
@@ -112,17 +114,20 @@ def test_saves_bytes_and_computes_only_needed_gradients():
         conv(x)
     assert sum(saved) < 1.35 * x.numel()
 
-    def operators():
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    def made():
+        """Whether the backward pass makes the input's values, the weight's, and the table's gradient."""
+        with mock.patch.object(
+            NativePlan, "start_backward", autospec=True, side_effect=NativePlan.start_backward
+        ) as spy:
             conv(x).sum().backward()
-        names = [event.name for event in profile.events()]
-        return [names.count(n) for n in ("amnn::table_gradient", "aten::convolution_backward", "amnn::dequantize")]
+        wanted = spy.call_args.args[3]
+        return [wanted.x, wanted.w, wanted.table]
 
-    assert operators() == [1, 1, 1]
+    assert made() == [True, False, True]
     conv.multiplier.requires_grad_(False)
-    assert operators() == [0, 1, 1]
+    assert made() == [True, False, False]
     conv.requires_grad_(False).multiplier.requires_grad_(True)
-    assert operators() == [1, 0, 0]
+    assert made() == [False, False, True]
 
 
 @pytest.mark.parametrize("scheme", ["affine", "symmetric", "offset"])

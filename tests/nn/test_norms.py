@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import amnn
-from amnn.ops import fused
+from amnn.ops import norms
 from amnn.ops.backends import backend_for
-from tests.cases import relative_error
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 ACTIVATE = {None: lambda z: z, "relu": F.relu, "silu": F.silu}
@@ -39,12 +38,8 @@ def compare(module, plain, x, residual=False, activation=None, tolerance=None):
     wanted = expected, *torch.autograd.grad(expected, [*wide, *plain.parameters()], grad.double()), *plain.buffers()
     assert out.dtype == x.dtype and out.shape == expected.shape
     for number, (a, b) in enumerate(zip(found, wanted, strict=True)):
-        assert not b.any() or relative_error(a, b) < (tolerance or TOLERANCE[x.dtype]), (
-            number,
-            module,
-            x.shape,
-            x.stride(),
-        )
+        allowed = (tolerance or TOLERANCE[x.dtype]) * (b.double().norm() if b.any() else 1)
+        assert (a.cpu().double() - b).norm() < allowed, (number, module, x.shape, x.stride())
 
 
 @dtypes
@@ -114,8 +109,9 @@ def test_batch_norm_in_one_kernel(gpu, dtype, shape):
 
 def test_batch_norm_where_blocks_cannot_run_together(gpu, monkeypatch):
     backend = backend_for(torch.empty(0, device=gpu).device, True)
-    index, multiprocessors, shared_bytes = backend._facts
-    monkeypatch.setattr(backend, "_facts", (index, 16 * multiprocessors, shared_bytes))
+    monkeypatch.setattr(
+        backend, "machine", backend.machine._replace(multiprocessors=16 * backend.machine.multiprocessors)
+    )
     x = torch.randn(32, 128, 32, 32).to(gpu, memory_format=torch.channels_last)
     compare(amnn.nn.BatchNorm2d(128, device=gpu), torch.nn.BatchNorm2d(128), x)
 
@@ -128,8 +124,8 @@ def test_batch_counter_of_another_type(device):
 
 
 def test_large_mean(gpu):
-    for x in layouts((4, 16, 24, 24), torch.float32, gpu, mean=3000):
-        for name, arguments in (("BatchNorm2d", [16]), ("GroupNorm", [4, 16]), ("RMSNorm", [24, 1e-5])):
+    for x in layouts((4, 32, 24, 24), torch.float32, gpu, mean=3000):
+        for name, arguments in (("BatchNorm2d", [32]), ("GroupNorm", [4, 32]), ("RMSNorm", [24, 1e-5])):
             module, plain = (getattr(source, name)(*arguments) for source in (amnn.nn, torch.nn))
             compare(module.to(gpu), plain, x, tolerance=3e-4)
 
@@ -194,21 +190,19 @@ def test_compiles_without_a_graph_break(device):
 
 
 def test_opcheck(gpu):
-    for x in list(layouts((2, 8, 4, 4), torch.float32, gpu))[:2]:
-        weight, rows = torch.rand(8, device=gpu), x.reshape(-1, 8)
+    ops = torch.ops.amnn
+    for x in list(layouts((2, 32, 4, 4), torch.float32, gpu))[:2]:
+        weight, rows, last = torch.rand(32, device=gpu), x.reshape(-1, 32), norms.channels_are_last(x)
         running = weight.clone(), weight.clone(), torch.tensor(3, device=gpu)
-        forward = x, weight, None, x, *running, 0, 1, True, 0.1, 1e-5
-        _, coefficients, passed = fused.channel_norm(*forward)
+        forward = x, weight, None, x, *running, 0, 1, True, last, 0.1, 1e-5
+        _, saved = ops.channel_norm(*forward)
         for op, arguments in [
-            (fused.channel_norm, forward),
-            (
-                fused.channel_norm_backward,
-                (x, x, coefficients, None, passed, 0, 1, True, fused.channels_are_last(x), True),
-            ),
-            (fused.rms_norm, (rows, weight, 2, 1e-5)),
-            (fused.rms_norm_backward, (rows, rows, weight, rows[:, 0].contiguous(), 2, True)),
-            (fused.reflection_pad, (x, [1, 0, 1, 1], False)),
-            (fused.reflection_pad, (x, [1, 0, 1, 0], True)),
+            (ops.channel_norm, forward),
+            (ops.channel_norm_backward, (x, x, saved, None, 0, 1, True, last, True, True)),
+            (ops.rms_norm, (rows, weight, 32, 2, 1e-5)),
+            (ops.rms_norm_backward, (rows, rows, weight, rows[:, 0].contiguous(), 32, 2, True)),
+            (ops.reflection_pad, (x, [1, 0, 1, 1], False)),
+            (ops.reflection_pad, (x, [1, 0, 1, 0], True)),
         ]:
             assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from amnn.ops import backends, build, reference
+from amnn.ops import backends, build, native, records, reference
 
 ROOT = Path(__file__).parents[2]
 PRODUCT = """
@@ -57,6 +57,13 @@ def test_unknown_backend():
 
 
 @pytest.mark.skipif(not shutil.which("nvcc") or torch.cuda.is_available(), reason="for machines with nvcc and no GPU")
-def test_cuda_sources_compile():
-    assert ctypes.CDLL(str(build.build(build.cuda_recipe(9, 0)))).slab_conv
-    assert ctypes.CDLL(str(build.build(build.cuda_recipe(9, 0, fused=True)))).rms_norm
+def test_cuda_sources_compile_and_their_structs_match():
+    assert native.load(build.cuda_recipe(9, 0)).forward and native.load(build.cuda_recipe(9, 0, norms=True)).rms_norm
+
+
+def test_a_record_that_differs_from_its_struct_is_refused():
+    recipe = build.cpu_recipe("portable")
+    wrong = records._struct("Padding", ("left right top bottom", ctypes.c_int), ("mode", ctypes.c_float))
+    structs = [wrong if struct is records.Padding else struct for struct in recipe.interface.structs]
+    with pytest.raises(build.BuildError, match="Padding.mode has the offset, size and kind"):
+        native.load(recipe._replace(interface=recipe.interface._replace(structs=structs)))

@@ -11,6 +11,7 @@ from amnn.multipliers import exact, truncated
 from amnn.ops.backends import backend_for
 from amnn.ops.choice import Machine, Work, choose_kernel
 from amnn.ops.factorization import factorize
+from amnn.ops.settings import NO_FACTORS
 from tests.cases import EDGES, Shape, generated_shapes, random_multiplier
 
 HOPPER = Machine("cuda", True, 132, 232448)
@@ -29,7 +30,7 @@ def multipliers():
 
 def test_factors_reproduce_the_table():
     for m in [*multipliers(), truncated((6, 5), 4, (False, True))]:
-        planes, (_, *widths) = factorize(m.table, *m._table_format()[:2])
+        planes, (_, widths) = factorize(m.table, m.table_format.x_lowest, m.table_format.w_lowest)
         u, v = planes.long().transpose(1, 2).flatten(2)[..., : sum(widths)]
         levels = torch.tensor([24, 16, 8, 0]).repeat_interleave(torch.tensor(widths))
         assert planes.dtype == torch.int8
@@ -37,20 +38,20 @@ def test_factors_reproduce_the_table():
 
 
 def test_widths():
-    assert [sum(m._factors()[1][1:]) for m in (truncated(), exact(signed=True), exact(7))] == [7, 1, 1]
-    assert random_multiplier()._factors() == (None, (), None)
+    assert [m.factor_layout.planes for m in (truncated(), exact(signed=True), exact(7))] == [7, 1, 1]
+    assert random_multiplier().factor_layout == NO_FACTORS
 
 
 def test_choice():
-    wide, layout = Work(128 * 18 * 18, 128 * 16 * 16, 1, 128, 128, 9), truncated()._factors()[1]
+    wide, layout = Work(128 * 18 * 18, 128 * 16 * 16, 1, 128, 128, 9), truncated().factor_layout
     depthwise = wide._replace(groups=128, channels=1, outputs=1)
     assert choose_kernel(wide, False, layout, HOPPER, "auto") == "factored"
-    assert choose_kernel(wide, False, None, HOPPER, "auto") == "slab"
+    assert choose_kernel(wide, False, NO_FACTORS, HOPPER, "auto") == "slab"
     assert choose_kernel(wide, True, layout, HOPPER, "auto") == "direct"
     assert choose_kernel(depthwise, False, layout, HOPPER, "auto") == "direct"
     assert choose_kernel(wide._replace(channels=4096), False, layout, HOPPER, "auto") == "slab"
     with pytest.raises(ValueError, match="factored kernel cannot run this layer: .*low rank"):
-        choose_kernel(wide, False, None, HOPPER, "factored")
+        choose_kernel(wide, False, NO_FACTORS, HOPPER, "factored")
 
 
 def test_a_user_sees_and_forces_the_kernel():
@@ -105,7 +106,7 @@ def test_a_reloaded_table_never_meets_a_stale_plan(device):
         other = AMConv2d(64, 64, 3, multiplier=m, kernel="slab", device=device)
         other(x)
         conv.load_state_dict(other.state_dict())
-        assert conv.multiplier._factors()[1] == m._factors()[1]
+        assert conv.multiplier.factor_layout == m.factor_layout
         assert torch.equal(conv.eval()(x), other.eval()(x))
 
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import pytest
 import torch
 
 import amnn
@@ -33,6 +34,7 @@ torch.manual_seed(0)
 lut = amnn.LearnedMultiplier(amnn.multipliers.exact(4))
 model = amnn.convert(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)), lut)
 parallel = torch.nn.parallel.DistributedDataParallel(model)
+parallel = torch.compile(parallel, backend="aot_eager") if sys.argv[2] == "compiled" else parallel
 parallel(torch.randn(8, 4).chunk(2)[rank]).square().mean().backward()
 torch.save([model.state_dict(), model[0].multiplier.entries.grad], f"{sys.argv[1]}/rank{rank}.pt")
 torch.distributed.destroy_process_group()
@@ -51,8 +53,9 @@ def two_ranks(folder, program, *arguments):
     )
 
 
-def test_ranks_share_ranges_and_average_the_table_gradient(tmp_path):
-    two_ranks(tmp_path, LIBRARY, tmp_path)
+@pytest.mark.parametrize("execution", ["eager", "compiled"])
+def test_ranks_share_ranges_and_average_the_table_gradient(tmp_path, execution):
+    two_ranks(tmp_path, LIBRARY, tmp_path, execution)
     lut = amnn.LearnedMultiplier(amnn.multipliers.exact(4))
     model = amnn.convert(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)), lut)
     model(torch.randn(8, 4)).square().mean().backward()

@@ -6,9 +6,9 @@ from torch import nn
 
 import amnn
 from amnn.multipliers import exact, truncated
+from amnn.nn.remapping import best_indices, remapped_weights
 from amnn.training import checkpoints
 from amnn.training.loop import Trainer
-from amnn.training.remapping import best_indices, remapped_weights
 from tests.training.runs import assert_same_end, quick_run
 
 FIXED = "retrain.learn=weights", "multiplier.bits=8", "multiplier.columns=8"

@@ -9,6 +9,13 @@ namespace amnn {
 
 enum ActivationName : int { kNone, kRelu, kSilu };
 
+// The matrix that RMSNorm works on.
+struct Rows {
+  int64_t count, width;
+  int dtype, packed, activation;
+  float epsilon;
+};
+
 // SiLU, or else a floor. No activation is a floor of NaN, since no value compares below that. NaN stays NaN.
 template <bool kIsSilu>
 struct Activation {

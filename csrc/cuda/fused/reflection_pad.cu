@@ -167,7 +167,7 @@ __global__ void fold_rows(Sizes s, const P* packs, P* out) {
 
 // Writes `out`: the padded tensor, or with `backward` the input's gradient. Both tensors are aligned to 16 bytes.
 AMNN_EXPORT int reflection_pad(const Device& device, const void* in, const Padding& pad, const Image& out,
-                               int64_t backward) {
+                               bool backward) {
   const int values = pack_values(out.dtype), inner = out.channels_last ? out.channels : 1, sign = backward ? 1 : -1;
   const int64_t total = out.pixels() * out.channels;
   const bool by_rows = inner == 1 && out.width >= values && (backward ? out.width : total) % values == 0;

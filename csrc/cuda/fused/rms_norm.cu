@@ -12,12 +12,6 @@ constexpr int kKept = 2, kKeptValues = 16;  // packs of a lane in the forward pa
 
 AMNN_INLINE constexpr int backward_packs(int values) { return values == 1 ? 4 : kKeptValues / values; }
 
-struct Rows {
-  int64_t count, width;
-  int dtype, packed, activation;
-  float epsilon;
-};
-
 struct Plan {
   int64_t packs, blocks;
   int lanes, threads;
@@ -93,13 +87,13 @@ __global__ void __launch_bounds__(kMaxBackwardLanes)
     row_gradients(Act activation, Rows rows, Plan plan, const Fetched<P>* x, const Fetched<P>* grad,
                   const float* weight, const float* inverses, P* grad_x, float* weight_grads) {
   constexpr int kCount = kValues<P>, kOwn = backward_packs(kCount);
-  using Floats = Pack<float, kCount>;
+  using Wide = Pack<float, kCount>;
   const int lane = threadIdx.x & (plan.lanes - 1), bits = __ffs(plan.lanes) - 1;
   const int64_t line = item_index() >> bits, lines = int64_t(gridDim.x) * blockDim.x >> bits,
                 rest = lane + kOwn * plan.lanes;
-  Floats* sums = reinterpret_cast<Floats*>(weight_grads) + line * plan.packs;
-  Floats own[kOwn] = {};
-  for (int64_t at = rest; weight_grads && at < plan.packs; at += plan.lanes) sums[at] = Floats{};
+  Wide* sums = reinterpret_cast<Wide*>(weight_grads) + line * plan.packs;
+  Wide own[kOwn] = {};
+  for (int64_t at = rest; weight_grads && at < plan.packs; at += plan.lanes) sums[at] = Wide{};
 
   Fetched<P> next[kOwn][2];
   float next_inverse = 0.f;
@@ -122,7 +116,7 @@ __global__ void __launch_bounds__(kMaxBackwardLanes)
     fetch(row + lines);
     // Calls use(i, normalized value, gradient of z, weight).
     const auto each = [&](int64_t at, const Fetched<P>& values, const Fetched<P>& grads, auto use) {
-      const Floats weights = weights_at<kCount>(weight, at);
+      const Wide weights = weights_at<kCount>(weight, at);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const float unit = values[i] * inverse;
@@ -137,7 +131,7 @@ __global__ void __launch_bounds__(kMaxBackwardLanes)
     for (int64_t at = rest; at < packs; at += plan.lanes) each(at, x[base + at], grad[base + at], add);
     overlap = row_sum(overlap, plan.lanes, turn) / float(rows.width);
 
-    const auto write = [&](int64_t at, const Fetched<P>& values, const Fetched<P>& grads, Floats& sum) {
+    const auto write = [&](int64_t at, const Fetched<P>& values, const Fetched<P>& grads, Wide& sum) {
       P out;
       each(at, values, grads, [&](int i, float unit, float dz, float w) {
         out.at[i] = inverse * __fmaf_rn(-unit, overlap, dz * w), sum.at[i] = __fmaf_rn(dz, unit, sum.at[i]);
@@ -148,7 +142,7 @@ __global__ void __launch_bounds__(kMaxBackwardLanes)
     for (int k = 0; k < kOwn; ++k)
       if (lane + k * plan.lanes < packs) write(lane + k * plan.lanes, kept[k][0], kept[k][1], own[k]);
     for (int64_t at = rest; at < packs; at += plan.lanes) {
-      Floats sum = weight_grads ? sums[at] : Floats{};
+      Wide sum = weight_grads ? sums[at] : Wide{};
       write(at, x[base + at], grad[base + at], sum);
       if (weight_grads) sums[at] = sum;
     }

@@ -1,0 +1,123 @@
+"""The base of multipliers that are trained, and what makes a shared one build its table once for all its layers."""
+
+import threading
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.internals import is_plain, version_of
+from .base import BaseMultiplier, KernelTable
+from .multiplier import Multiplier
+from .tables import MAX_OUTPUT_BITS, BitsLike, SignedLike, checked_bits, checked_signed
+
+_EXACT_BITS = {torch.bfloat16: 8, torch.float16: 11}  # of the integers that these types hold
+
+
+def straight_through(value: Tensor, used: Tensor) -> Tensor:
+    """`used`, with the gradient of `value`."""
+    return used.detach() + (value - value.detach())
+
+
+class _Built(NamedTuple):
+    table: KernelTable
+    parameters: list[nn.Parameter]
+    stamp: list[int]
+
+
+class _ForwardPass(threading.local):
+    """Holds the tables that have been built since a converted model was called, until that call returns.
+
+    Nothing is kept from one call to the next, because optimizers and CUDA graphs change parameters without a trace.
+    """
+
+    tables: dict["TrainableMultiplier", _Built] | None = None
+
+
+_forward_pass = _ForwardPass()
+
+
+def _begin_pass(*_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _forward_pass.tables = {}
+
+
+def _end_pass(*_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _forward_pass.tables = None
+
+
+def build_tables_once(model: nn.Module) -> None:
+    """Makes each call of the model build each trainable table once. Elsewhere every layer builds its own."""
+    if _begin_pass not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_begin_pass)
+        model.register_forward_hook(_end_pass, always_call=True)
+
+
+def _stamp(parameters: list[nn.Parameter]) -> list[int]:
+    return [torch.is_grad_enabled(), *map(version_of, parameters)]
+
+
+class TrainableMultiplier(BaseMultiplier):
+    """A multiplier whose table follows from parameters. A subclass defines `forward`, and may define the other two.
+
+    Layers use the table rounded and clamped to the output width. Its gradient passes straight through both steps.
+
+    Args:
+        output_bits: by default the sum of the operands' widths.
+    """
+
+    def __init__(self, bits: BitsLike = 8, signed: SignedLike = False, *, output_bits: int | None = None) -> None:
+        widths = checked_bits(bits)
+        if output_bits is not None and output_bits not in range(1, MAX_OUTPUT_BITS + 1):
+            raise ValueError(f"output_bits must be an integer from 1 to {MAX_OUTPUT_BITS}, not {output_bits!r}")
+        super().__init__(widths, checked_signed(signed), output_bits or sum(widths))
+
+    def forward(self) -> Tensor:
+        """The float table T[activation, weight], with both operands in ascending order."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(), which returns its table")
+
+    def penalty(self) -> Tensor:
+        """What `amnn.penalty` adds up, such as an estimate of the area."""
+        return self.format.new_zeros((), dtype=torch.float32)
+
+    def freeze(self) -> Multiplier:
+        """The fixed multiplier that training has led to. By default that is the current table."""
+        return Multiplier(self.table, self.signed, output_bits=self.output_bits).to(self.format.device)
+
+    def _entries(self) -> Tensor:
+        kind = self.format.device.type
+        with torch.autocast(kind if kind != "meta" else "cpu", enabled=False):
+            entries = self()
+        if not isinstance(entries, Tensor) or entries.shape != self.table_format.shape:
+            found = tuple(entries.shape) if isinstance(entries, Tensor) else type(entries).__name__
+            raise ValueError(
+                f"{type(self).__name__}.forward must return a table {self.table_format.shape}, not {found}"
+            )
+        if self.output_bits > _EXACT_BITS.get(entries.dtype, MAX_OUTPUT_BITS):
+            raise ValueError(
+                f"{entries.dtype} cannot hold a table of {self.output_bits} bits; keep {type(self).__name__} in float32"
+            )
+        return entries.float().contiguous()
+
+    def _planes(self) -> Tensor | None:
+        """Factors of the current table with the layout `factor_layout`, for a subclass that knows some."""
+        return None
+
+    def _build(self) -> KernelTable:
+        entries = self._entries()
+        return KernelTable(entries, self._planes(), entries.detach().sum())
+
+    def for_kernels(self, device: torch.device) -> KernelTable:
+        if not is_plain(self.format):
+            return self._build()
+        tables = _forward_pass.tables
+        if tables is not None and (built := tables.get(self)) and built.stamp == _stamp(built.parameters):
+            return built.table
+        # Activation checkpointing repeats single layers, so it must not count the tensors that only one of them saves.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            table = self._build()
+        if tables is not None:
+            parameters = list(self.parameters())
+            tables[self] = _Built(table, parameters, _stamp(parameters))
+        return table

@@ -1,0 +1,78 @@
+"""Every use of torch's and Triton's private interfaces. tests/ops/test_internals.py checks each of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+__all__ = ["TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten"]
+
+_PLAIN = frozenset([Tensor, nn.Parameter, type(None), bool, int, float, str, list, tuple, torch.dtype])
+
+
+def is_plain(x: Tensor, *others: Any) -> bool:
+    """Whether kernels may run on these at once. What traces, transforms or subclasses tensors must see operators."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) not in _PLAIN
+        or not _PLAIN.issuperset(map(type, others))
+        or x.is_meta
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
+
+
+def holds_data(x: Tensor) -> bool:
+    """Whether a tensor has values that can be read now and kept, unlike one that is being traced or transformed."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) not in _PLAIN
+        or x.is_meta
+        or torch._C._functorch.is_functorch_wrapped_tensor(x)
+    )
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python checks, for arguments of which `is_plain` holds."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def current_gpu() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_stream(gpu: int) -> int:
+    """The address of the CUDA stream."""
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def parallel_group() -> Any:
+    """The process group of the `DistributedDataParallel` whose forward pass is running, or None."""
+    parallel = DistributedDataParallel._active_ddp_module
+    return None if parallel is None else parallel.process_group
+
+
+def version_of(x: Tensor) -> int:
+    """Counts the changes in place that autograd knows of."""
+    return 0 if x.is_inference() else x._version
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def triton_function(compiled: Any) -> int:
+    """Loads a compiled Triton kernel onto the current GPU, and returns the driver's handle."""
+    compiled._init_handles()
+    return compiled.function

@@ -1,0 +1,67 @@
+"""A 1x1 product in which some taps add nothing, as attention needs it. It is made of several integer sums."""
+
+import torch
+from torch import Tensor
+
+from .geometry import Geometry
+from .product import integer_sums, table_gradient
+from .reference import tap_values
+from .saved import Operand
+from .settings import ZERO, Inputs, Settings, TableFormat
+
+_SMALLEST_SIDE = 4  # of a table
+
+
+def active_taps(x: Operand, active: Tensor | None, settings: Settings) -> Tensor | None:
+    """Those that are neither masked nor skipped, or None for all."""
+    if not settings.table.skip_zeros:
+        return active
+    nonzero = x.indices != x.grids[0, 0, ZERO]
+    return nonzero if active is None else nonzero & active
+
+
+def _row_sums(chosen: Tensor, w: Tensor, row: Tensor, form: TableFormat, geometry: Geometry) -> Tensor:
+    """The sum of row[w] over the chosen taps."""
+    table = torch.nn.functional.pad(row[None], (0, 0, 1, _SMALLEST_SIDE - 2))
+    return integer_sums(chosen.byte(), w, table, form._replace(rows=_SMALLEST_SIDE), geometry, channels_last=True)
+
+
+def sums(x: Operand, w: Operand, active: Tensor, entries: Tensor, planes: Tensor | None, settings: Settings) -> Tensor:
+    """The sums of entries over active taps. The others all get the index of 0.0, whose entries are then taken off."""
+    zero, shape = x.grids[0, :, ZERO].long(), (settings.table, settings.geometry)
+    operands = x.indices.where(active, zero.byte()), w.indices, entries
+    whole = integer_sums(
+        *operands, *shape, channels_last=True, kernel=settings.kernel, planes=planes, factors=settings.factors
+    )
+    return whole - _row_sums(~active, w.indices, entries.index_select(0, zero)[0], *shape)
+
+
+def values(x: Operand, w: Operand, inputs: Inputs, settings: Settings) -> Tensor:
+    """The layer's output, NCHW."""
+    active, geometry, length = active_taps(x, inputs.active, settings), settings.geometry, x.indices.shape[1]
+    assert active is not None
+
+    def by_group(nhwc: Tensor) -> Tensor:
+        return nhwc.reshape(length, geometry.groups, -1)
+
+    columns = torch.arange(settings.table.columns, dtype=torch.int32, device=active.device)
+    w_sums = _row_sums(active, w.indices, columns, TableFormat(0, len(columns), high=255), geometry)
+    entry_sums = sums(x, w, active, inputs.entries, inputs.planes, settings)
+    entry_sums, w_sums = (by_group(total.permute(0, 2, 3, 1)) for total in (entry_sums, w_sums))
+    x_sums, depth = (by_group(terms).sum(2, keepdim=True) for terms in (x.indices * active, active))
+    grids = w.grids[:, 0].expand(len(w.indices), 4).unflatten(0, (geometry.groups, -1))
+    out = tap_values(entry_sums, x_sums, w_sums, depth, settings.table, x.grids[0, 0], grids)
+    out = out if inputs.check is None else out + inputs.check * 0
+    return out.view(1, length, 1, -1).permute(0, 3, 1, 2)
+
+
+def gradient(x: Operand, w: Operand, active: Tensor, grad: Tensor, settings: Settings) -> Tensor:
+    """The table's. Inactive taps are binned with the index of 0.0, whose row is then binned again without them."""
+
+    def binned(indices: Tensor, rows: int) -> Tensor:
+        shape = [rows, settings.table.columns]
+        return table_gradient(indices, w.indices, grad, shape, list(settings.geometry), x.grids, w.grids)
+
+    zero = x.grids[0, :, ZERO].long()
+    whole = binned(x.indices.where(active, zero.byte()), settings.table.rows)
+    return whole.index_copy(0, zero, binned((active & (x.indices == zero)).byte(), _SMALLEST_SIDE)[1:2])

@@ -1,0 +1,163 @@
+"""One plan for each layer shape, on every device: its checks, its saved bytes and its kernel, worked out once.
+
+A plan has a forward pass, and the two halves of a backward pass that come before and after torch's float convolution.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import masked, reference
+from .geometry import checked_output_shape, memory_format
+from .product import Choice, Product, choose
+from .saved import SavedLayout
+from .settings import ZERO, ZERO_VALUE, Inputs, Motion, Settings
+
+
+class Shapes(NamedTuple):
+    """What a plan is for: an NCHW input, an OIHW weight and the settings."""
+
+    x: Sequence[int]
+    w: Sequence[int]
+    settings: Settings
+
+
+class Output(NamedTuple):
+    dtype: torch.dtype
+    channels_last: bool
+
+
+class Wanted(NamedTuple):
+    """What the first half of a backward pass makes: the operands' values, and the table's gradient."""
+
+    x: bool
+    w: bool
+    table: bool
+    channels_last: bool
+    crops: bool  # whether the input's values leave the padding away
+
+
+class Started(NamedTuple):
+    x_values: Tensor | None
+    w_values: Tensor | None
+    table_grad: Tensor | None
+
+
+class Unfinished(NamedTuple):
+    """An operand's gradient before clipping. With a `stretch`, that gets a gradient too, which needs the `values`."""
+
+    grad: Tensor | None
+    values: Tensor | None
+    stretch: Tensor | None
+
+
+class Plan:
+    """Runs the plain reference. `NativePlan` runs kernels instead."""
+
+    def __init__(self, shapes: Shapes, backend: Any) -> None:
+        settings = shapes.settings
+        self.shapes, self.settings, self.backend = shapes, settings, backend
+        self.out_shape = checked_output_shape(shapes.x, shapes.w, settings.geometry, settings.padding)
+        self.layout = layout = SavedLayout(shapes.x, shapes.w, settings)
+        shape = layout.x.index_shape, layout.w.index_shape, settings.geometry
+        self.product = Product(*shape, settings.table, settings.factors, layout.w.grid_channels > 1, settings.kernel)
+
+    @cached_property
+    def choice(self) -> Choice:
+        return choose(self.product, self.backend)
+
+    def new_output(self, like: Tensor, output: Output) -> Tensor:
+        order = memory_format(output.channels_last)
+        return torch.empty(self.out_shape, dtype=output.dtype, device=like.device, memory_format=order)
+
+    def new_values(self, grad: Tensor, wanted: Wanted, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+        device, order, padded = grad.device, memory_format(wanted.channels_last), self.layout.x.index_shape
+        x_shape = self.shapes.x if wanted.crops else (padded.images, padded.channels, padded.height, padded.width)
+        return (
+            torch.empty(x_shape, dtype=dtype, device=device, memory_format=order) if wanted.x else None,
+            torch.empty(self.shapes.w, dtype=dtype, device=device, memory_format=order) if wanted.w else None,
+        )
+
+    def new_saved(self, like: Tensor, cleared: bool) -> Tensor:
+        return (torch.zeros if cleared else torch.empty)(self.layout.size, dtype=torch.uint8, device=like.device)
+
+    def forward(self, inputs: Inputs, motion: Motion | None, output: Output, saved: Tensor) -> Tensor:
+        """Returns the layer's output, and fills `saved`."""
+        if inputs.active is not None:
+            self.quantize(inputs, motion, saved)
+            x, w = self.layout.x.within(saved), self.layout.w.within(saved)
+            return self.new_output(saved, output).copy_(masked.values(x, w, inputs, self.settings))
+        if self.settings.skips_inexact_zero:  # the kernels count skipped taps at the value of their code
+            self.quantize(inputs, motion, saved)
+            excess, motion = self._skipped_products(saved), None
+            inputs = inputs._replace(residual=-excess if inputs.residual is None else inputs.residual - excess)
+        return self.multiply(inputs, motion, output, saved)
+
+    def skipped_values(self, saved: Tensor) -> Tensor:
+        """The padded input's values where they have the code of 0.0, and 0 elsewhere."""
+        x = self.layout.x.within(saved)
+        return (x.indices == x.grids[0, 0, ZERO]).permute(0, 3, 1, 2) * x.grids[0, 0, ZERO_VALUE]
+
+    def _skipped_products(self, saved: Tensor) -> Tensor:
+        skipped, geometry = self.skipped_values(saved), self.settings.geometry
+        w = self.start_backward(saved, skipped, Wanted(False, True, False, True, False), None, None).w_values
+        assert w is not None
+        return torch.conv2d(skipped, w, None, geometry.stride, 0, geometry.dilation, geometry.groups)
+
+    def quantize(self, inputs: Inputs, motion: Motion | None, saved: Tensor) -> None:
+        """The forward pass, up to the product."""
+        x, w, settings = self.layout.x.within(saved), self.layout.w.within(saved), self.settings
+        if motion is not None:
+            reference.track_range(inputs.x, inputs.x_bounds, motion)
+        reference.fit_grids(inputs.x_bounds[:2], settings.x_codes, x.grids, inputs.x_stretch)
+        reference.quantize(inputs.x, settings.padding, settings.x_codes, x)
+        if (columns := self.layout.columns(saved)) is not None:
+            reference.fit_columns(inputs.entries, settings.table, x.grids, inputs.shares, columns)
+        values = inputs.weight if inputs.w_bounds is None else inputs.w_bounds
+        reference.fit_grids(values.flatten(), settings.w_codes, w.grids, inputs.w_stretch, columns)
+        reference.quantize(inputs.weight, self.layout.w.padding, settings.w_codes, w, columns)
+
+    def multiply(self, inputs: Inputs, motion: Motion | None, output: Output, saved: Tensor) -> Tensor:
+        """The forward pass of a layer whose taps all count."""
+        self.choice  # noqa: B018 - raises if the kernel that was asked for cannot run
+        self.quantize(inputs, motion, saved)
+        x, w, out = self.layout.x.within(saved), self.layout.w.within(saved), self.new_output(saved, output)
+        if out.numel():
+            bias = None if inputs.bias is None else inputs.bias.float()
+            residual = None if inputs.residual is None else inputs.residual.to(output.dtype)
+            epilogue = reference.Epilogue(x.grids, w.grids, bias, residual, inputs.check, self.layout.columns(saved))
+            table = inputs.entries, self.settings.geometry, self.settings.table
+            reference.table_conv(x.indices, w.indices, *table, epilogue, out)
+        return out
+
+    def start_backward(
+        self, saved: Tensor, grad: Tensor, wanted: Wanted, x_levels: Tensor | None, w_levels: Tensor | None
+    ) -> Started:
+        """Values have the type of `grad`. An operand's levels, if given, stand in for its indices."""
+        x, w, columns = self.layout.x.within(saved), self.layout.w.within(saved), self.layout.columns(saved)
+        (x_values, w_values), settings, table_grad = self.new_values(grad, wanted, grad.dtype), self.settings, None
+        if x_values is not None:
+            x_values.copy_(reference.dequantize(x, settings.padding if wanted.crops else None, x_levels))
+        if w_values is not None:
+            levels = columns.levels if w_levels is None and columns is not None else w_levels
+            w_values.copy_(reference.dequantize(w, None, levels))
+        if wanted.table:
+            table_grad = grad.new_zeros(settings.table.shape, dtype=torch.float32)
+            if grad.numel():
+                options = settings.geometry, bool(settings.table.skip_zeros), x.grids, w.grids
+                reference.table_gradient(x.indices, w.indices, grad, *options, table_grad)
+            if columns is not None:  # what would only move the columns' constants
+                table_grad -= columns.levers[: len(table_grad), None] * table_grad.sum(0)
+        return Started(x_values, w_values, table_grad)
+
+    def finish_backward(self, saved: Tensor, x: Unfinished, w: Unfinished) -> tuple[Tensor | None, Tensor | None]:
+        """Zeroes both gradients where their operand was clipped, in place. Returns those of the two stretches."""
+        columns = self.layout.columns(saved)
+        x_operand, w_operand = self.layout.x.within(saved), self.layout.w.within(saved)
+        return (
+            reference.finish_gradient(x_operand, self.settings.padding, None, *x),
+            reference.finish_gradient(w_operand, None, None if columns is None else columns.levels, *w),
+        )

@@ -1,0 +1,162 @@
+"""The structs of csrc/ and the signatures of its functions. Loading a library compares the structs with its own."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from ctypes import c_bool, c_double, c_float, c_int, c_int64, c_uint8, c_void_p
+from typing import Any, NamedTuple
+
+import torch
+
+from .settings import LEVELS, TABLE_SIDE
+
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.int64: 4}
+MAX_PARTS = 1024  # kMaxParts of ranges.h
+MAX_CHOICES, MAX_CORE_ARGUMENTS = 4080, 19
+
+
+def _struct(name: str, *runs: tuple[str, Any]) -> Any:
+    """Each run names some fields of one type."""
+    fields = [(field, kind) for names, kind in runs for field in names.split()]
+    return type(name, (ctypes.Structure,), {"_fields_": fields})
+
+
+Device = _struct("Device", ("stream", c_void_p), ("index multiprocessors shared_bytes threads", c_int))
+Image = _struct("Image", ("data", c_void_p), ("dtype channels_last batch channels height width", c_int))
+Padding = _struct("Padding", ("left right top bottom mode", c_int))
+Geometry = _struct(
+    "Geometry",
+    ("batch height width channels outputs kernel_h kernel_w", c_int),
+    ("stride_h stride_w dilation_h dilation_w groups out_h out_w", c_int),
+)
+CodeFormat = _struct("CodeFormat", ("lowest highest scheme", c_int))
+Grids = _struct("Grids", ("data", c_void_p), ("image_stride channel_stride", c_int))
+Table = _struct("Table", ("entries", c_void_p), ("dtype rows columns x_lowest w_lowest low high skip_zeros", c_int))
+Columns = _struct(
+    "Columns",
+    ("levels noise", c_float * TABLE_SIDE),
+    ("at_zero", c_int * TABLE_SIDE),
+    ("levers", c_float * TABLE_SIDE),
+    ("centre half", c_float),
+    ("choices", c_uint8 * MAX_CHOICES),
+)
+Factors = _struct("Factors", ("planes", c_void_p), ("widths level_words", c_int * LEVELS))
+TensorCores = _struct(
+    "TensorCores",
+    ("driver_launch function", c_void_p),
+    ("blocks parts threads shared_bytes argument_count", c_int),
+    ("arguments", c_int * MAX_CORE_ARGUMENTS),
+)
+Product = _struct(
+    "Product",
+    ("shape", Geometry),
+    ("table", Table),
+    ("factors", Factors),
+    ("cores", TensorCores),
+    ("kernel per_kernel", c_int),
+)
+Operand = _struct(
+    "Operand",
+    ("batch channels height width", c_int),
+    ("padding", Padding),
+    ("codes", CodeFormat),
+    ("grid_images grid_channels", c_int),
+    ("indices clipped grids", c_int64),
+)
+Layer = _struct("Layer", ("product", Product), ("x w", Operand), ("columns", c_int64))
+Floats = _struct("Floats", ("data", c_void_p), ("dtype channels_last", c_int))
+Entries = _struct("Entries", ("data", c_void_p), ("dtype", c_int))
+Motion = _struct("Motion", ("bounds shrink seen", c_void_p), ("momentum", c_float), ("holds_zero", c_int))
+Forward = _struct(
+    "Forward",
+    ("x weight out", Floats),
+    ("entries", Entries),
+    ("motion", Motion),
+    ("residual planes bias check x_stretch w_stretch w_bounds shares saved workspace", c_void_p),
+)
+Backward = _struct(
+    "Backward",
+    ("grad x_values w_values", Floats),
+    ("x_levels w_levels table_grad saved workspace", c_void_p),
+    ("crops", c_int),
+)
+OperandGradient = _struct("OperandGradient", ("grad values", Floats), ("stretch stretch_grad", c_void_p))
+
+Region = _struct("Region", ("top left height width grad_top grad_left grad_height grad_width", c_int))
+PairOperands = _struct("PairOperands", ("x w grad slopes coefficients out", c_void_p))
+
+Norm = _struct(
+    "Norm", ("images positions", c_int64), ("channels groups dtype channels_last packed activation measured", c_int)
+)
+Parameters = _struct(
+    "Parameters", ("weight bias running_mean running_variance batches", c_void_p), ("momentum epsilon", c_double)
+)
+Tensors = _struct("Tensors", ("x residual grad passed coefficients out grad_residual", c_void_p))
+Rows = _struct("Rows", ("count width", c_int64), ("dtype packed activation", c_int), ("epsilon", c_float))
+
+
+class Interface(NamedTuple):
+    """One library's structs and functions. Each function takes a `Device` first, and structs by reference."""
+
+    structs: Sequence[Any]
+    commands: dict[str, Sequence[Any]]  # these return an error code
+    questions: dict[str, Sequence[Any]]  # these return a number
+
+    def layouts(self) -> Iterator[tuple[str, str, tuple[int, int, int]]]:
+        """Each struct and field: its name, its line in fields.h, and the `FieldLayout` that csrc/binding.h must find."""
+        kinds = {c_void_p: 1, c_float: 2, c_double: 2}
+        for struct in self.structs:
+            name = struct.__name__
+            yield name, f"AMNN_STRUCT({name})", (0, ctypes.sizeof(struct), 0)
+            for field, kind in struct._fields_:
+                layout = getattr(struct, field).offset, ctypes.sizeof(kind), kinds.get(kind, 0)
+                yield f"{name}.{field}", f"AMNN_FIELD({name}, {field})", layout
+
+
+_AT = c_void_p
+_LAYER_STRUCTS = (
+    *(Device, Padding, Geometry, CodeFormat, Grids, Table, Columns, Factors, TensorCores, Product, Operand, Layer),
+    *(Floats, Entries, Motion, Forward, Backward, OperandGradient),
+)
+_LAYER_COMMANDS: dict[str, Sequence[Any]] = {
+    "forward": (Layer, Forward),
+    "start_backward": (Layer, Backward),
+    "finish_backward": (Layer, _AT, OperandGradient, OperandGradient, _AT),
+    "track_range": (Floats, c_int64, Motion, _AT),
+    "integer_sums": (Product, _AT, _AT, Entries, _AT, Floats, _AT),
+    "table_gradient": (Geometry, _AT, _AT, Floats, Table, _AT, Grids, _AT, _AT),
+}
+_LAYER_QUESTIONS: dict[str, Sequence[Any]] = {
+    "forward_bytes": (Layer, c_bool),
+    "product_bytes": (Product,),
+    "table_gradient_bytes": (Geometry, Table),
+}
+
+CPU = Interface(
+    _LAYER_STRUCTS,
+    {
+        **_LAYER_COMMANDS,
+        "pair_input_gradient": (Geometry, _AT, _AT, _AT, _AT, Grids, _AT),
+        "pair_weight_gradient": (Geometry, _AT, _AT, _AT, _AT, _AT),
+    },
+    {**_LAYER_QUESTIONS, "can_factor": ()},
+)
+CUDA = Interface(
+    (*_LAYER_STRUCTS, Region, PairOperands),
+    {
+        **_LAYER_COMMANDS,
+        "pair_input_gradient": (Geometry, Region, PairOperands, c_bool),
+        "pair_weight_gradient": (Geometry, _AT, _AT, Floats, Table, _AT, _AT, _AT),
+    },
+    {**_LAYER_QUESTIONS, "pair_weight_gradient_parts": (Geometry, Table)},
+)
+NORMS = Interface(
+    (Device, Image, Padding, Norm, Parameters, Tensors, Rows),
+    {
+        "channel_norm": (Norm, Parameters, Tensors, _AT),
+        "channel_norm_backward": (Norm, Tensors, _AT, _AT),
+        "rms_norm": (Rows, _AT, _AT, _AT, _AT),
+        "rms_norm_backward": (Rows, _AT, _AT, _AT, _AT, _AT, _AT),
+        "reflection_pad": (_AT, Padding, Image, c_bool),
+    },
+    {"channel_norm_bytes": (Norm,), "rms_norm_lines": (Rows,)},
+)

@@ -1,0 +1,140 @@
+"""What the kernels need to know about a layer, and the tensors of one call."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .geometry import Geometry, Padding
+
+SCHEMES = ("affine", "symmetric", "offset", "table")
+GRANULARITIES = ("tensor", "channel", "kernel")
+KERNELS = ("factored", "slab", "direct", "reference", "auto")
+
+# A grid is four float32 values, with value = scale * (index - zero) + zero_value. `zero` is the index of 0.0, and
+# `zero_value` is NaN if the operand was not finite. `offset` is the value of code 0.
+# An operand's grids have the shape [1 or N, 1 or C, 4].
+SCALE, ZERO, OFFSET, ZERO_VALUE = range(4)
+
+TABLE_SIDE = 256  # the most rows or columns
+INT32_DEPTH = 32768  # entries of 16 bits that an int32 can sum
+NARROW_DEPTH = 8192  # up to here an int32 also holds the zero-point terms
+LEVELS = 4  # bytes of an int32, and so the levels of a table's factors
+
+
+def code_range(bits: int, signed: bool) -> tuple[int, int]:
+    """The lowest and the highest integer of this width."""
+    lowest = -(1 << (bits - 1)) if signed else 0
+    return lowest, lowest + (1 << bits) - 1
+
+
+class CodeFormat(NamedTuple):
+    """`scheme` is a position in `SCHEMES`."""
+
+    lowest: int
+    highest: int
+    scheme: int
+
+    @property
+    def scheme_name(self) -> str:
+        return SCHEMES[self.scheme]
+
+
+class TableFormat(NamedTuple):
+    """A table's shape, the codes of row 0 and column 0, and the range to which entries are rounded and clamped."""
+
+    rows: int
+    columns: int
+    x_lowest: int = 0
+    w_lowest: int = 0
+    low: int = 0
+    high: int = 0
+    skip_zeros: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+
+class FactorLayout(NamedTuple):
+    """`reach` is the largest sum of magnitudes behind one entry. `widths` counts the planes at each of the `LEVELS`."""
+
+    reach: int = 0
+    widths: tuple[int, ...] = (0,) * LEVELS
+
+    @property
+    def planes(self) -> int:
+        return sum(self.widths)
+
+
+NO_FACTORS = FactorLayout()
+
+
+class Settings(NamedTuple):
+    """Everything about a layer's product that is no tensor and no shape."""
+
+    geometry: Geometry
+    padding: Padding
+    x_codes: CodeFormat
+    w_codes: CodeFormat
+    table: TableFormat
+    factors: FactorLayout
+    granularity: str
+    kernel: str
+
+    @property
+    def zero_is_exact(self) -> bool:
+        """Under the offset scheme the code of 0.0 is not worth exactly 0."""
+        return self.x_codes.scheme_name != "offset"
+
+    @property
+    def skips_inexact_zero(self) -> bool:
+        return bool(self.table.skip_zeros) and not self.zero_is_exact
+
+    @property
+    def chooses_columns(self) -> bool:
+        return self.w_codes.scheme_name == "table"
+
+    def encoded(self) -> list[int]:
+        """As an operator's argument."""
+        records = *self.geometry, *self.padding, *self.x_codes, *self.w_codes, *self.table
+        names = GRANULARITIES.index(self.granularity), KERNELS.index(self.kernel)
+        return [*records, self.factors.reach, *names, *self.factors.widths]
+
+
+def decoded(numbers: Sequence[int]) -> Settings:
+    rest = iter(numbers)
+    geometry, padding, x_codes, w_codes, table = (
+        kind._make(islice(rest, len(kind._fields))) for kind in (Geometry, Padding, CodeFormat, CodeFormat, TableFormat)
+    )
+    reach, granularity, kernel, *widths = rest
+    factors = FactorLayout(reach, tuple(widths))
+    return Settings(geometry, padding, x_codes, w_codes, table, factors, GRANULARITIES[granularity], KERNELS[kernel])  # type: ignore[arg-type]
+
+
+class Inputs(NamedTuple):
+    """The tensors of one call. Those up to `w_stretch` get gradients."""
+
+    x: Tensor  # NCHW
+    weight: Tensor  # OIHW
+    bias: Tensor | None
+    residual: Tensor | None  # added to the output
+    entries: Tensor  # the table: int32, or float32 that kernels round and clamp
+    x_stretch: Tensor | None  # of a learned range
+    w_stretch: Tensor | None
+    x_bounds: Tensor  # its first two values are the activation range
+    w_bounds: Tensor | None = None  # without these, the weight's grids follow its extremes
+    shares: Tensor | None = None  # of each activation index, for the table scheme
+    planes: Tensor | None = None  # the table's factors
+    check: Tensor | None = None  # the output is NaN unless this number is finite
+    active: Tensor | None = None  # NHWC; taps where this is false add nothing
+
+
+class Motion(NamedTuple):
+    """Moves the activation range before it is used. `seen` gets the new bounds, then the batch's extremes."""
+
+    shrink: Tensor
+    momentum: float
+    holds_zero: bool  # whether zeros will be added as padding
+    seen: Tensor

@@ -1,0 +1,99 @@
+"""Computes a model's layers from its export, by the formula in docs/numerics.md, to check that the files are right."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .export import EXPORT_VERSION
+from .multipliers import Multiplier
+from .nn.approximate import Observed, approximate_layers
+from .nn.running import model_device, observing
+from .ops.geometry import PAD_MODES, Geometry, Padding
+from .ops.product import integer_sums
+from .ops.settings import TableFormat
+from .storage import check_version, read_arrays
+
+_TOLERANCE = 1e-4  # as a share of a layer's largest output
+
+
+class _ExportedLayer:
+    def __init__(self, folder: Path, entry: dict[str, Any], multiplier: Multiplier) -> None:
+        device, self.entry, self.multiplier = multiplier.format.device, entry, multiplier
+        arrays = read_arrays(folder / entry["arrays"])
+        self.codes, self.scale, self.offset, self.bias = (
+            torch.from_numpy(arrays[name]).to(device, torch.float64)
+            for name in ("weight_codes", "weight_scale", "weight_offset", "bias")
+        )
+        self.geometry = Geometry._make([*entry["stride"], *entry["dilation"], entry["groups"]])
+
+    def _input_codes(self, x: Tensor) -> Tensor:
+        grid, table = self.entry["activation"], self.multiplier.table_format
+        x = Padding(**self.entry["padding"], mode=PAD_MODES.index(self.entry["padding_mode"])).apply(x.float())
+        scale = x.new_tensor(grid["scale"])
+        codes = (
+            ((x - grid["offset"]) / scale).round()
+            if grid["scheme"] == "offset"
+            else (x / scale).round() + grid["zero_point"]
+        )
+        return codes.clamp(table.x_lowest, table.x_lowest + table.rows - 1)
+
+    def _taps(self, x: Tensor, codes: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+        """The sum over taps that share their weight scale. `x` holds NHWC indices."""
+        grid, form, groups = self.entry["activation"], self.multiplier.table_format, self.geometry.groups
+        rows, columns = (torch.arange(count, device=x.device, dtype=torch.int32) for count in form.shape)
+        counted = (rows + form.x_lowest != grid["zero_point"] if self.entry["skip_zeros"] else rows >= 0)[:, None]
+        w = (codes.permute(0, 2, 3, 1) - form.w_lowest).byte()
+
+        def total(terms: Tensor, weights: Tensor, own: TableFormat | None = None) -> Tensor:
+            table = (terms * counted).expand(form.shape).int().contiguous()
+            found = integer_sums(x, weights, table, own or TableFormat(*form.shape, low=-128, high=255), self.geometry)
+            return found.double().repeat_interleave(len(w) // len(weights), 1)
+
+        products = total(self.multiplier.table, w, form)
+        x_codes, taps = total(rows[:, None] + form.x_lowest, w[:groups]), total(torch.ones_like(columns), w[:groups])
+        w_codes = total(columns + form.w_lowest, w) if self.entry["skip_zeros"] else codes.sum((1, 2, 3))[:, None, None]
+        scale, offset = scale[:, None, None], offset[:, None, None]
+        return grid["scale"] * (scale * products + offset * x_codes) + grid["offset"] * (
+            scale * w_codes + offset * taps
+        )
+
+    def output(self, x: Tensor) -> Tensor:
+        indices = (self._input_codes(x) - self.multiplier.table_format.x_lowest).byte().permute(0, 2, 3, 1)
+        grids, out = self.scale.shape[1], self.bias[:, None, None]
+        for grid in range(grids):
+            operands = indices[..., grid::grids], self.codes[:, grid::grids]
+            out = out + self._taps(*operands, self.scale[:, grid], self.offset[:, grid])
+        return out
+
+
+@contextmanager
+def checking_export(model: nn.Module, folder: Path) -> Iterator[None]:
+    """Inside, each layer is also computed from the exported codes, scales and table, as Verilog if there is any.
+
+    A ValueError names a layer whose result differs from the model's by more than float rounding. Attention's own
+    products have no stored weights, so only their tables are compared.
+    """
+    manifest, device = json.loads((folder / "manifest.json").read_text(encoding="utf-8")), model_device(model)
+    check_version(manifest["version"], EXPORT_VERSION, folder)
+    tables = {t["file"]: Multiplier.load(folder / t.get("verilog", t["file"])).to(device) for t in manifest["tables"]}
+    layers, exported = approximate_layers(model), {}
+    for entry in manifest["layers"]:
+        if tables[entry["table"]].identity() != layers[entry["name"]].multiplier.identity():
+            raise ValueError(f"the export in {folder} has another table for {entry['name']} than the model")
+        if entry["kind"] != "attention":
+            exported[entry["name"]] = _ExportedLayer(folder, entry, tables[entry["table"]])
+
+    def compare(name: str, call: Observed, out: Tensor) -> None:
+        if name in exported and out.numel():
+            found = exported[name].output(call.x) + (0 if call.residual is None else call.residual)
+            allowed = max(_TOLERANCE, torch.finfo(out.dtype).eps) * out.abs().max()
+            if (difference := (found - out).abs().max()) > allowed:
+                raise ValueError(f"the export in {folder} gives outputs that differ by up to {difference:.3g}")
+
+    with observing(model, compare):
+        yield

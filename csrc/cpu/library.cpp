@@ -1,0 +1,4 @@
+// What makes the CPU kernels a library: the passes, and the layout of the structs.
+#include "../passes.h"
+
+#include "../binding.h"

@@ -1,0 +1,93 @@
+// The `table` scheme of columns.h on the GPU. All of these kernels are small, so their latency bounds the speed.
+#include "launch.cuh"
+
+namespace amnn {
+namespace {
+
+constexpr int kWarps = kThreads / kWarp;
+
+// A warp takes a column. Those past the table's last one clear their entries, since any byte may index them.
+__global__ void fit_lines(Table table, const Grid* x_grid, const float* shares, Columns* out) {
+  const int column = int(item_index() / kWarp), lane = threadIdx.x % kWarp;
+  if (column >= table.columns) {
+    if (lane == 0) out->levels[column] = out->noise[column] = 0.f, out->at_zero[column] = 0;
+    return;
+  }
+  const int first = column_entry(table, 0, column);
+  ColumnMoments m;
+#pragma unroll
+  for (int i = 0; i < kTableSide / kWarp; ++i)
+    if (const int a = i * kWarp + lane; a < table.rows)
+      m.add(count_of(shares[a]), a, column_entry(table, a, column) - first);
+  m = {warp_sum(m.one), warp_sum(m.a), warp_sum(m.aa), warp_sum(m.t), warp_sum(m.ta), warp_sum(m.tt)};
+  if (lane == 0) store_fit(m, table, column, x_grid->zero, *out);
+  for (int a = column + lane * table.columns; a < table.rows; a += kWarp * table.columns)
+    out->levers[a] = lever_of(m, shares[a], a, x_grid->zero);
+}
+
+// A thread takes an interval of the span.
+__global__ void choose_columns(int columns, Columns* out) {
+  __shared__ float levels[kTableSide], noise[kTableSide];
+  static_assert(kThreads == kTableSide);
+  levels[threadIdx.x] = out->levels[threadIdx.x], noise[threadIdx.x] = out->noise[threadIdx.x];
+  __syncthreads();
+  const int choice = int(item_index()), choices = choice_count(columns);
+  if (choice >= choices) return;
+  const Span span(levels, noise, columns);
+  const float wanted = span.wanted_level(choice, choices);
+  float best_error = INFINITY, best_level = INFINITY;
+  int best = 0;
+#pragma unroll 4
+  for (int column = 0; column < columns; ++column) {
+    const float error = column_error(levels[column], noise[column], wanted);
+    if (is_better(error, levels[column], best_error, best_level))
+      best_error = error, best_level = levels[column], best = column;
+  }
+  out->choices[choice] = uint8_t(best);
+  if (choice == 0) out->centre = span.centre, out->half = span.half;
+}
+
+// A block takes the weights of one output that share a grid.
+__global__ void sum_chosen(int64_t depth, int grids, const uint8_t* w, const Columns* columns, ColumnSums* out) {
+  __shared__ ColumnSums parts[kWarps];
+  const uint8_t* indices = w + blockIdx.x / grids * depth;
+  ColumnSums sums{};
+#pragma unroll 4
+  for (int64_t k = blockIdx.x % grids + int64_t(threadIdx.x) * grids; k < depth; k += int64_t(blockDim.x) * grids)
+    add_column(sums, *columns, indices[k]);
+  sums = {warp_sum(sums.at_zero), warp_sum(sums.levels)};
+  if (threadIdx.x % kWarp == 0) parts[threadIdx.x / kWarp] = sums;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  for (int i = 1; i < int(blockDim.x) / kWarp; ++i) sums.at_zero += parts[i].at_zero, sums.levels += parts[i].levels;
+  out[blockIdx.x] = sums;
+}
+
+// A warp takes a column.
+__global__ void centre_columns(int rows, int width, const Columns* columns, float* grad) {
+  const int column = int(item_index() / kWarp), lane = threadIdx.x % kWarp;
+  if (column >= width) return;
+  double total = 0;
+  for (int a = lane; a < rows; a += kWarp) total += grad[a * width + column];
+  total = warp_sum(total);
+  for (int a = lane; a < rows; a += kWarp) grad[a * width + column] -= float(total) * columns->levers[a];
+}
+
+}  // namespace
+
+int fit_columns(const Device& device, const Table& table, const Grid* x_grid, const float* shares, Columns* out) {
+  AMNN_TRY(launch_items(device, fit_lines, kTableSide * kWarp, table, x_grid, shares, out));
+  return launch_items(device, choose_columns, choice_count(table.columns), table.columns, out);
+}
+
+int sum_columns(const Device& device, const Geometry& shape, bool per_kernel, const Coded& w, ColumnSums* out) {
+  const int grids = per_kernel ? shape.group_channels() : 1;
+  return launch(device, sum_chosen, int64_t(shape.outputs) * grids, shape.depth() / grids > kThreads ? kThreads : kWarp,
+                0, shape.depth(), grids, w.indices, w.columns, out);
+}
+
+int centre_gradient(const Device& device, const Table& table, const Columns* columns, float* grad) {
+  return launch_items(device, centre_columns, table.columns * kWarp, table.rows, table.columns, columns, grad);
+}
+
+}  // namespace amnn

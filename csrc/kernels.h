@@ -1,0 +1,70 @@
+// What csrc/cpu and csrc/cuda each provide, and passes.h puts in order. Functions return 0 or an error code.
+//
+// Activation indices are padded and NHWC, and weight indices OHWI. `clipped` holds one bit per unpadded value, as
+// [pixel][ceil(channels / 8)] bytes.
+#pragma once
+#include "ranges.h"
+
+#define AMNN_TRY(...) \
+  if (const int error = (__VA_ARGS__)) return error
+
+namespace amnn {
+
+// Carves aligned arrays out of one allocation. Without memory it only adds up their sizes.
+struct Workspace {
+  char* memory;
+  int64_t bytes = 0;
+
+  template <typename T>
+  T* take(int64_t count) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(memory) + bytes;
+    bytes += ceil_div<int64_t>(count * sizeof(T), 256) * 256;
+    return reinterpret_cast<T*>(address);
+  }
+};
+
+// A quantized operand.
+struct Coded {
+  uint8_t *indices, *clipped;
+  Grids grids;
+  Padding padding;
+  CodeFormat format;
+  const Columns* columns;  // under the table scheme
+};
+
+// The gradient of a learned range, with one stretch for each of `rows` equal shares of the images.
+struct StretchGradient {
+  Image values;
+  const float* stretch;
+  int rows;
+  float *parts, *out;  // the first is workspace for kMaxParts values
+};
+
+// `pairs` is workspace for 2 * kMaxParts values.
+int fit_grids(const Device& device, const Values& values, int64_t rows, float* pairs, const FitGrid& fit);
+int move_range(const Device& device, const Values& values, float* pairs, const MoveRange& move);
+
+int quantize(const Device& device, const Image& values, const Coded& out);
+// `crop` is the border of the indices that `out` leaves away. `levels` is null or has a stand-in for each index.
+int dequantize(const Device& device, const Coded& in, const Padding& crop, const float* levels, const Image& out);
+int zero_clipped(const Device& device, const Image& grad, const uint8_t* clipped);
+// Also does what zero_clipped does.
+int stretch_gradient(const Device& device, const Image& grad, const Coded& in, const StretchGradient& range);
+
+int fit_columns(const Device& device, const Table& table, const Grid* x_grid, const float* shares, Columns* out);
+// `out` is [output][1, or with `per_kernel` each channel of its group].
+int sum_columns(const Device& device, const Geometry& shape, bool per_kernel, const Coded& w, ColumnSums* out);
+// Takes from a table's gradient what would only move the columns' constants.
+int centre_gradient(const Device& device, const Table& table, const Columns* columns, float* grad);
+
+int multiply(const Device& device, const Product& product, const uint8_t* x, const uint8_t* w, const Table& table,
+             const void* planes, const Epilogue& epilogue, char* memory);
+AMNN_EXPORT int64_t product_bytes(const Device& device, const Product& product);
+
+// `grad` is NHWC. Missing grids count as a scale of 1.
+AMNN_EXPORT int table_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
+                               const Floats& grad, const Table& table, const Grid* x_grid, const Grids& w_grids,
+                               char* memory, float* out);
+AMNN_EXPORT int64_t table_gradient_bytes(const Device& device, const Geometry& shape, const Table& table);
+
+}  // namespace amnn

@@ -1,0 +1,135 @@
+// The kernels of one layer, in order, for the CPU and the GPU alike. amnn/ops/plan.py makes the calls.
+//
+// The forward pass is one call. The backward pass is two, before and after torch's float convolution. All that the
+// backward pass needs lies in one buffer, `saved`.
+#pragma once
+#include "kernels.h"
+
+namespace amnn {
+namespace {
+
+Image image_of(const Floats& floats, const Operand& operand) {
+  return {floats.data,      floats.dtype,   floats.channels_last, operand.batch,
+          operand.channels, operand.height, operand.width};
+}
+
+Image output_of(const Floats& floats, const Geometry& shape) {
+  return {floats.data, floats.dtype, floats.channels_last, shape.batch, shape.outputs, shape.out_h, shape.out_w};
+}
+
+Values values_of(const Floats& floats, const Operand& operand) {
+  return {floats.data, int64_t(operand.batch) * operand.channels * operand.height * operand.width, floats.dtype};
+}
+
+Columns* columns_of(const Layer& layer, char* saved) {
+  return layer.w.codes.scheme == kTable ? reinterpret_cast<Columns*>(saved + layer.columns) : nullptr;
+}
+
+Coded coded(const Operand& operand, char* saved, const Columns* columns = nullptr) {
+  const Grids grids{reinterpret_cast<Grid*>(saved + operand.grids), operand.grid_images > 1 ? operand.grid_channels : 0,
+                    operand.grid_channels > 1};
+  uint8_t* bytes = reinterpret_cast<uint8_t*>(saved);
+  return {bytes + operand.indices, bytes + operand.clipped, grids, operand.padding, operand.codes, columns};
+}
+
+Table table_of(const Product& product, const Entries& entries) {
+  Table table = product.table;
+  table.entries = entries.data, table.dtype = entries.dtype;
+  return table;
+}
+
+struct ForwardMemory {
+  float* pairs;
+  ColumnSums* column_sums = nullptr;
+
+  ForwardMemory(Workspace& workspace, const Layer& layer) : pairs(workspace.take<float>(2 * kMaxParts)) {
+    if (layer.w.codes.scheme == kTable)
+      column_sums = workspace.take<ColumnSums>(int64_t(layer.w.batch) * layer.w.grid_channels);
+  }
+};
+
+int finish_operand(const Device& device, const Operand& operand, const Coded& codes, const OperandGradient& own,
+                   float* parts) {
+  if (!own.grad.data) return 0;
+  const Image grad = image_of(own.grad, operand);
+  if (!own.stretch_grad) return zero_clipped(device, grad, codes.clipped);
+  return stretch_gradient(device, grad, codes,
+                          {image_of(own.values, operand), own.stretch, operand.grid_images, parts, own.stretch_grad});
+}
+
+}  // namespace
+
+AMNN_EXPORT int64_t forward_bytes(const Device& device, const Layer& layer, bool multiplies) {
+  Workspace workspace{};
+  ForwardMemory(workspace, layer);
+  return workspace.bytes + (multiplies ? product_bytes(device, layer.product) : 0);
+}
+
+// Without an output it stops once both operands are quantized.
+AMNN_EXPORT int forward(const Device& device, const Layer& layer, const Forward& call) {
+  Workspace workspace{call.workspace};
+  const ForwardMemory memory(workspace, layer);
+  Columns* columns = columns_of(layer, call.saved);
+  const Coded x = coded(layer.x, call.saved), w = coded(layer.w, call.saved, columns);
+  const Table table = table_of(layer.product, call.entries);
+
+  const FitGrid fit_x{x.grids.data, x.format, call.x_stretch, 1, nullptr};
+  AMNN_TRY(call.motion.seen ? move_range(device, values_of(call.x, layer.x), memory.pairs, {call.motion, fit_x})
+                            : fit_grids(device, {call.motion.bounds, 2, kFloat32}, 1, memory.pairs, fit_x));
+  if (layer.x.batch) AMNN_TRY(quantize(device, image_of(call.x, layer.x), x));
+
+  if (columns) AMNN_TRY(fit_columns(device, table, x.grids.data, call.shares, columns));
+  const Values w_range = call.w_bounds ? Values{call.w_bounds, 2, kFloat32} : values_of(call.weight, layer.w);
+  AMNN_TRY(fit_grids(device, w_range, int64_t(layer.w.grid_images) * layer.w.grid_channels, memory.pairs,
+                     {w.grids.data, w.format, call.w_stretch, layer.w.grid_channels, columns}));
+  AMNN_TRY(quantize(device, image_of(call.weight, layer.w), w));
+  if (!call.out.data) return 0;
+
+  const Geometry& shape = layer.product.shape;
+  if (columns) AMNN_TRY(sum_columns(device, shape, layer.product.per_kernel, w, memory.column_sums));
+  const Epilogue epilogue{output_of(call.out, shape), call.residual, call.bias, call.check, x.grids.data, w.grids,
+                          memory.column_sums};
+  return multiply(device, layer.product, x.indices, w.indices, table, call.planes, epilogue,
+                  call.workspace + workspace.bytes);
+}
+
+// The operands' values, for torch's convolution, and the table's gradient. Each is made if it has an address.
+AMNN_EXPORT int start_backward(const Device& device, const Layer& layer, const Backward& call) {
+  const Columns* columns = columns_of(layer, call.saved);
+  const Coded x = coded(layer.x, call.saved), w = coded(layer.w, call.saved, columns);
+  if (call.x_values.data) {
+    Image values = image_of(call.x_values, layer.x);
+    if (!call.crops) values.height = layer.product.shape.height, values.width = layer.product.shape.width;
+    AMNN_TRY(dequantize(device, x, call.crops ? x.padding : Padding{}, call.x_levels, values));
+  }
+  if (call.w_values.data) {
+    const float* levels = call.w_levels || !columns ? call.w_levels : columns->levels;
+    AMNN_TRY(dequantize(device, w, Padding{}, levels, image_of(call.w_values, layer.w)));
+  }
+  if (!call.table_grad) return 0;
+  const Product& product = layer.product;
+  AMNN_TRY(table_gradient(device, product.shape, x.indices, w.indices, call.grad, product.table, x.grids.data, w.grids,
+                          call.workspace, call.table_grad));
+  return columns ? centre_gradient(device, product.table, columns, call.table_grad) : 0;
+}
+
+// Zeroes the gradients of clipped values, and finds those of learned ranges. `parts` is for kMaxParts values.
+AMNN_EXPORT int finish_backward(const Device& device, const Layer& layer, char* saved, const OperandGradient& x,
+                                const OperandGradient& w, float* parts) {
+  AMNN_TRY(finish_operand(device, layer.x, coded(layer.x, saved), x, parts));
+  return finish_operand(device, layer.w, coded(layer.w, saved, columns_of(layer, saved)), w, parts);
+}
+
+// `pairs` is workspace for 2 * kMaxParts values.
+AMNN_EXPORT int track_range(const Device& device, const Floats& x, int64_t count, const Motion& motion, float* pairs) {
+  return move_range(device, {x.data, count, x.dtype}, pairs, {motion, FitGrid{}});
+}
+
+// The sums of entries, as the integers that `out` holds.
+AMNN_EXPORT int integer_sums(const Device& device, const Product& product, const uint8_t* x, const uint8_t* w,
+                             const Entries& entries, const void* planes, const Floats& out, char* workspace) {
+  return multiply(device, product, x, w, table_of(product, entries), planes, {output_of(out, product.shape)},
+                  workspace);
+}
+
+}  // namespace amnn

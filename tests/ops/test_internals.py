@@ -1,0 +1,65 @@
+"""Each private torch call still does what amnn takes it to do."""
+
+import re
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from amnn.ops import internals
+from tests.training.runs import ROOT
+
+
+def test_no_other_file_makes_private_torch_calls():
+    private = re.compile(r"torch(\.\w+)*\._[a-zA-Z]|\._active_ddp|\._version\b|\._init_handles")
+    files = [path for path in ROOT.glob("amnn/**/*.py") if private.search(re.sub("`.*?`", "", path.read_text()))]
+    assert [path.name for path in files] == ["internals.py"]
+
+
+def test_only_plain_tensors_outside_all_tracing_are_plain():
+    x, seen = torch.ones(2), []
+
+    def look(x):
+        seen.append((internals.is_plain(x), internals.holds_data(x)))
+        return x.sum()
+
+    assert internals.is_plain(x, torch.nn.Parameter(x), None, [1]) and internals.holds_data(x)
+    torch.func.grad(look)(x)
+    torch.compile(look, backend="eager", fullgraph=True)(x)
+    look(x.to("meta")), look(x.as_subclass(type("Mine", (torch.Tensor,), {})))
+    assert seen == [(False, False)] * 4
+    with FlopCounterMode(display=False):
+        assert not internals.is_plain(x) and internals.holds_data(x)
+
+
+def test_quick_apply_and_the_backward_pass():
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * (2 + internals.is_in_backward())
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * (2 + internals.is_in_backward())
+
+    x = torch.ones((), requires_grad=True)
+    (out := internals.quick_apply(Twice)(x)).backward()
+    assert (out, x.grad) == (2, 3)
+
+
+def test_versions_hooks_and_the_parallel_group():
+    x, module = torch.ones(2), torch.nn.ReLU()
+    assert internals.version_of(x) + 1 == internals.version_of(x.add_(1))
+    with module.register_forward_hook(print):
+        assert internals.has_hooks(module)
+    assert not internals.has_hooks(module) and internals.parallel_group() is None
+
+
+def test_stream_and_device(gpu):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert internals.current_stream(internals.current_gpu()) == stream.cuda_stream
+
+
+@pytest.mark.parametrize("value", [(1, {"a": [2, 3]}), 4])
+def test_trees(value):
+    assert internals.tree_unflatten(*internals.tree_flatten(value)) == value
