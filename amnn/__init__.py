@@ -1,6 +1,8 @@
 """Quantization-aware training with approximate multipliers, and of the multipliers themselves."""
 
 from . import functional, gradients, multipliers, nn
+from .adapt import adapt
+from .assign import assign
 from .bypassed import bypassed
 from .calibrate import calibrate
 from .convert import convert
@@ -12,6 +14,7 @@ from .nn import AMConv2d, AMLinear
 from .param_groups import param_groups
 from .quantization.config import QuantConfig
 from .report import report
+from .screen import screen
 from .trainables import freeze, penalty
 
 __all__ = [
@@ -22,6 +25,8 @@ __all__ = [
     "Multiplier",
     "QuantConfig",
     "TrainableMultiplier",
+    "adapt",
+    "assign",
     "bypassed",
     "calibrate",
     "convert",
@@ -36,4 +41,5 @@ __all__ = [
     "param_groups",
     "penalty",
     "report",
+    "screen",
 ]

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from .bypassed import bypassed
 from .nn.approximate import ApproximateLayer, Observed, approximate_layers
 from .nn.running import each_input, evaluating, observing
 from .ops.reference import dequantize
-from .ops.settings import SCALE
+from .ops.settings import SCALE, CodeFormat
 from .quantization.statistics import METHODS, Statistics
 
 _CLIPPING_GAINS = [2 ** (-step / 6) for step in range(19)]
@@ -44,6 +45,7 @@ class Calibration:
         layers = approximate_layers(model)
         self._statistics = {name: Statistics(histograms) for name in layers}
         self._calls: dict[str, Observed] = {}
+        self._ranges = cache(self._find_range)
         with observing(model, self._observe), bypassed(model), evaluating(model):
             for x in each_input(model, batches):
                 model(x)
@@ -60,19 +62,24 @@ class Calibration:
             )
             self._calls[name] = call._replace(x=x.new_empty(0, *x.shape[1:]), bias=None, residual=None, active=None)
 
+    def _find_range(
+        self, name: str, method: str, percentile: float, codes: CodeFormat, learned: bool
+    ) -> tuple[tuple[float, float], tuple[float, float]]:
+        bounds, shrink = self._statistics[name].choose(method, percentile, codes)
+        return self._statistics[name].least_error(*bounds, codes) if learned else bounds, shrink
+
     def apply(self, name: str, layer: ApproximateLayer, method: str, percentile: float) -> None:
         """Sets the ranges of the layer of this name, or of a copy of it, for its present multiplier."""
         if (seen := self._calls.get(name)) is None:
             return
         settings = layer.describe(seen.x, seen.weight, None).settings
         call = seen._replace(settings=settings._replace(geometry=seen.settings.geometry, padding=seen.settings.padding))
-        statistics, codes = self._statistics[name], settings.x_codes
-        bounds, shrink = statistics.choose(method, percentile, codes)
-        if layer.activation_range.stretch is not None:
-            bounds = statistics.least_error(*bounds, codes)
+        bounds, shrink = self._ranges(
+            name, method, percentile, settings.x_codes, layer.activation_range.stretch is not None
+        )
         layer.activation_range.set(bounds, shrink)
         if settings.chooses_columns:
-            layer.weight_range.set_shares(statistics.shares(bounds, codes))
+            layer.weight_range.set_shares(self._statistics[name].shares(bounds, settings.x_codes))
         _start_clipping(layer, call)
 
 

@@ -141,6 +141,18 @@ def _refusing_to_wait() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(mode)
 
 
+@contextmanager
+def _keeping_garbage() -> Iterator[None]:
+    """Collecting an older graph would spoil the capture."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 class _Replayer:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._watched = function, _Watched()
@@ -182,11 +194,16 @@ class _Replayer:
 
     def _capture(self, arguments: list[Any], structure: Any, stream: torch.cuda.Stream) -> _Graph:
         """Nothing runs, so gradients are left as they were."""
+        gc.collect()
         own, graph = [x.clone() if isinstance(x, Tensor) else x for x in arguments], torch.cuda.CUDAGraph()
         before = {x: x.grad for x in _leaves()}
         versions = {x: version_of(grad) for x, grad in before.items() if grad is not None}
         try:
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"), _refusing_to_wait():
+            with (
+                _keeping_garbage(),
+                torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+                _refusing_to_wait(),
+            ):
                 result = self._call(own, structure)
             after = {x: x.grad for x in before}
         except torch.OutOfMemoryError:

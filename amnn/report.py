@@ -64,6 +64,14 @@ class Report:
             sum(ratio * products for ratio, products in costed) / max(self.approximate_products, 1) if costed else None
         )
 
+    @property
+    def baseline_cost(self) -> float | None:
+        """The same as shares of one baseline's cost, which is exact 8x8 unless the costs' options name another."""
+        costed = [(layer.cost.baseline_ratio if layer.cost else None, layer.products) for layer in self.layers.values()]
+        if not costed or any(ratio is None for ratio, _ in costed):
+            return None
+        return sum((ratio or 0) * products for ratio, products in costed) / max(self.approximate_products, 1)
+
     def summary(self) -> str:
         lines = [
             f"{self.approximate_products:,} approximate products ({100 * self.approximate_share:.2f}%), "
@@ -75,11 +83,16 @@ class Report:
             lines.append(
                 f"Weighted by products, that is {100 * self.relative_cost:.1f}% of the exact multipliers' cost"
             )
+        if self.baseline_cost is not None:
+            lines.append(f"Against the baseline multiplier it is {100 * self.baseline_cost:.1f}%")
         return "\n".join(lines)
 
     def __str__(self) -> str:
         rows = [("layer", "multiplier", "kernel", "products")]
-        rows += [(name, repr(r.multiplier), r.kernel, f"{r.products:,}") for name, r in self.layers.items()]
+        rows += [
+            (name, f"{r.multiplier.label}, {r.multiplier.extra_repr()}", r.kernel, f"{r.products:,}")
+            for name, r in self.layers.items()
+        ]
         rows += [(name or "(model)", "exact", "torch", f"{count:,}") for name, count in self.exact.items()]
         widths = [max(len(row[column]) for row in rows) for column in range(4)]
         lines = ["  ".join([*map(str.ljust, row[:3], widths), row[3].rjust(widths[3])]) for row in rows]

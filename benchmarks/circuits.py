@@ -40,7 +40,7 @@ def _plot(folder: Path, names: list[str], files: dict[str, Path]) -> None:
         accuracy = json.loads((folder / name / "metrics.json").read_text())["accuracy"]["exported"]
         cost = amnn.multipliers.cost(amnn.Multiplier.load(files.get(name, folder / name / "luts/table_0.npz")))
         kind, _, label = name.rpartition(" ")
-        series.setdefault(kind or "files", []).append((label, cost.transistors or 0, accuracy))
+        series.setdefault(kind or "files", []).append(Point(label, cost.transistors or 0, accuracy))
         print(f"{name:<24}{cost.transistors:>6} transistors, depth {cost.depth:>3}{accuracy:8.2f}%")
     scatter(series, folder / "circuits.png", xlabel="estimated transistors", ylabel="test accuracy, %")
 

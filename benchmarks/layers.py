@@ -97,7 +97,7 @@ def plot_against_rank(rows: list[dict[str, Any]], path: Path) -> None:
     for row in rows:
         if "rank" in row:
             kind = f"{row['kernel']} kernel"
-            series.setdefault(kind, []).append(("", row["rank"], row["graph"]))
+            series.setdefault(kind, []).append(Point("", row["rank"], row["graph"]))
     scatter(series, path, xlabel="rank of the table", ylabel="forward pass in a CUDA graph, ms", xscale="log")
 
 

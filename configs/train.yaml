@@ -48,7 +48,9 @@ retrain:
   schedule: cosine # or thirds
   table_lr: null # null: scaled to the table's output range
   distillation: 0.9 # the share of the loss that compares with the float model's outputs
-  remap: true # with learn=weights: move weights to the codes that the table multiplies best
+  remap: true # weights take the columns that serve them best: by the table scheme, or with `grid` on a uniform grid
+  range_lr: 2.0e-3 # of learned ranges
+  learn_overrides: true # false holds the multipliers of convert.overrides fixed
   table: # constraints on a learned table
     dropped_bits: 0
     keep_zeros: false
@@ -62,6 +64,7 @@ hardware:
   cost: false
   liberty: null
   power: null
+  baseline: null # the multiplier that costs are also compared with; null: exact 8x8
 
 hydra:
   output_subdir: null
@@ -71,5 +74,8 @@ hydra:
     dir: ${output_dir}
   job:
     chdir: false
+  callbacks:
+    summary:
+      _target_: amnn.training.sweeps.Summary
   help:
     app_name: amnn-train

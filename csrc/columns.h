@@ -50,23 +50,19 @@ AMNN_INLINE float lever_of(const ColumnMoments& m, float share, int a, float zer
   return float(m.mean(count_of(share)) * (1 + (zero - m.mean(m.a)) * (a - m.mean(m.a)) / m.spread()));
 }
 
-// The levels that a grid's weights are spread over. A column with far more noise than the others cannot be an end.
+// A column with far more noise than the others cannot be an end of the span.
+AMNN_INLINE float noise_limit(double total, int columns) { return float(8 * total / columns + 0.25); }
+
+// The levels that a grid's weights are spread over.
 struct Span {
   float centre, half;
 
-  AMNN_INLINE Span(const float* levels, const float* noise, int columns) {
-    double total = 0;
-    for (int i = 0; i < columns; ++i) total += noise[i];
-    const float limit = float(8 * total / columns + 0.25);
-    float low = INFINITY, high = -INFINITY;
-    for (int i = 0; i < columns; ++i)
-      if (noise[i] <= limit) low = fminf(low, levels[i]), high = fmaxf(high, levels[i]);
-    centre = (low + high) / 2, half = (high - low) / 2;
-  }
   AMNN_INLINE float wanted_level(int choice, int choices) const {
     return centre + half * (float(2 * choice + 1) / float(choices) - 1.f);
   }
 };
+
+AMNN_INLINE Span span_between(float low, float high) { return {(low + high) / 2, (high - low) / 2}; }
 
 AMNN_INLINE float column_error(float level, float noise, float wanted) {
   return (level - wanted) * (level - wanted) + noise;

@@ -32,6 +32,20 @@ struct Coded {
   const Columns* columns;  // under the table scheme
 };
 
+// `crop` is the border of the indices that `out` leaves away. `levels` is null or has a stand-in for each index.
+struct Dequantization {
+  const uint8_t* indices;
+  Grids grids;
+  Padding crop;
+  const float* levels;
+  Image out;
+};
+
+struct Clipped {
+  Image grad;
+  const uint8_t* bits;
+};
+
 // The gradient of a learned range, with one stretch for each of `rows` equal shares of the images.
 struct StretchGradient {
   Image values;
@@ -45,9 +59,11 @@ int fit_grids(const Device& device, const Values& values, int64_t rows, float* p
 int move_range(const Device& device, const Values& values, float* pairs, const MoveRange& move);
 
 int quantize(const Device& device, const Image& values, const Coded& out);
-// `crop` is the border of the indices that `out` leaves away. `levels` is null or has a stand-in for each index.
-int dequantize(const Device& device, const Coded& in, const Padding& crop, const float* levels, const Image& out);
-int zero_clipped(const Device& device, const Image& grad, const uint8_t* clipped);
+// Fits the grids, quantizes and, if there are `sums`, sums the columns. Each output has one grid, of its own extremes.
+int quantize_outputs(const Device& device, const Image& weight, const FitGrid& fit, const Coded& out, ColumnSums* sums);
+// These two take both operands at once, and leave out one without an address.
+int dequantize(const Device& device, const Dequantization& x, const Dequantization& w);
+int zero_clipped(const Device& device, const Clipped& x, const Clipped& w);
 // Also does what zero_clipped does.
 int stretch_gradient(const Device& device, const Image& grad, const Coded& in, const StretchGradient& range);
 

@@ -48,13 +48,27 @@ struct ForwardMemory {
   }
 };
 
+// What is left to do for an operand's gradient: nothing once its learned range has been seen to.
 int finish_operand(const Device& device, const Operand& operand, const Coded& codes, const OperandGradient& own,
-                   float* parts) {
-  if (!own.grad.data) return 0;
-  const Image grad = image_of(own.grad, operand);
-  if (!own.stretch_grad) return zero_clipped(device, grad, codes.clipped);
-  return stretch_gradient(device, grad, codes,
-                          {image_of(own.values, operand), own.stretch, operand.grid_images, parts, own.stretch_grad});
+                   float* parts, Clipped& rest) {
+  rest = {image_of(own.grad, operand), codes.clipped};
+  if (!own.grad.data || !own.stretch_grad) return 0;
+  const StretchGradient range{image_of(own.values, operand), own.stretch, operand.grid_images, parts, own.stretch_grad};
+  AMNN_TRY(stretch_gradient(device, rest.grad, codes, range));
+  rest.grad.data = nullptr;
+  return 0;
+}
+
+int quantize_weight(const Device& device, const Layer& layer, const Forward& call, const Coded& w,
+                    const ForwardMemory& memory) {
+  const Image weight = image_of(call.weight, layer.w);
+  const FitGrid fit{w.grids.data, w.format, call.w_stretch, layer.w.grid_channels, w.columns};
+  if (layer.w.grid_images > 1 && layer.w.grid_channels == 1)
+    return quantize_outputs(device, weight, fit, w, memory.column_sums);
+  const Values range = call.w_bounds ? Values{call.w_bounds, 2, kFloat32} : values_of(call.weight, layer.w);
+  AMNN_TRY(fit_grids(device, range, int64_t(layer.w.grid_images) * layer.w.grid_channels, memory.pairs, fit));
+  AMNN_TRY(quantize(device, weight, w));
+  return w.columns ? sum_columns(device, layer.product.shape, layer.product.per_kernel, w, memory.column_sums) : 0;
 }
 
 }  // namespace
@@ -79,15 +93,15 @@ AMNN_EXPORT int forward(const Device& device, const Layer& layer, const Forward&
   if (layer.x.batch) AMNN_TRY(quantize(device, image_of(call.x, layer.x), x));
 
   if (columns) AMNN_TRY(fit_columns(device, table, x.grids.data, call.shares, columns));
-  const Values w_range = call.w_bounds ? Values{call.w_bounds, 2, kFloat32} : values_of(call.weight, layer.w);
-  AMNN_TRY(fit_grids(device, w_range, int64_t(layer.w.grid_images) * layer.w.grid_channels, memory.pairs,
-                     {w.grids.data, w.format, call.w_stretch, layer.w.grid_channels, columns}));
-  AMNN_TRY(quantize(device, image_of(call.weight, layer.w), w));
+  AMNN_TRY(quantize_weight(device, layer, call, w, memory));
   if (!call.out.data) return 0;
 
-  const Geometry& shape = layer.product.shape;
-  if (columns) AMNN_TRY(sum_columns(device, shape, layer.product.per_kernel, w, memory.column_sums));
-  const Epilogue epilogue{output_of(call.out, shape), call.residual, call.bias, call.check, x.grids.data, w.grids,
+  const Epilogue epilogue{output_of(call.out, layer.product.shape),
+                          call.residual,
+                          call.bias,
+                          call.check,
+                          x.grids.data,
+                          w.grids,
                           memory.column_sums};
   return multiply(device, layer.product, x.indices, w.indices, table, call.planes, epilogue,
                   call.workspace + workspace.bytes);
@@ -97,15 +111,11 @@ AMNN_EXPORT int forward(const Device& device, const Layer& layer, const Forward&
 AMNN_EXPORT int start_backward(const Device& device, const Layer& layer, const Backward& call) {
   const Columns* columns = columns_of(layer, call.saved);
   const Coded x = coded(layer.x, call.saved), w = coded(layer.w, call.saved, columns);
-  if (call.x_values.data) {
-    Image values = image_of(call.x_values, layer.x);
-    if (!call.crops) values.height = layer.product.shape.height, values.width = layer.product.shape.width;
-    AMNN_TRY(dequantize(device, x, call.crops ? x.padding : Padding{}, call.x_levels, values));
-  }
-  if (call.w_values.data) {
-    const float* levels = call.w_levels || !columns ? call.w_levels : columns->levels;
-    AMNN_TRY(dequantize(device, w, Padding{}, levels, image_of(call.w_values, layer.w)));
-  }
+  Image x_values = image_of(call.x_values, layer.x);
+  if (!call.crops) x_values.height = layer.product.shape.height, x_values.width = layer.product.shape.width;
+  const float* w_levels = call.w_levels || !columns ? call.w_levels : columns->levels;
+  AMNN_TRY(dequantize(device, {x.indices, x.grids, call.crops ? x.padding : Padding{}, call.x_levels, x_values},
+                      {w.indices, w.grids, Padding{}, w_levels, image_of(call.w_values, layer.w)}));
   if (!call.table_grad) return 0;
   const Product& product = layer.product;
   AMNN_TRY(table_gradient(device, product.shape, x.indices, w.indices, call.grad, product.table, x.grids.data, w.grids,
@@ -116,8 +126,10 @@ AMNN_EXPORT int start_backward(const Device& device, const Layer& layer, const B
 // Zeroes the gradients of clipped values, and finds those of learned ranges. `parts` is for kMaxParts values.
 AMNN_EXPORT int finish_backward(const Device& device, const Layer& layer, char* saved, const OperandGradient& x,
                                 const OperandGradient& w, float* parts) {
-  AMNN_TRY(finish_operand(device, layer.x, coded(layer.x, saved), x, parts));
-  return finish_operand(device, layer.w, coded(layer.w, saved, columns_of(layer, saved)), w, parts);
+  Clipped x_rest, w_rest;
+  AMNN_TRY(finish_operand(device, layer.x, coded(layer.x, saved), x, parts, x_rest));
+  AMNN_TRY(finish_operand(device, layer.w, coded(layer.w, saved, columns_of(layer, saved)), w, parts, w_rest));
+  return zero_clipped(device, x_rest, w_rest);
 }
 
 // `pairs` is workspace for 2 * kMaxParts values.

@@ -15,7 +15,7 @@ from ..multipliers.base import BaseMultiplier
 from ..ops.geometry import Sliding
 from ..ops.settings import Inputs
 from ..quantization.config import QuantConfig
-from .product import plan_of, settings_for, table_product
+from .product import new_call, settings_for, table_product
 
 MASKED_BELOW = -1e4  # an additive mask at or below this masks a tap
 
@@ -149,7 +149,7 @@ def scaled_dot_product_attention(
                 f"the query's heads must be divisible by those of key and value, but the shapes are {shapes}"
             )
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    bounds, config = _checked_ranges(ranges, query.device), (quant or QuantConfig()).for_attention()
+    bounds, config = _checked_ranges(ranges, query.device), (quant or QuantConfig()).uniform()
     table = multiplier.for_kernels(query.device)
 
     def product(row_bounds: Tensor | None, column_bounds: Tensor | None) -> Product:
@@ -162,7 +162,7 @@ def scaled_dot_product_attention(
             own = torch.stack(x.detach().aminmax()).float() if row_bounds is None else row_bounds
             others = {"w_bounds": column_bounds, "planes": table.planes, "check": table.check, "active": active}
             inputs = Inputs(x, weight, None, None, table.entries, None, None, own, **others)
-            return as_matrices(table_product(plan_of(x, weight, settings), inputs, None, None), len(rows))
+            return as_matrices(table_product(new_call(x, weight, settings), inputs, None, None), len(rows))
 
         return multiply
 

@@ -18,19 +18,18 @@ _NO_PADDING = Padding()
 
 
 class Call(NamedTuple):
-    """What a backward pass needs besides tensors."""
+    """All that follows from a call's shapes, strides, types and options."""
 
     plan: Plan
     output: Output
-    estimator: Estimator | None
 
 
-def save_for_backward(ctx: Any, call: Call, inputs: Inputs, saved: Tensor) -> None:
+def save_for_backward(ctx: Any, call: Call, estimator: Estimator | None, inputs: Inputs, saved: Tensor) -> None:
     """A float operand is kept only for the gradient of its learned range."""
-    x_stretch, w_stretch, ctx.call = inputs.x_stretch, inputs.w_stretch, call
+    x_stretch, w_stretch, ctx.call, ctx.estimator = inputs.x_stretch, inputs.w_stretch, call, estimator
     x = (inputs.x, x_stretch) if x_stretch is not None and x_stretch.requires_grad else (None, None)
     w = (inputs.weight, w_stretch) if w_stretch is not None and w_stretch.requires_grad else (None, None)
-    ctx.save_for_backward(saved, None if call.estimator is None else inputs.entries, inputs.active, *x, *w)
+    ctx.save_for_backward(saved, None if estimator is None else inputs.entries, inputs.active, *x, *w)
 
 
 def _fold_padding(grad: Tensor, padding: Padding) -> Tensor:
@@ -134,11 +133,9 @@ def _convolution_gradients(
     plan: Plan, grad: Tensor, x: Tensor | None, w: Tensor | None, crops: bool, for_bias: bool
 ) -> tuple[Any, Any, Any]:
     """An ordinary backward pass. Each operand's values are there if the other one needs a gradient."""
-    needs, padding, padded = (w is not None, x is not None, for_bias), plan.settings.padding, plan.layout.x.index_shape
+    needs, padding = (w is not None, x is not None, for_bias), plan.settings.padding
     if x is None:
-        x = grad.new_empty(1).expand(
-            plan.shapes.x if crops else (padded.images, padded.channels, padded.height, padded.width)
-        )
+        x = grad.new_empty(1).expand(plan.shapes.x if crops else plan.padded_shape)
     if w is None:
         w = grad.new_empty(1).expand(plan.shapes.w)
     return _float_backward(grad, x, w, plan.settings.geometry, [padding.top, padding.left] if crops else [0, 0], needs)
@@ -146,7 +143,8 @@ def _convolution_gradients(
 
 def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | None, ...]:
     """Those of the `Inputs` up to `w_stretch`. An operand's is zero where it was clipped."""
-    (plan, output, estimator), (saved, entries, active, x, x_stretch, weight, w_stretch) = ctx.call, ctx.saved_tensors
+    (plan, output), estimator = ctx.call, ctx.estimator
+    saved, entries, active, x, x_stretch, weight, w_stretch = ctx.saved_tensors
     for_x, for_w, for_bias, for_residual, for_table, *_ = needs
     for_x, for_w = for_x or x_stretch is not None, for_w or w_stretch is not None
     plan, settings = plan if is_plain(grad, saved) else TracedPlan(plan.shapes), plan.settings
@@ -155,9 +153,7 @@ def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | N
         by_x, by_w = _estimate(estimator, plan, saved, entries)
         by_pairs = by_x.shape[0] > 1 or by_w.shape[1] > 1
         x_levels, w_levels = (None, None) if by_pairs else _stand_ins(plan, saved, by_x, by_w)
-    # torch can supply zeros as padding itself if they are symmetric and worth exactly 0.
-    plain_zeros = estimator is None and pad.left == pad.right and pad.top == pad.bottom and settings.zero_is_exact
-    crops = pad.mode == 0 and (by_pairs or plain_zeros)
+    crops = pad.mode == 0 if by_pairs else estimator is None and plan.pads_like_torch
 
     wanted = Wanted(for_w, for_x, for_table and active is None, output.channels_last, crops)
     started = plan.start_backward(
@@ -170,7 +166,7 @@ def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | N
         assert active is not None
         x_values = None if x_values is None else x_values * active.permute(0, 3, 1, 2)
         grad_table = masked.gradient(*operands, active, grad, settings) if for_table else None
-    elif x_values is not None and settings.skips_inexact_zero:
+    elif x_values is not None and plan.skips_inexact_zero:
         x_values = x_values - plan.skipped_values(saved).to(grad.dtype)
 
     if by_pairs or not (for_x or for_w):

@@ -1,6 +1,6 @@
 """The table product on float tensors, with its gradients. Convolutions, linear layers and attention all call it."""
 
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,14 +9,14 @@ from torch.autograd.function import once_differentiable
 
 from ..multipliers.base import BaseMultiplier
 from ..ops import traced
-from ..ops.backends import backend_for
+from ..ops.backends import backend_for, forced
 from ..ops.geometry import Sliding, is_channels_last, resolve
-from ..ops.internals import is_plain, quick_apply
+from ..ops.internals import are_plain_types, is_plain, quick_apply
 from ..ops.native_plan import plan_for
 from ..ops.plan import Output, Plan, Shapes
 from ..ops.registry import LIBRARY
 from ..ops.saved import Columns, Operand
-from ..ops.settings import TABLE_SIDE, FactorLayout, Inputs, Motion, Settings, TableFormat, decoded
+from ..ops.settings import TABLE_SIDE, Inputs, Motion, Settings, decoded
 from ..ops.tracking import track_range
 from ..quantization.config import QuantConfig, code_formats, weight_granularity
 from .backward import Call, gradients, save_for_backward
@@ -24,33 +24,18 @@ from .estimators import Estimator
 
 _NAMES = {"entries": "table", "x_bounds": "activation range", "active": "mask"}
 
-
-def _settings(
-    table: TableFormat, factors: FactorLayout, quant: QuantConfig, kernel: str, sliding: Sliding, w_shape: Any
-) -> Settings:
-    geometry, padding = resolve(w_shape[2:], sliding)
-    x_codes, w_codes = code_formats(quant, table)
-    table, granularity = table._replace(skip_zeros=int(quant.skip_zeros)), weight_granularity(quant, w_shape)
-    return Settings(geometry, padding, x_codes, w_codes, table, factors, granularity, kernel)
-
-
-_known_settings = lru_cache(maxsize=4096)(_settings)
+_known_calls: dict[Any, Call] = {}
+_MAX_KNOWN_CALLS = 4096
 
 
 def settings_for(
-    multiplier: BaseMultiplier, quant: QuantConfig, kernel: str, sliding: Sliding, weight: Tensor
+    multiplier: BaseMultiplier, quant: QuantConfig, kernel: str, sliding: Sequence[Any], weight: Tensor
 ) -> Settings:
-    make = _known_settings if is_plain(weight) else _settings
-    return make(multiplier.table_format, multiplier.factor_layout, quant, kernel, sliding, weight.shape)
-
-
-def plan_of(x: Tensor, weight: Tensor, settings: Settings) -> Plan:
-    """The plan that runs, or under tracing one that stands for it. An error says why the shapes do not fit."""
-    if not x.is_floating_point():
-        raise ValueError(f"the input must hold floats, not {x.dtype}")
-    if is_plain(x, weight):
-        return _real_plan(x, weight, settings)
-    return traced.TracedPlan(Shapes(x.shape, weight.shape, settings))
+    """`sliding` has the fields of `Sliding`."""
+    (geometry, padding), table = resolve(weight.shape[2:], Sliding(*sliding)), multiplier.table_format
+    (x_codes, w_codes), granularity = code_formats(quant, table), weight_granularity(quant, weight.shape)
+    table = table._replace(skip_zeros=int(quant.skip_zeros))
+    return Settings(geometry, padding, x_codes, w_codes, table, multiplier.factor_layout, granularity, kernel)
 
 
 def _real_plan(x: Tensor, weight: Tensor, settings: Settings) -> Plan:
@@ -62,14 +47,37 @@ def kernel_of(x: Tensor, weight: Tensor, settings: Settings) -> str:
     return _real_plan(x, weight, settings).choice.kernel
 
 
-def output_of(x: Tensor, weight: Tensor) -> Output:
-    """The type and layout that torch's own convolution gives, except that kernels write float64 as float32."""
-    kind, dtype = "cuda" if x.is_cuda else x.device.type, x.dtype
-    if dtype is torch.float64:
-        dtype = torch.float32
-    elif kind != "meta" and torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
-    return Output(dtype, is_channels_last(x) or (is_channels_last(weight) and weight.stride(3) > 1))
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = "cuda" if x.is_cuda else x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
+def new_call(x: Tensor, weight: Tensor, settings: Settings) -> Call:
+    """The output has the type and layout of torch's own convolution, except that kernels write float64 as float32."""
+    if not x.is_floating_point():
+        raise ValueError(f"the input must hold floats, not {x.dtype}")
+    plan = (
+        _real_plan(x, weight, settings)
+        if is_plain(x, weight)
+        else traced.TracedPlan(Shapes(x.shape, weight.shape, settings))
+    )
+    dtype = torch.float32 if x.dtype is torch.float64 else _autocast_dtype(x) or x.dtype
+    return Call(plan, Output(dtype, is_channels_last(x) or (is_channels_last(weight) and weight.stride(3) > 1)))
+
+
+def call_for(
+    x: Tensor, weight: Tensor, multiplier: BaseMultiplier, quant: QuantConfig, kernel: str, sliding: Sequence[Any]
+) -> Call:
+    """Checks the shapes and finds the plan, or remembers both from an earlier call of the same kind."""
+    if not is_plain(x, weight):
+        return new_call(x, weight, settings_for(multiplier, quant, kernel, sliding, weight))
+    tensors = x.shape, x.stride(), x.dtype, x.device, weight.shape, weight.stride(), _autocast_dtype(x)
+    key = tensors, multiplier.table_format, multiplier.factor_layout, quant, kernel, sliding, forced()
+    if (call := _known_calls.get(key)) is None:
+        if len(_known_calls) >= _MAX_KNOWN_CALLS:
+            _known_calls.clear()
+        call = _known_calls[key] = new_call(x, weight, settings_for(multiplier, quant, kernel, sliding, weight))
+    return call
 
 
 def _check(inputs: Inputs, plan: Plan) -> None:
@@ -90,7 +98,7 @@ def _check(inputs: Inputs, plan: Plan) -> None:
         raise ValueError(
             f"the learned clipping has the shape {tuple(inputs.w_stretch.shape)}, which does not fit the weight"
         )
-    if plan.settings.chooses_columns and (inputs.shares is None or inputs.shares.shape != (TABLE_SIDE,)):
+    if plan.chooses_columns and (inputs.shares is None or inputs.shares.shape != (TABLE_SIDE,)):
         raise ValueError(f"the table scheme needs the shares of {TABLE_SIDE} activation indices")
 
 
@@ -98,43 +106,40 @@ class _Direct(torch.autograd.Function):
     """Runs the plan at once. It saves one byte per operand, and one bit for whether that was clipped."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, inputs: Inputs, motion: Motion | None, *_: Tensor | None) -> Tensor:
-        saved = call.plan.new_saved(inputs.x, False)
+    def forward(ctx: Any, others: tuple[Call, Estimator | None, Inputs, Motion | None], *_: Tensor | None) -> Tensor:
+        call, estimator, inputs, motion = others
+        saved = call.plan.new_saved(inputs.x)
         out = call.plan.forward(inputs, motion, call.output, saved)
-        save_for_backward(ctx, call, inputs, saved)
+        save_for_backward(ctx, call, estimator, inputs, saved)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():  # a second derivative must fail, and not be zero
             return once_differentiable(_Direct.backward)(ctx, grad)
-        return None, None, None, *gradients(ctx, ctx.needs_input_grad[3:], grad)
+        return None, *gradients(ctx, ctx.needs_input_grad[1:], grad)
 
 
 _apply_direct = quick_apply(_Direct)
-
-
-def _through_operator(call: Call, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    return traced.layer_forward(*inputs, call.plan.settings.encoded(), *call.output, call.estimator is None)
 
 
 class _Traced(torch.autograd.Function):
     """The same through the operators, in the form that torch.compile and torch.func take."""
 
     @staticmethod
-    def forward(call: Call, *tensors: Any) -> tuple[Tensor, Tensor]:
-        return _through_operator(call, Inputs(*tensors))
+    def forward(call: Call, estimator: Estimator | None, *tensors: Any) -> tuple[Tensor, Tensor]:
+        return traced.layer_forward(*tensors, call.plan.settings.encoded(), *call.output, estimator is None)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        (call, *tensors), (_, saved) = inputs, output
-        save_for_backward(ctx, call, Inputs(*tensors), saved)
+        (call, estimator, *tensors), (_, saved) = inputs, output
+        save_for_backward(ctx, call, estimator, Inputs(*tensors), saved)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        grads = gradients(ctx, ctx.needs_input_grad[1:], grad)
-        return None, *grads, *[None] * (len(Inputs._fields) - len(grads))
+        grads = gradients(ctx, ctx.needs_input_grad[2:], grad)
+        return None, None, *grads, *[None] * (len(Inputs._fields) - len(grads))
 
 
 def _exported_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -142,7 +147,7 @@ def _exported_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, T
     (*tensors, settings, dtype, channels_last, ctx.straight_through), (_, saved) = inputs, output
     own = Inputs(*tensors)
     plan = traced.TracedPlan(Shapes(own.x.shape, own.weight.shape, decoded(settings)))
-    save_for_backward(ctx, Call(plan, Output(dtype, channels_last), None), own, saved)
+    save_for_backward(ctx, Call(plan, Output(dtype, channels_last)), None, own, saved)
 
 
 @once_differentiable
@@ -169,7 +174,7 @@ def quantized(inputs: Inputs, settings: Settings) -> Quantized:
     """What the product would multiply."""
     plan = _real_plan(inputs.x, inputs.weight, settings)
     _check(inputs, plan)
-    plan.quantize(inputs, None, saved := plan.new_saved(inputs.x, False))
+    plan.quantize(inputs, None, saved := plan.new_saved(inputs.x))
     return Quantized(plan.layout.x.within(saved), plan.layout.w.within(saved), plan.layout.columns(saved))
 
 
@@ -187,21 +192,20 @@ def float_product(
     return out if residual is None else out + residual
 
 
-def table_product(plan: Plan, inputs: Inputs, motion: Motion | None, estimator: Estimator | None) -> Tensor:
+def table_product(call: Call, inputs: Inputs, motion: Motion | None, estimator: Estimator | None) -> Tensor:
     """The convolution of `inputs.x` with `inputs.weight` through the table. `motion` moves the range first."""
-    x = inputs.x
+    x, plan = inputs.x, call.plan
     _check(inputs, plan)
-    call = Call(plan, output_of(x, inputs.weight), estimator)
-    if type(plan) is not traced.TracedPlan and is_plain(*inputs):
+    if type(plan) is not traced.TracedPlan and are_plain_types(inputs):
         if torch.is_grad_enabled():
             trained = inputs.weight, inputs.bias, inputs.residual, inputs.entries, inputs.x_stretch, inputs.w_stretch
-            out = _apply_direct(call, inputs, motion, x, *trained)
+            out = _apply_direct((call, estimator, inputs, motion), x, *trained)
         else:
-            out = plan.forward(inputs, motion, call.output, plan.new_saved(x, False))
+            out = plan.forward(inputs, motion, call.output, plan.new_saved(x))
     else:
         if motion is not None:
             motion.seen.copy_(
                 track_range(x.detach(), inputs.x_bounds, motion.shrink, motion.momentum, motion.holds_zero)
             )
-        out, _ = _Traced.apply(call._replace(plan=traced.TracedPlan(plan.shapes)), *inputs)
+        out, _ = _Traced.apply(call._replace(plan=traced.TracedPlan(plan.shapes)), estimator, *inputs)
     return out.double() if x.dtype is torch.float64 else out

@@ -67,8 +67,8 @@ class BaseMultiplier(FixedDtypeModule):
 
     @property
     def label(self) -> str:
-        """Names it in results: by its file, or else by the call that made it, or else by its class and widths."""
-        return self.name or self._origin or f"{type(self).__name__} {self.extra_repr()}"
+        """Names it in results: by its file, or else by the call that made it, or else by its class."""
+        return self.name or self._origin or type(self).__name__
 
     @property
     def table(self) -> Tensor:

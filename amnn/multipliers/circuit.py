@@ -111,8 +111,7 @@ class LearnedCircuit(TrainableMultiplier):
             if self._area(gates, constant.bit_count()) > self.budget:
                 gates.view(-1)[position] = 0
                 break
-        table = self._table_of(gates * self._full, constant)
-        return Multiplier(table, self.signed, output_bits=self.output_bits).to(self.format.device)
+        return self._fixed(self._table_of(gates * self._full, constant))
 
     def _check_state(self, state: dict[str, Tensor], output_bits: int) -> None:
         if state.get("cuts", self.cuts).shape != self.cuts.shape or output_bits != self.output_bits:

@@ -27,6 +27,7 @@ class Cost:
     exact_depth: int | None = None
     area: float | None = None  # an estimate, in the units of the user's library
     power: float | None = None  # the user's own figure
+    baseline_ratio: float | None = None  # like `ratio`, but against one baseline for all widths
 
     def __str__(self) -> str:
         share = f"{100 * self.ratio:.1f}% of the exact multiplier's"
@@ -75,6 +76,7 @@ def cost(
     liberty: str | PathLike[str] | None = None,
     power: str | PathLike[str] | None = None,
     time_limit: float = yosys.TIME_LIMIT,
+    baseline: BaseMultiplier | None = None,
 ) -> Cost:
     """Synthesizes the multiplier's Verilog, and the exact multiplier's, under one fixed Yosys flow.
 
@@ -82,21 +84,28 @@ def cost(
         liberty: a cell library, in which both are also mapped for their area.
         power: a CSV of names and the user's own figures. A row named like the multiplier's file replaces the
             estimate, and is compared with the row named `exact`.
+        baseline: what `baseline_ratio` compares with, by default exact 8x8. With `power` it needs a row of its own,
+            unless it is the exact multiplier of the same widths.
     """
+    own_exact, baseline = exact(multiplier.bits, multiplier.signed), baseline or exact()
     if power is not None and multiplier.name in (powers := read_powers(Path(power))):
-        return Cost(powers[multiplier.name] / powers["exact"], power=powers[multiplier.name])
+        is_exact = baseline.bits == multiplier.bits and not baseline.metrics().wce
+        own_power, base_power = powers[multiplier.name], powers.get(baseline.name or ("exact" if is_exact else ""))
+        return Cost(
+            own_power / powers["exact"], power=own_power, baseline_ratio=own_power / base_power if base_power else None
+        )
     if liberty is not None and Path(liberty).stat().st_size > _MAX_LIBERTY_BYTES:
         raise ValueError(f"{liberty}: the limit for a cell library is {_MAX_LIBERTY_BYTES >> 20} MiB")
     cells = None if liberty is None else read_text(Path(liberty))
-    designs = [
-        verilog_of(m.stored(), verilog.module_name("design"))
-        for m in (multiplier, exact(multiplier.bits, multiplier.signed))
-    ]
+    designs = [verilog_of(m.stored(), verilog.module_name("design")) for m in (multiplier, own_exact, baseline)]
     try:
-        own, base = (synthesis.synthesize(design, cells, time_limit) for design in designs)
+        own, base, common = (synthesis.synthesize(design, cells, time_limit) for design in designs)
     except ValueError as error:
         raise ValueError(
             f"cannot synthesize {multiplier.name or 'the multiplier'}{f' with {liberty}' * bool(liberty)}: {error}"
         ) from error
-    ratio = own.area / base.area if own.area is not None and base.area else own.transistors / base.transistors
-    return Cost(ratio, own.transistors, own.depth, base.transistors, base.depth, own.area)
+
+    def share(of: synthesis.Synthesized) -> float:
+        return own.area / of.area if own.area is not None and of.area else own.transistors / max(of.transistors, 1)
+
+    return Cost(share(base), own.transistors, own.depth, base.transistors, base.depth, own.area, None, share(common))

@@ -33,6 +33,7 @@ class LearnedMultiplier(TrainableMultiplier):
         if symmetric and (start.bits[0] != start.bits[1] or start.signed[0] != start.signed[1]):
             raise ValueError(f"a symmetric table needs two operands of one type, not {start.extra_repr()}")
         super().__init__(start.bits, start.signed, output_bits=start.output_bits)
+        self._origin = f"learned from {start.label}"
         self.dropped_bits, self.keep_zeros, self.symmetric = dropped_bits, keep_zeros, symmetric
         self.entries = nn.Parameter(start.table.float())
         self.register_constant("_start", start.table.float())

@@ -86,6 +86,9 @@ class Multiplier(BaseMultiplier):
         multiplier.name, multiplier.published, multiplier._body = Path(path).stem, stored.published or {}, stored.body
         return multiplier
 
+    def stored(self) -> formats.Stored:
+        return super().stored()._replace(published=self.published)
+
     def _entries(self) -> Tensor:
         return self._table
 

@@ -83,7 +83,12 @@ class TrainableMultiplier(BaseMultiplier):
 
     def freeze(self) -> Multiplier:
         """The fixed multiplier that training has led to. By default that is the current table."""
-        return Multiplier(self.table, self.signed, output_bits=self.output_bits).to(self.format.device)
+        return self._fixed(self.table)
+
+    def _fixed(self, table: Tensor) -> Multiplier:
+        fixed = Multiplier(table, self.signed, output_bits=self.output_bits).to(self.format.device)
+        fixed._origin = self.label
+        return fixed
 
     def _entries(self) -> Tensor:
         kind = self.format.device.type

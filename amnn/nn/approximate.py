@@ -1,7 +1,7 @@
 """What every module that multiplies through a table holds and does."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..functional.estimators import Estimator, GivenTables, Gradient, estimator_of
-from ..functional.product import Quantized, float_product, plan_of, quantized, settings_for, table_product
+from ..functional.product import Quantized, call_for, float_product, quantized, settings_for, table_product
 from ..multipliers.base import BaseMultiplier
 from ..ops.choice import check_kernel
 from ..ops.geometry import Sliding
@@ -133,7 +133,8 @@ class ApproximateLayer(nn.Module):
         """How many ranges the weight has, if an output's kernels count as one."""
         return min(self.outputs(), 1) if self.quant.granularity == "tensor" else self.outputs()
 
-    def sliding(self) -> Sliding:
+    def sliding(self) -> Sequence[Any]:
+        """The fields of `Sliding`."""
         return Sliding()
 
     def own_parameters(self) -> tuple[Tensor, Tensor | None] | None:
@@ -143,26 +144,18 @@ class ApproximateLayer(nn.Module):
     def error(self, cause: object) -> ValueError:
         return ValueError(f"{type(self).__name__}{f' {self.label!r}' if self.label else ''}: {cause}")
 
-    def describe(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None = None,
-        sliding: Sliding | None = None,
-        active: Tensor | None = None,
-    ) -> Observed:
+    def describe(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Observed:
         """The product that a call with these tensors stands for."""
-        if self.correction is not None and not self.is_bypassed:
-            weight, bias = self.correction(weight, bias)
-        settings = settings_for(self.multiplier, self.quant, self.kernel, sliding or self.sliding(), weight)
-        return Observed(x, weight, bias, residual, active, settings)
+        weight, bias = (weight, bias) if self.correction is None else self.correction(weight, bias)
+        return Observed(
+            x, weight, bias, None, None, settings_for(self.multiplier, self.quant, self.kernel, self.sliding(), weight)
+        )
 
     def _inputs(self, call: Observed, moves: bool) -> tuple[Inputs, Motion | None]:
-        table, ranges, quant = self.multiplier.for_kernels(call.x.device), self.activation_range, self.quant
+        slots: Any = self._modules  # several times as fast as attributes
+        table, ranges, quant = slots["multiplier"].for_kernels(call.x.device), slots["activation_range"], self.quant
         x = ranges.range_of(call.x, call.settings, quant) if moves else ranges.still(call.x)
-        w = self.weight_range.range_of(call.weight, call.settings, quant)
-        assert x.bounds is not None
+        w = slots["weight_range"].range_of(call.weight, call.settings, quant)
         trained = x.values, w.values, call.bias, call.residual, table.entries, x.stretch, w.stretch
         return Inputs(*trained, x.bounds, w.bounds, w.shares, table.planes, table.check, call.active), x.motion
 
@@ -170,17 +163,28 @@ class ApproximateLayer(nn.Module):
         """The operands of a call under the present ranges, which stay as they are."""
         return quantized(self._inputs(call, moves=False)[0], call.settings)
 
-    def product(self, *arguments: Any, **options: Any) -> Tensor:
-        """The convolution of an NCHW input with an OIHW weight. The arguments are those of `describe`."""
+    def product(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None = None,
+        sliding: Sequence[Any] | None = None,
+        active: Tensor | None = None,
+    ) -> Tensor:
+        """The convolution of an NCHW input with an OIHW weight."""
         try:
-            call = self.describe(*arguments, **options)
-            plan = plan_of(call.x, call.weight, call.settings)
+            if self.correction is not None and not self.is_bypassed:
+                weight, bias = self.correction(weight, bias)
+            multiplier: Any = self._modules["multiplier"]
+            call = call_for(x, weight, multiplier, self.quant, self.kernel, sliding or self.sliding())
+            observed = Observed(x, weight, bias, residual, active, call.plan.settings)
             if self.is_bypassed:
-                out = float_product(call.x, call.weight, call.bias, call.residual, call.settings)
+                out = float_product(x, weight, bias, residual, observed.settings)
             else:
-                out = table_product(plan, *self._inputs(call, moves=True), self._estimator)
+                out = table_product(call, *self._inputs(observed, True), self._estimator)
             for hook in self._hooks.values():
-                replacement = hook(self, call, out)
+                replacement = hook(self, observed, out)
                 out = out if replacement is None else replacement
             return out
         except ValueError as error:

@@ -24,9 +24,8 @@ class AMProduct(ApproximateLayer):
         return as_matrices(self.product(x, weight, None, None, sliding, active), len(rows))
 
     def configure(self, multiplier: BaseMultiplier, quant: QuantConfig | None, *others: Any, **options: Any) -> None:
-        super().configure(
-            multiplier, quant.for_attention() if isinstance(quant, QuantConfig) else quant, *others, **options
-        )
+        """Keys and values are not known offline, so they cannot choose their columns."""
+        super().configure(multiplier, quant.uniform() if isinstance(quant, QuantConfig) else quant, *others, **options)
 
 
 class AMProjection(ApproximateLayer):

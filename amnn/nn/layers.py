@@ -7,14 +7,13 @@ from torch import Tensor, nn
 from ..functional.estimators import Gradient
 from ..functional.product import kernel_of
 from ..multipliers.base import BaseMultiplier
-from ..ops.geometry import Sliding
 from ..quantization.config import QuantConfig
 from .approximate import ApproximateLayer
 
 
-def sliding_of(*arguments: Any) -> Sliding:
-    """Lists become tuples, so that the result can be a key."""
-    return Sliding._make([tuple(value) if type(value) is list else value for value in arguments])
+def sliding_of(*arguments: Any) -> tuple[Any, ...]:
+    """The fields of `Sliding` as a value that can be hashed."""
+    return tuple(tuple(x) if type(x) is list else x for x in arguments) if list in map(type, arguments) else arguments
 
 
 class WeightedLayer(ApproximateLayer):
@@ -71,7 +70,7 @@ class AMConv2d(WeightedLayer, nn.Conv2d):
         super().__init__(in_channels, out_channels, *sliding, bias, padding_mode, device, dtype)
         self.configure(multiplier, quant, gradient, kernel, self.weight.device)
 
-    def sliding(self) -> Sliding:
+    def sliding(self) -> tuple[Any, ...]:
         return sliding_of(self.stride, self.padding, self.dilation, self.groups, self.padding_mode)
 
     def _fold(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:

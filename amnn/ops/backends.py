@@ -47,6 +47,10 @@ def backend_for(device: torch.device, norms: bool = False) -> Any:
     return _load(device, _forced, norms)
 
 
+def forced() -> str:
+    return _forced
+
+
 @contextmanager
 def forced_backend(name: str) -> Iterator[None]:
     """What the variable AMNN_BACKEND does, for tests and benchmarks."""

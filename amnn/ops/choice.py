@@ -67,14 +67,14 @@ def choose_tiling(work: Work, widths: tuple[int, ...], machine: Machine) -> Tili
     outputs = 128 if work.outputs > 64 else 64 if work.outputs > 32 else 32
     pixels = 128 if work.pixels > 64 else 64
     tiles = ceil(work.pixels / pixels) * ceil(work.outputs / outputs) * work.groups
-    parts = max(1, min(2 * machine.multiprocessors // tiles, work.taps * sum(chunks) // 16, 16))
+    parts = max(1, min(2 * machine.multiprocessors // max(tiles, 1), work.taps * sum(chunks) // 16, 16))
     stages = max(2, min(3, machine.shared_bytes // ((pixels + outputs) * chunk)))
     return Tiling(pixels, outputs, chunk, chunks, parts, 4, stages)
 
 
 def _factored_is_faster(work: Work, widths: tuple[int, ...], machine: Machine) -> bool:
     if machine.kind == "cpu":  # expanding costs about as much as multiplying with 32 outputs
-        return sum(widths) * (1 + 32 * work.in_pixels / (work.pixels * work.taps * work.outputs)) <= _CPU_WIDTH
+        return sum(widths) * (1 + 32 * work.in_pixels / max(work.pixels * work.taps * work.outputs, 1)) <= _CPU_WIDTH
     tiling = choose_tiling(work, widths, machine)
     run = tiling.chunk * sum(tiling.chunks)
     written = (work.in_pixels + work.outputs * work.taps) * run

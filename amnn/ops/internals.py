@@ -1,6 +1,6 @@
 """Every use of torch's and Triton's private interfaces. tests/ops/test_internals.py checks each of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,12 +14,17 @@ __all__ = ["TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten
 _PLAIN = frozenset([Tensor, nn.Parameter, type(None), bool, int, float, str, list, tuple, torch.dtype])
 
 
+def are_plain_types(values: Iterable[Any]) -> bool:
+    """Whether no tensor among them is of a subclass."""
+    return _PLAIN.issuperset(map(type, values))
+
+
 def is_plain(x: Tensor, *others: Any) -> bool:
     """Whether kernels may run on these at once. What traces, transforms or subclasses tensors must see operators."""
     return not (
         torch.compiler.is_compiling()
         or type(x) not in _PLAIN
-        or not _PLAIN.issuperset(map(type, others))
+        or (others and not are_plain_types(others))
         or x.is_meta
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()

@@ -39,7 +39,7 @@ class NativePlan(Plan):
     ) -> None:
         backend = self.backend
         size = backend.ask("forward_bytes", self._record, False) if out is None else self._forward_bytes
-        workspace = torch.empty(size, dtype=torch.uint8, device=saved.device)
+        workspace = saved.new_empty(size)
         x = backend.dense(inputs.x)
         weight = backend.dense(inputs.weight.contiguous() if self.product.per_kernel else inputs.weight)
         entries = checked_entries(inputs.entries, self.settings.table.shape)
@@ -73,7 +73,7 @@ class NativePlan(Plan):
             return super().multiply(inputs, motion, output, saved)
         native = output.dtype in self.backend.dtypes
         out, residual = (
-            self.new_output(saved, output if native else output._replace(dtype=torch.float32)),
+            self.new_output(inputs.x, output if native else output._replace(dtype=torch.float32)),
             inputs.residual,
         )
         if residual is not None:
@@ -94,7 +94,8 @@ class NativePlan(Plan):
                 grad.new_empty(self.settings.table.shape, dtype=torch.float32),
             )
             workspace = saved.new_empty(self._gradient_bytes)
-        x_levels, w_levels = _whole_levels(x_levels), _whole_levels(w_levels)
+        if x_levels is not None or w_levels is not None:
+            x_levels, w_levels = _whole_levels(x_levels), _whole_levels(w_levels)
         addresses = address(x_levels), address(w_levels), address(table_grad), saved.data_ptr(), address(workspace)
         call = records.Backward(floats_of(binned), floats_of(x_values), floats_of(w_values), *addresses, wanted.crops)
         backend.run("start_backward", self._record, call)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import masked, reference
-from .geometry import checked_output_shape, memory_format
+from .geometry import checked_output_shape
 from .product import Choice, Product, choose
 from .saved import SavedLayout
 from .settings import ZERO, ZERO_VALUE, Inputs, Motion, Settings
@@ -54,6 +54,21 @@ class Unfinished(NamedTuple):
     stretch: Tensor | None
 
 
+def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> Tensor:
+    """Giving the strides takes half the time of giving a memory format."""
+    _, channels, height, width = shape
+    strides = (
+        (channels * height * width, 1, width * channels, channels)
+        if channels_last
+        else (channels * height * width, height * width, width, 1)
+    )
+    return (
+        like.new_empty_strided(shape, strides)
+        if dtype is like.dtype
+        else like.new_empty_strided(shape, strides, dtype=dtype)
+    )
+
+
 class Plan:
     """Runs the plain reference. `NativePlan` runs kernels instead."""
 
@@ -62,6 +77,14 @@ class Plan:
         self.shapes, self.settings, self.backend = shapes, settings, backend
         self.out_shape = checked_output_shape(shapes.x, shapes.w, settings.geometry, settings.padding)
         self.layout = layout = SavedLayout(shapes.x, shapes.w, settings)
+        padded = layout.x.index_shape
+        self.padded_shape = padded.images, padded.channels, padded.height, padded.width
+        self.skips_inexact_zero, self.chooses_columns = settings.skips_inexact_zero, settings.chooses_columns
+        pad = settings.padding
+        # torch can supply zeros as padding itself if they are symmetric and worth exactly 0.
+        self.pads_like_torch = (
+            pad.mode == 0 and pad.left == pad.right and pad.top == pad.bottom and settings.zero_is_exact
+        )
         shape = layout.x.index_shape, layout.w.index_shape, settings.geometry
         self.product = Product(*shape, settings.table, settings.factors, layout.w.grid_channels > 1, settings.kernel)
 
@@ -70,27 +93,25 @@ class Plan:
         return choose(self.product, self.backend)
 
     def new_output(self, like: Tensor, output: Output) -> Tensor:
-        order = memory_format(output.channels_last)
-        return torch.empty(self.out_shape, dtype=output.dtype, device=like.device, memory_format=order)
+        return _empty(like, self.out_shape, output.dtype, output.channels_last)
 
     def new_values(self, grad: Tensor, wanted: Wanted, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
-        device, order, padded = grad.device, memory_format(wanted.channels_last), self.layout.x.index_shape
-        x_shape = self.shapes.x if wanted.crops else (padded.images, padded.channels, padded.height, padded.width)
+        x_shape = self.shapes.x if wanted.crops else self.padded_shape
         return (
-            torch.empty(x_shape, dtype=dtype, device=device, memory_format=order) if wanted.x else None,
-            torch.empty(self.shapes.w, dtype=dtype, device=device, memory_format=order) if wanted.w else None,
+            _empty(grad, x_shape, dtype, wanted.channels_last) if wanted.x else None,
+            _empty(grad, self.shapes.w, dtype, wanted.channels_last) if wanted.w else None,
         )
 
-    def new_saved(self, like: Tensor, cleared: bool) -> Tensor:
-        return (torch.zeros if cleared else torch.empty)(self.layout.size, dtype=torch.uint8, device=like.device)
+    def new_saved(self, like: Tensor) -> Tensor:
+        return like.new_empty(self.layout.size, dtype=torch.uint8)
 
     def forward(self, inputs: Inputs, motion: Motion | None, output: Output, saved: Tensor) -> Tensor:
         """Returns the layer's output, and fills `saved`."""
         if inputs.active is not None:
             self.quantize(inputs, motion, saved)
             x, w = self.layout.x.within(saved), self.layout.w.within(saved)
-            return self.new_output(saved, output).copy_(masked.values(x, w, inputs, self.settings))
-        if self.settings.skips_inexact_zero:  # the kernels count skipped taps at the value of their code
+            return self.new_output(inputs.x, output).copy_(masked.values(x, w, inputs, self.settings))
+        if self.skips_inexact_zero:  # the kernels count skipped taps at the value of their code
             self.quantize(inputs, motion, saved)
             excess, motion = self._skipped_products(saved), None
             inputs = inputs._replace(residual=-excess if inputs.residual is None else inputs.residual - excess)
@@ -122,10 +143,9 @@ class Plan:
 
     def multiply(self, inputs: Inputs, motion: Motion | None, output: Output, saved: Tensor) -> Tensor:
         """The forward pass of a layer whose taps all count."""
-        self.choice  # noqa: B018 - raises if the kernel that was asked for cannot run
         self.quantize(inputs, motion, saved)
-        x, w, out = self.layout.x.within(saved), self.layout.w.within(saved), self.new_output(saved, output)
-        if out.numel():
+        x, w, out = self.layout.x.within(saved), self.layout.w.within(saved), self.new_output(inputs.x, output)
+        if out.numel() and self.choice.kernel == "reference":  # the choice raises if another kernel was asked for
             bias = None if inputs.bias is None else inputs.bias.float()
             residual = None if inputs.residual is None else inputs.residual.to(output.dtype)
             epilogue = reference.Epilogue(x.grids, w.grids, bias, residual, inputs.check, self.layout.columns(saved))

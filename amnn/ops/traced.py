@@ -36,7 +36,7 @@ def layer_forward(real: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
     *tensors, settings, dtype, channels_last, _ = arguments
     inputs, output = Inputs(*tensors), Output(dtype, channels_last)
     plan = _plan(real, inputs.x, inputs.x.shape, inputs.weight.shape, settings)
-    saved = plan.new_saved(inputs.x, cleared=True)
+    saved = inputs.x.new_zeros(plan.layout.size, dtype=torch.uint8)
     return plan.forward(inputs, None, output, saved) if real else plan.new_output(saved, output), saved
 
 

@@ -57,10 +57,15 @@ class QuantConfig:
         if not isinstance(self.momentum, int | float) or not 0 <= self.momentum <= 1:
             raise ValueError(f"momentum must be a number from 0 to 1, not {self.momentum!r}")
 
-    def for_attention(self) -> "QuantConfig":
-        """Keys and values are not known offline, so they cannot choose columns and get the default scheme."""
+    def uniform(self) -> "QuantConfig":
+        """With the default scheme in place of the table scheme."""
         activation, weight = operand_pair("scheme", self.scheme)
         return replace(self, scheme=(activation, None)) if weight == "table" else self
+
+    def fitted(self) -> "QuantConfig":
+        """With learned ranges and, unless zeros are skipped, the table scheme."""
+        activation, weight = operand_pair("scheme", self.scheme)
+        return replace(self, scheme=(activation, weight if self.skip_zeros else "table"), ranges="learned")
 
 
 def _code_format(lowest: int, count: int, scheme: str | None) -> CodeFormat:

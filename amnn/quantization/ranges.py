@@ -65,16 +65,18 @@ class ActivationRange(Quantizer):
         return Range(x, self.bounds, self.stretch)
 
     def range_of(self, values: Tensor, settings: Settings, quant: QuantConfig) -> Range:
-        bounds, stretch, holds_zero = self.bounds, self.stretch, settings.padding.adds_zeros
+        state: Any = self._buffers  # several times as fast as attributes
+        bounds, shrink, stretch = state["bounds"], state["shrink"], self._parameters["stretch"]
         if not self.training or (stretch is not None and self.is_set()):
-            return self.still(values)
+            return Range(values, bounds, stretch) if self._known_set else self.still(values)
+        holds_zero = settings.padding.adds_zeros
         momentum = quant.momentum if stretch is None else 0.0
         if not torch.compiler.is_compiling() and is_in_backward() and self._recent and values.numel():
             return Range(values, self._recall(values.detach(), holds_zero), stretch)
         if is_plain(values) and values.numel() and parallel_group() is None:
             self._recent.append(seen := bounds.new_empty(4))
-            return Range(values, bounds, stretch, Motion(self.shrink, momentum, holds_zero, seen))
-        seen = track_range(values.detach(), bounds, self.shrink, momentum, holds_zero)
+            return Range(values, bounds, stretch, Motion(shrink, momentum, holds_zero, seen))
+        seen = track_range(values.detach(), bounds, shrink, momentum, holds_zero)
         if holds_data(seen):
             self._recent.append(seen)
         return Range(values, seen, stretch)

@@ -49,4 +49,4 @@ class WeightRange(Quantizer):
             self.stretch.detach().zero_()
 
     def range_of(self, values: Tensor, settings: Settings, quant: QuantConfig) -> Range:
-        return Range(values, None, self.stretch, None, self.shares)
+        return Range(values, None, self._parameters["stretch"], None, self._buffers["shares"])

@@ -2,8 +2,10 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -17,18 +19,36 @@ from .config import Config, ScreenConfig, validated
 from .run import run
 from .screening import screen
 from .signals import Interrupted
+from .sweeps import record_job
+
+_MISTAKES = ValueError, OSError, ImportError, FloatingPointError
+
+
+def _sweep_job(work: Callable[[Any], Any], schema: type[Config], raw: DictConfig) -> None:
+    """A failure is recorded, and the sweep goes on."""
+    folder, failure = HydraConfig.get().runtime.output_dir, None
+    try:
+        config = validated(raw, schema)
+        config.output_dir = folder
+        work(config)
+    except Interrupted:
+        raise
+    except Exception as error:
+        failure = str(error) if isinstance(error, _MISTAKES) else traceback.format_exc()
+        print(f"error: {failure}", file=sys.stderr)
+    record_job(Path(folder), list(HydraConfig.get().overrides.task), failure)
 
 
 def _job(work: Callable[[Any], Any], schema: type[Config], raw: DictConfig) -> None:
     try:
-        config = validated(raw, schema)
         if HydraConfig.get().mode == RunMode.MULTIRUN:
-            config.output_dir = HydraConfig.get().runtime.output_dir
-        work(config)
+            _sweep_job(work, schema, raw)
+        else:
+            work(validated(raw, schema))
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         sys.exit(stop.exit_code)
-    except (ValueError, OSError, ImportError, FloatingPointError) as error:
+    except _MISTAKES as error:
         sys.exit(f"error: {error}")
 
 

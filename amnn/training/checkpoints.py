@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..storage import DAMAGED_ARRAY, check_version, read_arrays, replacing
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 
 State = dict[str, Tensor]
 
@@ -80,7 +80,7 @@ def load_weights(model: nn.Module, path: Path) -> None:
             (contents[key] for key in ("model", "state_dict") if isinstance(contents.get(key), dict)), contents
         )
     prefix = "module." if all(str(key).startswith("module.") for key in state) else ""  # saved from DataParallel
-    own = {"multiplier", "activation_range"}
+    own = {"multiplier", "activation_range", "weight_range", "correction"}
     state = {str(key).removeprefix(prefix): value for key, value in state.items() if not own & {*str(key).split(".")}}
     try:
         model.load_state_dict(state)

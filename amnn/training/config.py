@@ -47,7 +47,10 @@ class Retrain:
     distance_penalty: float
     area_penalty: float
     circuit_share: float
-    remap: bool = False  # configurations and checkpoints that lack the key were made without it
+    # Configurations and checkpoints that lack one of these keys were made with its default here.
+    remap: Any = False
+    range_lr: float = 2e-3
+    learn_overrides: bool = True
 
 
 @dataclass
@@ -56,6 +59,7 @@ class Hardware:
     cost: bool
     liberty: str | None
     power: str | None
+    baseline: Target | None = None
 
 
 @dataclass
@@ -99,6 +103,7 @@ class ScreenConfig(Config):
 _CHOICES = {
     "execution": ("auto", "eager", "graph", "compile"),
     "retrain.learn": ("weights", "tables", "both"),
+    "retrain.remap": (True, False, "grid"),
     "keep": ("best", "last"),
     "retrain.schedule": ("cosine", "thirds"),
 }
@@ -109,6 +114,7 @@ _AT_LEAST = {
     "pretrain.epochs": 0,
     "retrain.epochs": 0,
     "seed": 0,
+    "retrain.range_lr": 0,
     "retrain.distillation": 0,
     "checkpoint_steps": 1,
     "retrain.distance_penalty": 0,
@@ -128,7 +134,7 @@ def validated(raw: DictConfig, schema: type[Config] = Config) -> Any:
         raise ValueError(f"config key {error.full_key!r}: {str(error).splitlines()[0]}") from error
     for key, choices in _CHOICES.items():
         if (value := OmegaConf.select(merged, key)) not in choices:
-            raise ValueError(f"{key} is {value!r}; choose from {', '.join(choices)}")
+            raise ValueError(f"{key} is {value!r}; choose from {', '.join(map(str, choices))}")
     if config.retrain.distillation > 1:
         raise ValueError(f"retrain.distillation is a share of the loss, not {config.retrain.distillation}")
     for key, least in _AT_LEAST.items():

@@ -1,6 +1,7 @@
 """A run's folder: new, overwritten on request, or resumed."""
 
 from dataclasses import MISSING, asdict, fields, is_dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +33,25 @@ def _differences(saved: Any, now: Any, key: str = "") -> list[str]:
     return [text for name in shared for text in _differences(saved[name], now.get(name), f"{key}.{name}")]
 
 
-def _default_later_keys(section: Any, saved: dict[str, Any]) -> None:
-    """Keys that the checkpoint does not know get the schema's default, which is how releases without them behaved."""
+def _later_keys(section: Any, saved: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Those that the checkpoint does not know, with the schema's default, which is how releases without them behaved."""
+    found = {}
     for field in fields(section):
         if field.name in saved and is_dataclass(inner := getattr(section, field.name)):
-            _default_later_keys(inner, saved[field.name])
-        elif field.name not in saved and field.default is not MISSING:
-            setattr(section, field.name, field.default)
+            found |= _later_keys(inner, saved[field.name], f"{prefix}{field.name}.")
+        elif field.name not in saved and field.default is not MISSING and prefix.rstrip(".") not in _FREE_KEYS:
+            found[prefix + field.name] = field.default
+    return found
+
+
+def _keep_recipe(config: Config, saved: dict[str, Any]) -> None:
+    """Sets the keys that hold a run to the recipe it began with. `saved` remembers them for its next checkpoints."""
+    kept = saved["kept"] = saved.get("kept", {}) | _later_keys(config, saved["config"])
+    if saved["version"] == 1 and saved["config"]["retrain"].get("remap"):  # that release had no table scheme
+        saved["config"]["retrain"]["remap"] = kept["retrain.remap"] = "grid"
+    for key, value in kept.items():
+        *sections, name = key.split(".")
+        setattr(reduce(getattr, sections, config), name, value)
 
 
 def checkpoint_to_resume(config: Config) -> dict[str, Any] | None:
@@ -47,9 +60,9 @@ def checkpoint_to_resume(config: Config) -> dict[str, Any] | None:
     if not (config.resume and path.exists()):
         return None
     saved = checkpoints.read(path)
-    if not {"config", "phase", "optimizers", "random"} <= saved.keys():
+    if not {"version", "config", "phase", "optimizers", "random"} <= saved.keys():
         raise ValueError(f"{path} is no checkpoint of a run in progress")
-    _default_later_keys(config, saved["config"])
+    _keep_recipe(config, saved)
     found = _differences(saved["config"], asdict(config))
     if len(saved["random"]) != ranks.count():
         found.append(f"the number of processes was {len(saved['random'])} and is {ranks.count()}")

@@ -66,6 +66,7 @@ class Trainer:
     def __init__(self, config: Config, data: Data, monitor: Monitor, resumed: dict[str, Any] | None) -> None:
         self.config, self.data, self.monitor, self._resumed = config, data, monitor, resumed
         self.scores: dict[str, float] = dict(resumed["accuracy"]) if resumed else {}
+        self._kept = resumed["kept"] if resumed else {}
         self._device = data.mean.device
 
     def accuracy(self, model: nn.Module, split: Split) -> float:
@@ -79,7 +80,7 @@ class Trainer:
             )
         with ranks.failing_together():
             if ranks.own() == 0:
-                record = {"config": asdict(self.config), "accuracy": self.scores, "model": state}
+                record = {"config": asdict(self.config), "kept": self._kept, "accuracy": self.scores, "model": state}
                 checkpoints.save(Path(self.config.output_dir) / name, record | contents)
 
     def _checkpoint(self, model: nn.Module, optimizers: Sequence[Optimizer], progress: Progress) -> None:

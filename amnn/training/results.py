@@ -1,6 +1,5 @@
 """The end of a run: the export, its check, metrics.json and the summary."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..report import Report
-from ..storage import replacing
+from ..storage import write_json
 from .loop import distinct_multipliers
 
 METRICS_VERSION = 1
@@ -40,15 +39,16 @@ def describe_tables(
 
 
 def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
-    with replacing(folder / "metrics.json") as temporary:
-        temporary.write_text(json.dumps({"version": METRICS_VERSION, **metrics}, indent=2) + "\n", encoding="utf-8")
+    write_json(folder / "metrics.json", {"version": METRICS_VERSION, **metrics})
 
 
 def summary(metrics: dict[str, Any], folder: Path) -> str:
     lines = ["", "Test accuracy", *(f"  {text:<26}{metrics['accuracy'][key]:6.2f}%" for key, text in STAGES.items())]
     for name, table in metrics["tables"].items():
         changed = f"{table['changed_entries']} of {table['entries']} entries changed" if table["learned"] else "fixed"
-        lines.append(f"Table of {name}: {changed}, mean absolute error {table['mae']:.4g}, rank {table['rank']}")
+        lines.append(
+            f"Table of {name}, {table['name']}: {changed}, mean absolute error {table['mae']:.4g}, rank {table['rank']}"
+        )
         if table["learned"] and not table["changed_entries"]:
             lines.append(f"warning: the learned table of {name} did not change; raise retrain.table_lr or the epochs")
     return "\n".join([*lines, f"Results are in {folder} ({metrics['seconds']:.0f} s)"])

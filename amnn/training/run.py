@@ -28,7 +28,11 @@ from .step import classification_loss, resolve_execution
 def _optimizers(model: nn.Module, config: Config, phase: str) -> list[Optimizer]:
     if phase == "pretrain":
         return setup.optimizers(model, "pretrain.optimizer", config.pretrain.optimizer)
-    return setup.optimizers(model, "optimizer", config.optimizer, config.retrain.table_lr)
+    return setup.optimizers(model, "optimizer", config.optimizer, config.retrain.table_lr, config.retrain.range_lr)
+
+
+def _baseline(hardware: Hardware) -> Any:
+    return None if hardware.baseline is None else build("hardware.baseline", hardware.baseline)
 
 
 def _rehearse(model: nn.Module, config: Config, data: Data) -> None:
@@ -41,6 +45,7 @@ def _rehearse(model: nn.Module, config: Config, data: Data) -> None:
         read_powers(Path(config.hardware.power))
     if config.hardware.liberty:
         Path(config.hardware.liberty).stat()
+    _baseline(config.hardware)
     _optimizers(model, config, "pretrain")
     trial = setup.approximate(copy.deepcopy(model), config)
     try:
@@ -53,7 +58,11 @@ def _rehearse(model: nn.Module, config: Config, data: Data) -> None:
 def _products(model: nn.Module, example: Tensor, hardware: Hardware, monitor: Monitor) -> Report:
     if hardware.cost or hardware.liberty or hardware.power:
         try:
-            return report(model, example, costs={"liberty": hardware.liberty, "power": hardware.power})
+            return report(
+                model,
+                example,
+                costs={"liberty": hardware.liberty, "power": hardware.power, "baseline": _baseline(hardware)},
+            )
         except (ValueError, ImportError) as error:
             monitor.say(f"warning: no cost is reported: {error}")
     return report(model, example)
@@ -141,10 +150,12 @@ def _run(config: Config, device: torch.device) -> dict[str, Any]:
         with checking_export(model, out / "luts"):
             state.test("exported", model)
         metrics = {
+            "seed": config.seed,
             "accuracy": state.trainer.scores,
             "tables": results.describe_tables(model, starts, products),
             "approximate_share": products.approximate_share,
             "relative_cost": products.relative_cost,
+            "baseline_cost": products.baseline_cost,
             "backend": backend,
             "seconds": time.monotonic() - started,
         }

@@ -1,29 +1,32 @@
 """`amnn-screen`: one trained model on many multipliers, without retraining."""
 
-import csv
 import glob
+import shlex
+import sys
 import time
-from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-import numpy as np
 import torch
 from omegaconf import OmegaConf
 from torch import nn
 from tqdm import tqdm
 
-from ..multipliers import Multiplier, cost, exact
+from ..assign import Assignment, assign, sensitivity
+from ..multipliers import Multiplier, cost
 from ..multipliers.costing import read_powers
 from ..multipliers.formats import SUFFIXES
 from ..nn.approximate import approximate_layers
-from ..nn.running import evaluating
-from ..plots import scatter
-from ..report import report
-from ..storage import read_arrays, replacing
+from ..plots import Point, scatter
+from ..screen import Screened, Trial
+from ..screen import screen as screen_model
+from ..storage import read_arrays, replacing, write_csv
 from . import setup
-from .assignment import assign
 from .config import Config, ScreenConfig, build
 from .data import Data, in_order
 from .loop import accuracy
@@ -67,123 +70,126 @@ def _costs(multipliers: dict[str, Multiplier], config: Config) -> tuple[str, dic
     return "estimated area" if hardware.liberty else "estimated transistors", found
 
 
-def _write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
-    with replacing(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+def _test_accuracy(config: Config, data: Data, model: nn.Module) -> float:
+    try:
+        return accuracy(model, data, data.test, config.eval_batch_size)
+    except FloatingPointError:
+        return 0.0
 
 
-class _Screening:
-    def __init__(self, config: Config, data: Data, model: nn.Module) -> None:
-        self.config, self.data, self.model = config, data, model
-        self.layers, self._formats = approximate_layers(model), None
-
-    def use(self, multipliers: Iterable[Multiplier]) -> None:
-        """One for each layer. Ranges are calibrated again where they depend on the codes' widths."""
-        for layer, multiplier in zip(self.layers.values(), multipliers, strict=True):
-            layer.multiplier = multiplier.to(self.data.mean.device)
-        formats: Any = self.config.calibration.method != "mse" or [
-            (x.multiplier.bits, x.multiplier.signed) for x in self.layers.values()
-        ]
-        if formats != self._formats:
-            setup.calibrate_on(self.model, self.config, self.data, self.config.calibration.batches)
-        self._formats = formats
-
-    def test_accuracy(self) -> float:
-        try:
-            return accuracy(self.model, self.data, self.data.test, self.config.eval_batch_size)
-        except FloatingPointError:
-            return 0.0
-
-    def validation_loss(self) -> float:
-        split, total = self.data.validation, torch.zeros((), device=self.data.mean.device)
-        with evaluating(self.model):
-            for images, labels in split.batches(in_order(split, self.config.eval_batch_size)):
-                total += nn.functional.cross_entropy(self.model(self.data.normalized(images)), labels, reduction="sum")
-        return (total / len(split)).nan_to_num(1e9, 1e9).item()
-
-    def damage(self, multipliers: Sequence[Multiplier]) -> np.ndarray:
-        """[layer, multiplier]: the validation loss that it adds there, with every other layer exact in 8 bits."""
-        plain = exact(8, multipliers[0].signed)
-        self.use([plain] * len(self.layers))
-        base, damage = self.validation_loss(), np.zeros((len(self.layers), len(multipliers)))
-        for layer, position in tqdm(list(np.ndindex(damage.shape)), desc="sensitivity", leave=False, disable=None):
-            self.use(multipliers[position] if other == layer else plain for other in range(len(self.layers)))
-            damage[layer, position] = self.validation_loss() - base
-        return damage
+def _validation_loss(config: Config, data: Data, model: nn.Module) -> float:
+    split, total = data.validation, torch.zeros((), device=data.mean.device)
+    for images, labels in split.batches(in_order(split, config.eval_batch_size)):
+        total += nn.functional.cross_entropy(model(data.normalized(images)), labels, reduction="sum")
+    return total.item() / len(split)
 
 
-def _assignment(
-    work: _Screening, multipliers: dict[str, Multiplier], costs: dict[str, float], damage: np.ndarray, budget: float
-) -> None:
-    folder, names = Path(work.config.output_dir), list(costs)
-    counted = report(work.model, work.data.example()).layers
-    products = np.array([counted[name].products if name in counted else 0 for name in work.layers])
-    shares, relative = products / products.sum(), np.array(list(costs.values())) / max(costs.values())
-    choice = assign(damage[:, [list(multipliers).index(name) for name in names]], relative, shares, budget)
-    overrides = {}
-    for layer, position in zip(work.layers, choice, strict=True):
-        file = (folder / "tables" / f"{position}.npz").resolve()
-        multipliers[names[position]].save(file)
-        overrides[glob.escape(layer)] = {"_target_": "amnn.Multiplier.load", "path": str(file)}
-        print(f"{layer:<40}{names[position]}")
-    settings = {"convert": {**asdict(work.config.convert), "overrides": overrides}, "retrain": {"learn": "weights"}}
+def _absolute(target: dict[str, Any]) -> dict[str, Any]:
+    """A config whose files are found from any folder."""
+    files = {key: str(Path(target[key]).resolve()) for key in ("path", "root", "weights") if target.get(key)}
+    return {**target, **files}
+
+
+def _write_assignment(config: ScreenConfig, assignment: Assignment, multipliers: dict[str, Multiplier]) -> str:
+    """Writes the chosen multipliers and a whole experiment that retrains for them. Returns its command."""
+    folder, settings = Path(config.output_dir).resolve(), asdict(config)
+    files = {name: folder / "tables" / f"{quote(name, safe=' ()+,=')}.npz" for name in assignment.layers.values()}
+    for name, file in files.items():
+        multipliers[name].save(file)
+    overrides = {pattern: _absolute(target) for pattern, target in config.convert.overrides.items()}
+    for layer, name in assignment.layers.items():
+        overrides[glob.escape(layer)] = {"_target_": "amnn.Multiplier.load", "path": str(files[name])}
+    hardware = {"cost": config.hardware.cost, "liberty": config.hardware.liberty, "power": None}
+    with suppress(ValueError, TypeError):  # a run's report needs the row named exact
+        hardware["power"] = read_powers(Path(settings["hardware"]["power"])) and config.hardware.power
+    experiment = {
+        "defaults": [{"override /model": None}, {"override /data": None}],
+        **{key: _absolute(settings[key]) for key in ("model", "data")},
+        **{key: settings[key] for key in ("quant", "calibration", "batch_size", "eval_batch_size", "device")},
+        "convert": {**settings["convert"], "overrides": overrides},
+        "retrain": {"learn": "weights"},
+        "hardware": {
+            key: str(Path(value).resolve()) if isinstance(value, str) else value for key, value in hardware.items()
+        },
+    }
     with replacing(folder / "experiment" / "assignment.yaml") as temporary:
-        temporary.write_text("# @package _global_\n" + OmegaConf.to_yaml(settings), encoding="utf-8")
-    work.use(multipliers[names[position]] for position in choice)
-    print(
-        f"This assignment costs {shares @ relative[choice]:.3f} of the costliest multiplier "
-        f"and scores {work.test_accuracy():.2f}%."
+        temporary.write_text("# @package _global_\n" + OmegaConf.to_yaml(experiment), encoding="utf-8")
+    return shlex.join([sys.executable, "-m", "amnn.training", "--config-dir", str(folder), "experiment=assignment"])
+
+
+def _write_results(
+    folder: Path,
+    results: dict[str, Screened],
+    multipliers: dict[str, Multiplier],
+    priced: tuple[str, dict[str, float]],
+    baseline: float,
+) -> list[dict[str, Any]]:
+    (unit, costs), rows = priced, []
+    for name, scores in results.items():
+        own = {"name": name, "accuracy": scores.swapped, "cost": costs.get(name), "cost_unit": unit if costs else None}
+        rows.append({**own, **asdict(multipliers[name].metrics()), "adapted_accuracy": scores.adapted})
+        print(
+            f"{name:<40}{scores.swapped:6.2f}% swapped in"
+            + ("" if scores.adapted is None else f"{scores.adapted:8.2f}% adapted")
+        )
+    write_csv(folder / "screen.csv", list(rows[0]), [list(row.values()) for row in rows])
+    axis = "cost" if costs else "mae"
+    shown = [row for row in rows if row[axis] is not None and row["adapted_accuracy"] is not None]
+    scatter(
+        {"adapted": [Point(row["name"], row[axis], row["adapted_accuracy"]) for row in shown]},
+        folder / "screen.png",
+        baseline=baseline,
+        front=bool(costs),
+        xlabel=unit if costs else "mean absolute error (no costs were given)",
+        ylabel="test accuracy, %",
     )
-    print(f"To retrain it, add to the same model and data: --config-dir {folder} experiment=assignment")
+    return rows
 
 
 def screen(config: ScreenConfig) -> list[dict[str, Any]]:
     """Returns the rows of screen.csv."""
-    started, folder, options = time.monotonic(), Path(config.output_dir), config.screen
+    started, folder, budget = time.monotonic(), Path(config.output_dir), config.screen.budget
     if not setup.comes_with_weights(config):
         raise ValueError("screening needs a trained model; pass model.weights=FILE, such as a run's float.pt")
     if (folder / "screen.csv").exists() and not config.overwrite:
         raise ValueError(f"{folder} holds an earlier screening; choose another output_dir, or pass overwrite=true")
-    multipliers = _load_all(Path(options.multipliers))
+    multipliers = _load_all(Path(config.screen.multipliers))
     unit, costs = _costs(multipliers, config)
-    if options.budget is not None and not any(costs.values()):
+    if budget is not None and not any(costs.values()):
         raise ValueError("screen.budget needs costs; pass hardware.power=FILE.csv or hardware.cost=true")
     data: Data = build("data", config.data, device=setup.choose_device(config.device))
-    model, config.retrain.learn = setup.float_model(config, data), "weights"
-    print(f"float model: {accuracy(model, data, data.test, config.eval_batch_size):.2f}%")
-    work, rows = _Screening(config, data, setup.approximate(model, config)), []
-    for name, multiplier in tqdm(multipliers.items(), desc="screening", leave=False, disable=None):
-        work.use([multiplier] * len(work.layers))
-        rows.append(
-            {
-                "name": name,
-                "accuracy": work.test_accuracy(),
-                "cost": costs.get(name),
-                "cost_unit": unit if costs else None,
-                **asdict(multiplier.metrics()),
-            }
-        )
-        tqdm.write(f"{name:<40}{rows[-1]['accuracy']:6.2f}%")
-    _write_csv(folder / "screen.csv", rows)
-    axis = "cost" if costs else "mae"
-    points = [(row["name"], row[axis], row["accuracy"]) for row in rows if row[axis] is not None]
-    scatter(
-        {"": points},
-        folder / "screen.png",
-        xlabel=unit if costs else "mean absolute error (no costs were given)",
-        ylabel="test accuracy, %",
-    )
+    model, config.retrain.learn, config.retrain.remap = setup.float_model(config, data), "weights", False
+    print(f"float model: {(baseline := _test_accuracy(config, data, model)):.2f}%")
+    layers = approximate_layers(setup.approximate(model, config))
+    batches = list(setup.calibration_inputs(config, data, config.calibration.batches))
+    kept = [
+        glob.escape(name) for name in layers if any(fnmatchcase(name, pattern) for pattern in config.convert.overrides)
+    ]
+    options: dict[str, Any] = {
+        "keep": kept,
+        "method": config.calibration.method,
+        "percentile": config.calibration.percentile,
+    }
+
+    results = screen_model(model, multipliers, batches, partial(_test_accuracy, config, data), **options)
+    rows = _write_results(folder, results, multipliers, (unit, costs), baseline)
     print(f"Screened {len(rows)} multipliers into {folder} ({time.monotonic() - started:.0f} s)")
 
-    if options.sensitivity or options.budget is not None:
-        damage = work.damage(list(multipliers.values()))
-        by_layer = zip(work.layers, damage.tolist(), strict=True)
-        _write_csv(
-            folder / "sensitivity.csv",
-            [{"layer": layer, **dict(zip(multipliers, row, strict=True))} for layer, row in by_layer],
+    loss = partial(_validation_loss, config, data)
+    if budget is not None:
+        shares = {name: figure / max(costs.values()) for name, figure in costs.items()}
+        damage = (assignment := assign(model, multipliers, batches, loss, shares, budget, **options)).damage
+        print("\n".join(f"{layer:<40}{name}" for layer, name in assignment.layers.items()))
+        score = _test_accuracy(config, data, assignment.model)
+        print(
+            f"This assignment costs {assignment.cost:.3f} of the costliest multiplier and scores {score:.2f}%, adapted."
         )
-        if options.budget is not None:
-            _assignment(work, multipliers, costs, damage, options.budget)
+        print(f"To retrain it, run: {_write_assignment(config, assignment, multipliers)}")
+    elif config.screen.sensitivity:
+        damage = sensitivity(Trial(model, batches, **options), multipliers, loss)
+    else:
+        return rows
+    write_csv(
+        folder / "sensitivity.csv", ["layer", *multipliers], [[layer, *row.values()] for layer, row in damage.items()]
+    )
     return rows

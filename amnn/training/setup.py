@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,8 @@ from ..multipliers import LearnedMultiplier, TrainableMultiplier
 from ..multipliers.base import BaseMultiplier
 from ..nn.approximate import approximate_layers
 from ..param_groups import param_groups
-from ..quantization.config import QuantConfig
+from ..quantization.config import QuantConfig, operand_pair
+from ..quantization.quantizer import Quantizer
 from ..trainables import freeze, penalty, trainable_multipliers
 from .checkpoints import load_weights
 from .config import Config, Target, build
@@ -58,6 +59,19 @@ def is_circuit(multiplier: nn.Module) -> bool:
     return isinstance(multiplier, TrainableMultiplier) and not isinstance(multiplier, LearnedMultiplier)
 
 
+def quantization(config: Config) -> QuantConfig:
+    """`quant`, with the recipe's choices where it leaves them open."""
+    options, (activation, weight) = dict(config.quant), operand_pair("quant.scheme", config.quant.get("scheme"))
+    can_choose = weight is None and not options.get("skip_zeros") and config.convert.gradient == "ste"
+    if config.retrain.remap is True and can_choose:
+        options["scheme"] = activation, (weight := "table")
+    options["ranges"] = options.get("ranges") or ("learned" if weight == "table" else "moving")
+    try:
+        return QuantConfig(**options)
+    except TypeError as error:
+        raise ValueError(f"quant: {error}") from error
+
+
 def approximate(model: nn.Module, config: Config) -> nn.Module:
     """Converts the model, and freezes what `retrain.learn` leaves out."""
 
@@ -65,23 +79,20 @@ def approximate(model: nn.Module, config: Config) -> nn.Module:
         fixed = build(key, target)
         if is_circuit(fixed) and config.retrain.learn != "both":
             raise ValueError(f"a learned circuit needs retrain.learn=both, not {config.retrain.learn}")
-        if config.retrain.learn == "weights" or is_circuit(fixed):
+        held = config.retrain.learn == "weights" or not (key == "multiplier" or config.retrain.learn_overrides)
+        if held or is_circuit(fixed):
             return fixed
         return build("retrain.table", {"_target_": "amnn.LearnedMultiplier", **config.retrain.table}, fixed)
 
     if config.retrain.learn == "tables":
         model.requires_grad_(False)
     options = config.convert
-    try:
-        quant = QuantConfig(**config.quant)
-    except TypeError as error:
-        raise ValueError(f"quant: {error}") from error
     return convert(
         model,
         multiplier("multiplier", config.multiplier),
         skip=options.skip,
         overrides={name: multiplier(f"convert.overrides.{name}", t) for name, t in options.overrides.items()},
-        quant=quant,
+        quant=quantization(config),
         gradient=build("convert.gradient", options.gradient)
         if isinstance(options.gradient, dict)
         else options.gradient,
@@ -110,21 +121,29 @@ def freeze_circuits(model: nn.Module) -> None:
     freeze(nn.ModuleList(layer for layer in approximate_layers(model).values() if is_circuit(layer.multiplier)))
 
 
-def calibrate_on(model: nn.Module, config: Config, data: Data, batches: int) -> None:
+def calibration_inputs(config: Config, data: Data, batches: int) -> Iterator[Tensor]:
     order = shuffled(data.train, config.batch_size, config.seed)[:batches]
-    inputs = (data.normalized(images) for images, _ in data.train.batches(order))
+    return (data.normalized(images) for images, _ in data.train.batches(order))
+
+
+def calibrate_on(model: nn.Module, config: Config, data: Data, batches: int) -> None:
+    inputs = calibration_inputs(config, data, batches)
     calibrate(model, inputs, method=config.calibration.method, percentile=config.calibration.percentile)
 
 
-def optimizers(model: nn.Module, key: str, target: Target, table_lr: float | None = None) -> list[Optimizer]:
-    """The configured optimizer for the weights, and Adam for the tables, whose gradients span many magnitudes."""
-    tables = {p for module in model.modules() if isinstance(module, BaseMultiplier) for p in module.parameters()}
-    weights = [p for p in model.parameters() if p.requires_grad and p not in tables]
+def optimizers(
+    model: nn.Module, key: str, target: Target, table_lr: float | None = None, range_lr: float = 0.0
+) -> list[Optimizer]:
+    """The configured optimizer for the weights, and Adam for ranges and tables, whose gradients span many magnitudes."""
+    own = {
+        p for module in model.modules() if isinstance(module, BaseMultiplier | Quantizer) for p in module.parameters()
+    }
+    weights = [p for p in model.parameters() if p.requires_grad and p not in own]
     fused: dict[str, Any] = {"fused": True} if next(model.parameters()).is_cuda else {}
     result = []
     if weights:
         takes_fused = "fused" in inspect.signature(get_object(target["_target_"])).parameters
         result.append(build(key, {**fused, **target} if takes_fused else target, weights))
-    if groups := [group for group in param_groups(model, 0, table_lr=table_lr) if group["params"][0] in tables]:
+    if groups := [group for group in param_groups(model, range_lr, table_lr=table_lr) if group["params"][0] in own]:
         result.append(torch.optim.Adam(groups, eps=1e-15, **fused))
     return result

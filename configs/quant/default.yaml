@@ -1,4 +1,5 @@
-scheme: null # affine for unsigned operands, symmetric for signed ones
+scheme: null # affine for unsigned operands and symmetric for signed ones, but see retrain.remap
 granularity: channel
 skip_zeros: false
 momentum: 0.05
+ranges: null # learned with the table scheme, and otherwise moving

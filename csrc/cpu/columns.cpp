@@ -1,4 +1,6 @@
 // The `table` scheme of columns.h on the CPU. The search for each interval's best column bounds the speed.
+#include <numeric>
+
 #include "vectors.h"
 
 namespace amnn {
@@ -16,7 +18,11 @@ int fit_columns(const Device&, const Table& table, const Grid* x_grid, const flo
   }
   for (int a = 0; a < table.rows; ++a) out->levers[a] = lever_of(moments, shares[a], a, x_grid->zero);
 
-  const Span span(out->levels, out->noise, table.columns);
+  const float limit = noise_limit(std::accumulate(out->noise, out->noise + table.columns, 0.0), table.columns);
+  Extremes usable;
+  for (int column = 0; column < table.columns; ++column)
+    if (out->noise[column] <= limit) usable.add(out->levels[column]);
+  const Span span = span_between(usable.low, usable.high);
   const int choices = choice_count(table.columns);
   std::vector<float> wanted(choices), errors(choices, INFINITY), levels(choices, INFINITY);
   std::vector<int> best(choices);

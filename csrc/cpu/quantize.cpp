@@ -88,9 +88,21 @@ int quantize(const Device& device, const Image& x, const Coded& codes) {
   return 0;
 }
 
-int dequantize(const Device& device, const Coded& codes, const Padding& crop, const float* levels, const Image& out) {
-  const uint8_t* index = codes.indices;
-  const Grids grids = codes.grids;
+int quantize_outputs(const Device& device, const Image& weight, const FitGrid& fit, const Coded& out,
+                     ColumnSums* sums) {
+  AMNN_TRY(
+      fit_grids(device, {weight.data, weight.pixels() * weight.channels, weight.dtype}, weight.batch, nullptr, fit));
+  AMNN_TRY(quantize(device, weight, out));
+  const Geometry shape{0, 0, 0, weight.channels, weight.batch, weight.height, weight.width, 1, 1, 1, 1, 1};
+  return sums ? sum_columns(device, shape, false, out, sums) : 0;
+}
+
+static void dequantize(const Device& device, const Dequantization& job) {
+  const uint8_t* index = job.indices;
+  const Grids grids = job.grids;
+  const Padding crop = job.crop;
+  const float* levels = job.levels;
+  const Image out = job.out;
   const int channels = out.channels;
   const int height = out.height + crop.top + crop.bottom, width = out.width + crop.left + crop.right;
 #pragma omp parallel for num_threads(device.threads) if (out.pixels() * channels > kParallelValues)
@@ -111,10 +123,15 @@ int dequantize(const Device& device, const Coded& codes, const Padding& crop, co
         values[c * channel_stride + w * step] = dequantize_index(in[w * channels + c], grid, levels);
     }
   }
+}
+
+int dequantize(const Device& device, const Dequantization& x, const Dequantization& w) {
+  for (const Dequantization& job : {x, w})
+    if (job.out.data) dequantize(device, job);
   return 0;
 }
 
-int zero_clipped(const Device& device, const Image& grad, const uint8_t* clipped) {
+static void zero_clipped(const Device& device, const Image& grad, const uint8_t* clipped) {
   const int octets = ceil_div(grad.channels, 8), bytes = grad.dtype == kFloat32 ? 4 : 2;
   const int64_t count = grad.pixels() * octets;
 #pragma omp parallel for num_threads(device.threads) if (count > kParallelValues)
@@ -123,6 +140,11 @@ int zero_clipped(const Device& device, const Image& grad, const uint8_t* clipped
       const int channel = int(i % octets) * 8 + __builtin_ctz(bits);
       std::memset(static_cast<char*>(grad.data) + grad.at(i / octets, channel) * bytes, 0, bytes);
     }
+}
+
+int zero_clipped(const Device& device, const Clipped& x, const Clipped& w) {
+  for (const Clipped& job : {x, w})
+    if (job.grad.data) zero_clipped(device, job.grad, job.bits);
   return 0;
 }
 

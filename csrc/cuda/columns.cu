@@ -4,8 +4,6 @@
 namespace amnn {
 namespace {
 
-constexpr int kWarps = kThreads / kWarp;
-
 // A warp takes a column. Those past the table's last one clear their entries, since any byte may index them.
 __global__ void fit_lines(Table table, const Grid* x_grid, const float* shares, Columns* out) {
   const int column = int(item_index() / kWarp), lane = threadIdx.x % kWarp;
@@ -25,42 +23,54 @@ __global__ void fit_lines(Table table, const Grid* x_grid, const float* shares, 
     out->levers[a] = lever_of(m, shares[a], a, x_grid->zero);
 }
 
-// A thread takes an interval of the span.
+// Eight lanes share an interval of the span, and the table's columns among them.
+constexpr int kChoiceLanes = 8;
+
+struct Candidate {
+  float error, level;
+  int column;
+};
+
 __global__ void choose_columns(int columns, Columns* out) {
-  __shared__ float levels[kTableSide], noise[kTableSide];
+  __shared__ float levels[kTableSide], noise[kTableSide], limit;
+  __shared__ Span span;
   static_assert(kThreads == kTableSide);
-  levels[threadIdx.x] = out->levels[threadIdx.x], noise[threadIdx.x] = out->noise[threadIdx.x];
+  const float level = levels[threadIdx.x] = out->levels[threadIdx.x],
+              own = noise[threadIdx.x] = out->noise[threadIdx.x];
+  const double total = block_sum(double(own));
+  if (threadIdx.x == 0) limit = noise_limit(total, columns);
   __syncthreads();
-  const int choice = int(item_index()), choices = choice_count(columns);
-  if (choice >= choices) return;
-  const Span span(levels, noise, columns);
+  const bool usable = int(threadIdx.x) < columns && own <= limit;
+  const float low = block_reduce(usable ? level : INFINITY, [](float a, float b) { return fminf(a, b); });
+  const float high = block_reduce(usable ? level : -INFINITY, [](float a, float b) { return fmaxf(a, b); });
+  if (threadIdx.x == 0) span = span_between(low, high);
+  __syncthreads();
+
+  const int choice = int(item_index()) / kChoiceLanes, choices = choice_count(columns);
   const float wanted = span.wanted_level(choice, choices);
-  float best_error = INFINITY, best_level = INFINITY;
-  int best = 0;
-#pragma unroll 4
-  for (int column = 0; column < columns; ++column) {
-    const float error = column_error(levels[column], noise[column], wanted);
-    if (is_better(error, levels[column], best_error, best_level))
-      best_error = error, best_level = levels[column], best = column;
-  }
-  out->choices[choice] = uint8_t(best);
-  if (choice == 0) out->centre = span.centre, out->half = span.half;
+  Candidate best{INFINITY, INFINITY, 0};
+  const auto consider = [&](const Candidate& other) {
+    const bool same = other.error == best.error && other.level == best.level;
+    if (same ? other.column < best.column : is_better(other.error, other.level, best.error, best.level)) best = other;
+  };
+  for (int column = threadIdx.x % kChoiceLanes; column < columns; column += kChoiceLanes)
+    consider({column_error(levels[column], noise[column], wanted), levels[column], column});
+  for (int distance = kChoiceLanes / 2; distance > 0; distance /= 2)
+    consider({__shfl_xor_sync(kAllLanes, best.error, distance), __shfl_xor_sync(kAllLanes, best.level, distance),
+              __shfl_xor_sync(kAllLanes, best.column, distance)});
+  if (choice < choices && threadIdx.x % kChoiceLanes == 0) out->choices[choice] = uint8_t(best.column);
+  if (item_index() == 0) out->centre = span.centre, out->half = span.half;
 }
 
 // A block takes the weights of one output that share a grid.
 __global__ void sum_chosen(int64_t depth, int grids, const uint8_t* w, const Columns* columns, ColumnSums* out) {
-  __shared__ ColumnSums parts[kWarps];
   const uint8_t* indices = w + blockIdx.x / grids * depth;
   ColumnSums sums{};
 #pragma unroll 4
   for (int64_t k = blockIdx.x % grids + int64_t(threadIdx.x) * grids; k < depth; k += int64_t(blockDim.x) * grids)
     add_column(sums, *columns, indices[k]);
-  sums = {warp_sum(sums.at_zero), warp_sum(sums.levels)};
-  if (threadIdx.x % kWarp == 0) parts[threadIdx.x / kWarp] = sums;
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  for (int i = 1; i < int(blockDim.x) / kWarp; ++i) sums.at_zero += parts[i].at_zero, sums.levels += parts[i].levels;
-  out[blockIdx.x] = sums;
+  sums = {block_sum(sums.at_zero), block_sum(sums.levels)};
+  if (threadIdx.x == 0) out[blockIdx.x] = sums;
 }
 
 // A warp takes a column.
@@ -77,7 +87,7 @@ __global__ void centre_columns(int rows, int width, const Columns* columns, floa
 
 int fit_columns(const Device& device, const Table& table, const Grid* x_grid, const float* shares, Columns* out) {
   AMNN_TRY(launch_items(device, fit_lines, kTableSide * kWarp, table, x_grid, shares, out));
-  return launch_items(device, choose_columns, choice_count(table.columns), table.columns, out);
+  return launch_items(device, choose_columns, choice_count(table.columns) * kChoiceLanes, table.columns, out);
 }
 
 int sum_columns(const Device& device, const Geometry& shape, bool per_kernel, const Coded& w, ColumnSums* out) {

@@ -24,12 +24,20 @@ __device__ __forceinline__ void await_earlier_kernels() {
     asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
 }
 
+// The caller has made the device current, but a thread that has not used it yet has no context.
+inline int use_device(const Device& device) {
+  thread_local int used = -1;
+  if (used != device.index) AMNN_TRY(cudaSetDevice(device.index));
+  used = device.index;
+  return 0;
+}
+
 template <typename... Parameters, typename... Arguments>
 int launch_as(Start start, const Device& device, void (*kernel)(Parameters...), int64_t blocks, int threads,
               int shared_bytes, Arguments... arguments) {
   if (blocks == 0) return 0;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  AMNN_TRY(cudaSetDevice(device.index));
+  AMNN_TRY(use_device(device));
   if (shared_bytes > kUnaskedSharedBytes)
     AMNN_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   cudaLaunchAttribute attribute{start == kEarly ? cudaLaunchAttributeProgrammaticStreamSerialization
@@ -97,8 +105,7 @@ struct PixelSlices {
         middle(pixels) {}
   int64_t items() const { return pixels * ceil_div<int64_t>(slices, inner.value) * inner.value; }
 
-  __device__ __forceinline__ bool locate(int64_t& pixel, int& slice) const {
-    int64_t item = item_index();
+  __device__ __forceinline__ bool locate(int64_t& pixel, int& slice, int64_t item = item_index()) const {
     slice = int(inner.split(item));
     pixel = middle.split(item);
     slice += int(item) * int(inner.value);
@@ -179,6 +186,47 @@ __device__ __forceinline__ T warp_reduce(T value, Combine combine, int lanes = k
 template <typename T>
 __device__ __forceinline__ T warp_sum(T value, int lanes = kWarp) {
   return warp_reduce(value, [](T a, T b) { return a + b; }, lanes);
+}
+
+// Reduces over a block of whole warps, in a fixed order. Only the first thread gets the result.
+template <typename T, typename Combine>
+__device__ __forceinline__ T block_reduce(T value, Combine combine) {
+  __shared__ T parts[kWarp];
+  value = warp_reduce(value, combine);
+  if (threadIdx.x % kWarp == 0) parts[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  for (int i = 1; threadIdx.x == 0 && i < int(blockDim.x) / kWarp; ++i) value = combine(value, parts[i]);
+  __syncthreads();
+  return value;
+}
+
+template <typename T>
+__device__ __forceinline__ T block_sum(T value) {
+  return block_reduce(value, [](T a, T b) { return a + b; });
+}
+
+// The extremes of the values from `begin` to `end`, in a block's first thread.
+__device__ __forceinline__ Extremes block_extremes(const void* data, int dtype, int64_t begin, int64_t end) {
+  constexpr int kPack = 8;
+  Extremes e;
+  for (int64_t at = begin + threadIdx.x * kPack; at < end; at += blockDim.x * kPack) {
+    const int count = int(lesser<int64_t>(kPack, end - at));
+    float pack[kPack];
+    load_floats(data, dtype, at, 1, count, pack);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i)
+      if (i < count) e.add(pack[i]);
+  }
+  __shared__ float parts[3][kWarp];
+  e.low = warp_reduce(e.low, [](float a, float b) { return fminf(a, b); });
+  e.high = warp_reduce(e.high, [](float a, float b) { return fmaxf(a, b); });
+  e.poison = warp_sum(e.poison);
+  const int warp = threadIdx.x / kWarp;
+  if (threadIdx.x % kWarp == 0) parts[0][warp] = e.low, parts[1][warp] = e.high, parts[2][warp] = e.poison;
+  __syncthreads();
+  for (int i = 1; threadIdx.x == 0 && i < int(blockDim.x) / kWarp; ++i)
+    e.low = fminf(e.low, parts[0][i]), e.high = fmaxf(e.high, parts[1][i]), e.poison += parts[2][i];
+  return e;
 }
 
 }  // namespace amnn

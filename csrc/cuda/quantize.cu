@@ -50,29 +50,88 @@ __global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width,
   if (poison != 0.f && grids.image_stride == 0) grids.data->zero_value = NAN;
 }
 
-__global__ void dequantize_octets(PixelSlices work, Divisor height, Divisor width, const uint8_t* index, Padding crop,
-                                  Grids grids, const float* levels, Image out) {
+// A block takes one output's weights, which it reads twice: for their extremes, and then from the cache.
+template <bool kChoosesColumns>
+__global__ void quantize_output(Image w, FitGrid fit, Coded out, ColumnSums* sums) {
+  const int64_t output = blockIdx.x, depth = w.plane() * w.channels;
+  const Extremes e = block_extremes(w.data, w.dtype, output * depth, (output + 1) * depth);
+  if (threadIdx.x == 0) fit(output, e);
+  __syncthreads();
+  const Grid grid = fit.grids[output];
+  const int taps = int(w.plane()), octets = ceil_div(w.channels, kOctet);
+  ColumnSums own{};
+  for (int item = threadIdx.x; item < taps * octets; item += blockDim.x) {
+    const int tap = item / octets, channel = (item - tap * octets) * kOctet, count = w.channels - channel;
+    const int64_t first = w.channels_last ? int64_t(tap) * w.channels + channel : int64_t(channel) * taps + tap;
+    float values[kOctet];
+    load_floats(w.data, w.dtype, output * depth + first, w.channel_stride(), count, values);
+    int indices[kOctet], bits = 0;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      const Quantized q = kChoosesColumns ? choose_column(values[i], grid, out.format, *out.columns)
+                                          : quantize_value(values[i], grid, out.format);
+      indices[i] = int(q.index), bits |= (q.clipped() && i < count) << i;
+      if (kChoosesColumns && i < count) add_column(own, *out.columns, indices[i]);
+    }
+    store(out.indices + output * depth + int64_t(tap) * w.channels + channel, 1, count, indices);
+    out.clipped[output * taps * octets + item] = uint8_t(bits);
+  }
+  if (!kChoosesColumns) return;
+  own = {block_sum(own.at_zero), block_sum(own.levels)};
+  if (threadIdx.x == 0) sums[output] = own;
+}
+
+// One operand's share of a launch for both.
+struct DequantizationJob : Dequantization {
+  PixelSlices work;
+  Divisor height, width;
+
+  DequantizationJob(const Dequantization& job)
+      : Dequantization(job),
+        work(out.data ? out.pixels() : 0, out.channels, kOctet, out.channels_last),
+        height(out.height),
+        width(out.width) {}
+  int64_t blocks() const { return ceil_div<int64_t>(work.items(), kThreads); }
+};
+
+__device__ __forceinline__ void dequantize_octet(const DequantizationJob& job, int64_t item) {
+  const Divisor &height = job.height, &width = job.width;
+  const Padding& crop = job.crop;
+  const Grids& grids = job.grids;
+  const Image& out = job.out;
   int64_t pixel;
   int octet;
-  if (!work.locate(pixel, octet)) return;
+  if (!job.work.locate(pixel, octet, item)) return;
   const Position at(pixel, height, width);
   const int64_t row = at.image * (out.height + crop.top + crop.bottom) + at.h + crop.top;
   const int64_t source = row * (out.width + crop.left + crop.right) + at.w + crop.left;
   const int channel = octet * kOctet, count = out.channels - channel;
   int indices[kOctet];
-  load(index + source * out.channels + channel, 1, count, indices);
+  load(job.indices + source * out.channels + channel, 1, count, indices);
   float values[kOctet];
   Grid grid;
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
     if (i == 0 || (grids.channel_stride && i < count)) grid = grids.at(at.image, channel + i);
-    values[i] = dequantize_index(indices[i], grid, levels);
+    values[i] = dequantize_index(indices[i], grid, job.levels);
   }
   store_floats(out.data, out.dtype, out.at(pixel, channel), out.channel_stride(), count, values);
 }
 
-__global__ void zero_clipped_octets(Image grad, const uint8_t* clipped, int64_t total) {
-  const int64_t first = item_index() * kOctet;
+__global__ void dequantize_octets(DequantizationJob x, DequantizationJob w, int64_t x_blocks) {
+  if (blockIdx.x < x_blocks)
+    dequantize_octet(x, item_index());
+  else
+    dequantize_octet(w, item_index() - x_blocks * kThreads);
+}
+
+AMNN_INLINE int64_t clipped_bytes(const Image& grad) {
+  return grad.data ? grad.pixels() * ceil_div(grad.channels, kOctet) : 0;
+}
+
+// A thread takes 8 bytes of bits.
+__device__ __forceinline__ void zero_clipped_values(const Image& grad, const uint8_t* clipped, int64_t item) {
+  const int64_t first = item * kOctet, total = clipped_bytes(grad);
   if (first >= total) return;
   const int octets = ceil_div(grad.channels, kOctet);
   uint64_t bytes[kOctet], bits = 0;
@@ -87,14 +146,11 @@ __global__ void zero_clipped_octets(Image grad, const uint8_t* clipped, int64_t 
   }
 }
 
-// The sum over a block, in its first thread.
-__device__ __forceinline__ float block_sum(float value) {
-  __shared__ float parts[kThreads / kWarp];
-  value = warp_sum(value);
-  if (threadIdx.x % kWarp == 0) parts[threadIdx.x / kWarp] = value;
-  __syncthreads();
-  for (int i = 1; threadIdx.x == 0 && i < kThreads / kWarp; ++i) value += parts[i];
-  return value;
+__global__ void zero_clipped_octets(Clipped x, Clipped w, int64_t x_items) {
+  if (item_index() < x_items)
+    zero_clipped_values(x.grad, x.bits, item_index());
+  else
+    zero_clipped_values(w.grad, w.bits, item_index() - x_items);
 }
 
 // A row of a learned range is `pixels` by `octets` items, and `parts` blocks share it.
@@ -156,10 +212,18 @@ int quantize(const Device& device, const Image& x, const Coded& out) {
                       width, x, pad, out.format, out.grids, out.columns, out.indices, out.clipped);
 }
 
-int dequantize(const Device& device, const Coded& in, const Padding& crop, const float* levels, const Image& out) {
-  const PixelSlices work(out.pixels(), out.channels, kOctet, out.channels_last);
-  return launch_items(device, dequantize_octets, work.items(), work, Divisor(out.height), Divisor(out.width),
-                      in.indices, crop, in.grids, levels, out);
+int quantize_outputs(const Device& device, const Image& weight, const FitGrid& fit, const Coded& out,
+                     ColumnSums* sums) {
+  const int64_t items = weight.plane() * ceil_div(weight.channels, kOctet);
+  const int threads = int(lesser<int64_t>(kThreads, ceil_div<int64_t>(items, kWarp) * kWarp));
+  return launch(device, out.columns ? quantize_output<true> : quantize_output<false>, weight.batch, threads, 0, weight,
+                fit, out, sums);
+}
+
+int dequantize(const Device& device, const Dequantization& x, const Dequantization& w) {
+  const DequantizationJob first(x), second(w);
+  return launch(device, dequantize_octets, first.blocks() + second.blocks(), kThreads, 0, first, second,
+                first.blocks());
 }
 
 int stretch_gradient(const Device& device, const Image& grad, const Coded& in, const StretchGradient& range) {
@@ -170,9 +234,9 @@ int stretch_gradient(const Device& device, const Image& grad, const Coded& in, c
   return parts > 1 ? launch(device, sum_stretch_parts, 1, kThreads, 0, parts, range) : 0;
 }
 
-int zero_clipped(const Device& device, const Image& grad, const uint8_t* clipped) {
-  const int64_t total = grad.pixels() * ceil_div(grad.channels, kOctet);
-  return launch_items(device, zero_clipped_octets, ceil_div<int64_t>(total, kOctet), grad, clipped, total);
+int zero_clipped(const Device& device, const Clipped& x, const Clipped& w) {
+  const auto items = [](const Clipped& job) { return ceil_div<int64_t>(clipped_bytes(job.grad), kOctet); };
+  return launch_items(device, zero_clipped_octets, items(x) + items(w), x, w, items(x));
 }
 
 }  // namespace amnn

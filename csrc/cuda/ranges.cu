@@ -18,28 +18,9 @@ struct StorePair {
 
 template <typename Sink>
 __global__ void long_rows(Values values, int64_t length, Sink sink) {
-  constexpr int kPack = 8;
-  __shared__ float partial[3][kThreads / kWarp];
-  const int64_t end = lesser(values.count, (blockIdx.x + int64_t(1)) * length);
-  Extremes e;
-  for (int64_t at = blockIdx.x * length + threadIdx.x * kPack; at < end; at += kThreads * kPack) {
-    const int count = int(lesser<int64_t>(kPack, end - at));
-    float pack[kPack];
-    load_floats(values.data, values.dtype, at, 1, count, pack);
-#pragma unroll
-    for (int i = 0; i < kPack; ++i)
-      if (i < count) e.add(pack[i]);
-  }
-  e.low = warp_reduce(e.low, [](float a, float b) { return fminf(a, b); });
-  e.high = warp_reduce(e.high, [](float a, float b) { return fmaxf(a, b); });
-  e.poison = warp_sum(e.poison);
-  const int warp = threadIdx.x / kWarp;
-  if (threadIdx.x % kWarp == 0) partial[0][warp] = e.low, partial[1][warp] = e.high, partial[2][warp] = e.poison;
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  for (int i = 1; i < kThreads / kWarp; ++i)
-    e.low = fminf(e.low, partial[0][i]), e.high = fmaxf(e.high, partial[1][i]), e.poison += partial[2][i];
-  sink(blockIdx.x, e);
+  const int64_t begin = blockIdx.x * length;
+  const Extremes e = block_extremes(values.data, values.dtype, begin, lesser(values.count, begin + length));
+  if (threadIdx.x == 0) sink(blockIdx.x, e);
 }
 
 template <typename Sink>

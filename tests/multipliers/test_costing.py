@@ -19,6 +19,11 @@ def test_cost_and_its_weighting_by_products():
     amnn.calibrate(model, [x])
     report = amnn.report(model, x, costs=True)
     assert report.relative_cost == pytest.approx((13824 * narrow.ratio + 4648) / (13824 + 4648))
+    assert report.baseline_cost == pytest.approx(
+        report.relative_cost * narrow.exact_transistors / cost(exact()).transistors
+    )
+    assert amnn.report(model, x, costs={"baseline": exact(4)}).baseline_cost == report.relative_cost
+    assert "truncated(bits=4, columns=3)" in str(report)
     assert str(report).count("estimated") == 2
 
 

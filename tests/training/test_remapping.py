@@ -11,7 +11,7 @@ from amnn.training import checkpoints
 from amnn.training.loop import Trainer
 from tests.training.runs import assert_same_end, quick_run
 
-FIXED = "retrain.learn=weights", "multiplier.bits=8", "multiplier.columns=8"
+FIXED = "retrain.learn=weights", "multiplier.bits=8", "multiplier.columns=8", "retrain.remap=grid"
 
 
 @pytest.mark.parametrize("signed", [False, True, (False, True)])

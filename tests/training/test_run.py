@@ -64,10 +64,10 @@ def test_stored_checkpoint_opens():
     assert torch.equal(model.classifier.weight, checkpoints.read(path)["model"]["classifier.weight"])
 
 
-@pytest.mark.parametrize("version", [2, None])
+@pytest.mark.parametrize("version", [3, None])
 def test_a_checkpoint_of_an_unknown_version_is_refused(tmp_path, version):
     checkpoints.save(tmp_path / "last.pt", {"version": version})
-    with pytest.raises(ValueError, match=f"last.pt has format version {version}, .* up to 1; upgrade amnn"):
+    with pytest.raises(ValueError, match=f"last.pt has format version {version}, .* up to 2; upgrade amnn"):
         checkpoints.read(tmp_path / "last.pt")
 
 

@@ -1,12 +1,12 @@
 import csv
+import json
+import shlex
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
-from amnn.multipliers import exact, truncated
-from amnn.training.assignment import assign
+from amnn.multipliers import cost, drum, exact, truncated
 from tests.training.runs import ROOT, quick_run, small_data
 
 
@@ -15,18 +15,6 @@ def command(entry, *arguments):
     return subprocess.run(
         [sys.executable, "-c", program, *map(str, arguments)], cwd=ROOT, check=True, capture_output=True, text=True
     ).stdout
-
-
-def test_assignment_spares_the_sensitive_layer():
-    damage, costs = np.array([[0, 5.0, 9], [0, 0.1, 0.2]]), np.array([1, 0.5, 0.1])
-    assert [assign(damage, costs, np.array([0.5, 0.5]), budget).tolist() for budget in (1, 0.75, 0.6, 0.1)] == [
-        [0, 0],
-        [0, 1],
-        [0, 2],
-        [2, 2],
-    ]
-    with pytest.raises(ValueError, match="cheapest"):
-        assign(damage, costs, np.array([0.5, 0.5]), 0.05)
 
 
 def test_screening_writes_an_assignment_that_a_sweep_retrains(tmp_path):
@@ -46,7 +34,24 @@ def test_screening_writes_an_assignment_that_a_sweep_retrains(tmp_path):
     assert (out / "screen.png").exists() and len((out / "sensitivity.csv").read_text().splitlines()) == 5
     assert float(printed.split("This assignment costs ")[1].split()[0]) <= 0.7
 
-    sweep = "retrain.epochs=1", "optimizer.lr=1e-3,1e-4", f"output_dir={tmp_path / 'sweep'}"
-    command("main", "--multirun", "--config-dir", out, "experiment=assignment", *common, *sweep)
-    assert all(str(out / "tables") in (tmp_path / f"sweep/{job}/config.yaml").read_text() for job in "01")
-    assert all((tmp_path / f"sweep/{job}/metrics.json").exists() for job in "01")
+    assert float(rows["fair"]["adapted_accuracy"]) > float(rows["good"]["accuracy"]) - 3 and (out / "screen.pdf").exists()
+
+    sweep = "--multirun", "retrain.epochs=1", "seed=0,1", "optimizer.lr=1e-3,-1", f"output_dir={tmp_path / 'sweep'}"
+    python, *words = shlex.split(printed.split("To retrain it, run: ")[1])
+    ended = subprocess.run(
+        [python, *words, *sweep[1:], sweep[0]], cwd=ROOT, capture_output=True, text=True, check=False
+    )
+    assert "2 job(s) failed" in ended.stderr and ended.returncode == 1
+    good, failed = csv.DictReader((tmp_path / "sweep/sweep.csv").read_text().splitlines())
+    runs = [json.loads((tmp_path / f"sweep/{job}/metrics.json").read_text()) for job in "02"]
+    assert [run["seed"] for run in runs] == [0, 1] and (good["seeds"], failed["failed"]) == ("2", "2")
+    assert float(good["trained_mean"]) == pytest.approx(sum(run["accuracy"]["trained"] for run in runs) / 2)
+    assert {*good["multiplier"].split(" + ")} <= {"good", "fair", "bad"} and (tmp_path / "sweep/sweep.pdf").exists()
+
+
+def test_a_saved_multiplier_keeps_its_circuit_and_figures(tmp_path):
+    pytest.importorskip("pyosys")
+    (own := drum(5, 3)).published["power_mw"] = 0.25
+    own.save(tmp_path / "mine.npz")
+    loaded = own.load(tmp_path / "mine.npz")
+    assert (loaded.name, loaded.published, cost(loaded)) == ("mine", {"power_mw": 0.25}, cost(own))

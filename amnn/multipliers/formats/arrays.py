@@ -1,6 +1,7 @@
 """NumPy's files: .npz with everything about a multiplier, and .npy with the table alone."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,10 +31,18 @@ def read_npz(path: Path) -> Found:
     if bits != bits_of_shape(arrays["table"].shape):
         raise ValueError(f"it states {bits} bits, but its table has the shape {arrays['table'].shape}")
     signed = checked_signed([bool(value) for value in _integers(arrays, "signed", 2)])
-    return Found(arrays["table"], signed, _integers(arrays, "output_bits", 1)[0])
+    body, names, figures = arrays.get("circuit"), arrays.get("published_names", ()), arrays.get("published_figures", ())
+    if body is not None and (body.dtype.kind != "U" or body.ndim or {"$", "`"} & set(str(body))):
+        raise ValueError("the array 'circuit' must be plain Verilog statements, without directives or system tasks")
+    published = {str(name): float(figure) for name, figure in zip(np.ravel(names), np.ravel(figures), strict=True)}
+    output_bits = _integers(arrays, "output_bits", 1)[0]
+    return Found(arrays["table"], signed, output_bits, body=None if body is None else str(body), published=published)
 
 
 def write_npz(path: Path, stored: Stored) -> None:
+    known: dict[str, Any] = {"circuit": stored.body} if stored.body else {}
+    if stored.published:
+        known |= {"published_names": list(stored.published), "published_figures": list(stored.published.values())}
     np.savez_compressed(
         path,
         version=NPZ_VERSION,
@@ -41,6 +50,7 @@ def write_npz(path: Path, stored: Stored) -> None:
         bits=bits_of_shape(stored.table.shape),
         signed=tuple(stored.signed),
         output_bits=stored.output_bits,
+        **known,
     )
 
 

@@ -1,0 +1,5 @@
+"""`python -m amnn.training` is `amnn-train`."""
+
+from .app import main
+
+main()

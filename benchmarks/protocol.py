@@ -1,0 +1,111 @@
+"""Retrains many copies of one float model side by side, in a plain loop on amnn's public names.
+
+The recipe is that of `experiment=resnet20_narrow`. On a GPU each copy has a stream of its own, since one small network
+does not fill the device, and copies with the same seed share their batches and their teacher's outputs.
+"""
+
+import copy
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import amnn
+from amnn.training.data import Data, in_order, shuffled
+from amnn.training.loop import accuracy, rate_factor
+
+BATCH, TEMPERATURE, DISTILLATION = 128, 4.0, 0.9
+
+
+class Recipe(NamedTuple):
+    ends: tuple[str, ...] = ("conv1", "linear")  # the stem and the classifier, which stay on exact 8-bit
+    epochs: int = 10
+    lr: float = 2e-3
+
+
+class Contender(NamedTuple):
+    multiplier: Any
+    seed: int = 0
+    table_lr: float | None = None
+    options: Mapping[str, Any] = {}  # for `amnn.convert`
+
+
+class Result(NamedTuple):
+    model: nn.Module
+    test: float
+    divergence: float  # from the float model's outputs, on the validation images
+
+
+def _softened(scores: Tensor) -> Tensor:
+    return (scores / TEMPERATURE).log_softmax(1)
+
+
+class _Student:
+    def __init__(self, teacher: nn.Module, data: Data, contender: Contender, recipe: Recipe) -> None:
+        quant, device = amnn.QuantConfig(scheme=(None, "table"), ranges="learned"), data.mean.device
+        overrides = {**dict.fromkeys(recipe.ends, amnn.multipliers.exact()), **contender.options.get("overrides", {})}
+        options: dict[str, Any] = {"quant": quant, **contender.options, "overrides": overrides}
+        self.model = amnn.convert(copy.deepcopy(teacher), copy.deepcopy(contender.multiplier), **options).train()
+        order = shuffled(data.train, BATCH, contender.seed)[:8]
+        amnn.calibrate(self.model, (data.normalized(x) for x, _ in data.train.batches(order)), method="percentile")
+        groups = amnn.param_groups(self.model, recipe.lr, table_lr=contender.table_lr)
+        self.rates, on_gpu = [group["lr"] for group in groups], device.type == "cuda"
+        for number, group in enumerate(groups):
+            group.update(lr=torch.zeros((), device=device), eps=1e-15 if number else 1e-8)
+        self.optimizer = torch.optim.Adam(groups, fused=True, capturable=on_gpu)
+        self.stream, self.step = torch.cuda.Stream() if on_gpu else None, amnn.graphed(self._step)
+
+    def _step(self, images: Tensor, labels: Tensor, wanted: Tensor, factor: Tensor) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+            torch.mul(factor, rate, out=group["lr"])
+        self.optimizer.zero_grad()
+        scores = self.model(images)
+        distance = F.kl_div(_softened(scores), wanted, reduction="batchmean", log_target=True)
+        ((1 - DISTILLATION) * F.cross_entropy(scores, labels) + DISTILLATION * TEMPERATURE**2 * distance).backward()
+        self.optimizer.step()
+
+    def on_its_stream(self) -> AbstractContextManager[Any]:
+        if self.stream is None:
+            return nullcontext()
+        self.stream.wait_stream(torch.cuda.current_stream())
+        return torch.cuda.stream(self.stream)
+
+
+@torch.no_grad()
+def _divergence(model: nn.Module, teacher: nn.Module, data: Data) -> float:
+    inputs = [data.normalized(x) for x, _ in data.validation.batches(in_order(data.validation, 250))]
+    found, wanted = (_softened(torch.cat([own.eval()(x) for x in inputs])) for own in (model, teacher))
+    return F.kl_div(found, wanted, reduction="batchmean", log_target=True).item()
+
+
+def retrain(teacher: nn.Module, data: Data, contenders: Mapping[Any, Contender], recipe: Recipe) -> dict[Any, Result]:
+    students = {name: _Student(teacher.eval(), data, contender, recipe) for name, contender in contenders.items()}
+    seeds, epoch_steps = sorted({c.seed for c in contenders.values()}), len(shuffled(data.train, BATCH, 0))
+    steps = recipe.epochs * epoch_steps
+    factors = torch.tensor([rate_factor("cosine", step, steps) for step in range(steps)], device=data.mean.device)
+
+    @amnn.graphed
+    @torch.no_grad()
+    def lesson(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return (inputs := data.normalized(images)), labels, _softened(teacher(inputs))
+
+    for epoch in range(recipe.epochs):
+        draws = [hash((seed, epoch)) for seed in seeds]
+        sources = [data.train.batches(shuffled(data.train, BATCH, draw), draw + 1) for draw in draws]
+        for step, batches in enumerate(zip(*sources, strict=True), epoch * epoch_steps):
+            lessons = {seed: lesson(*batch) for seed, batch in zip(seeds, batches, strict=True)}
+            for name, student in students.items():
+                with student.on_its_stream():
+                    student.step(*lessons[contenders[name].seed], factors[step])
+                for tensor in lessons[contenders[name].seed] if student.stream else ():
+                    tensor.record_stream(student.stream)
+        print(f"epoch {epoch + 1} of {recipe.epochs}", flush=True)
+    if data.mean.is_cuda:
+        torch.cuda.synchronize()
+    return {
+        name: Result(s.model, accuracy(s.model, data, data.test, 500), _divergence(s.model, teacher, data))
+        for name, s in students.items()
+    }
