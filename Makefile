@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: run test lint
 
 run: .venv/installed
-	$(BIN)/python train.py $(ARGS)
+	$(BIN)/python train.py experiment=small_circuit $(ARGS)
 
 test: .venv/installed
 	$(BIN)/python -m pytest $(ARGS)

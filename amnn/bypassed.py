@@ -10,7 +10,7 @@ from .nn.approximate import approximate_layers
 
 @contextmanager
 def bypassed(model: nn.Module) -> Iterator[None]:
-    """Inside, the model's approximate layers multiply in float. Their ranges stand still and corrections do not apply."""
+    """Inside, the model's approximate layers multiply in float. Ranges stand still and corrections do not apply."""
     before = {layer: layer.is_bypassed for layer in approximate_layers(model).values()}
     try:
         for layer in before:

@@ -16,7 +16,7 @@ from .nn.approximate import ApproximateLayer, check_options
 from .nn.attention import AMProduct, AMProjection, known_block
 from .nn.derived import OwnForward, reclass
 from .nn.layers import AMConv2d, AMLinear
-from .quantization.config import QuantConfig
+from .quantization.config import QuantConfig, operand_pair
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -150,6 +150,9 @@ def convert(
         raise ValueError(f"kinds must name some of {', '.join(KINDS)}, not {kinds}")
     for candidate in (multiplier, *overrides.values()):
         check_options(candidate, quant, gradient, kernel)
+        if candidate.needs_table_scheme and operand_pair("scheme", (quant or QuantConfig()).scheme)[1] != "table":
+            advice = 'pass quant=amnn.QuantConfig(scheme=(None, "table"))'
+            warnings.warn(f"{candidate.label} is no product on a uniform grid of weights; {advice}", stacklevel=2)
     everything = _sites(model)
     sites = {site: names for site, names in everything.items() if site.kind in kinds}
     if not sites:

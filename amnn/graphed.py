@@ -122,7 +122,8 @@ def _obstacle(error: BaseException) -> RuntimeError:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     place = f"{frames[-1].filename}, line {frames[-1].lineno} ({frames[-1].line})" if frames else "the function"
     return RuntimeError(
-        f"amnn.graphed cannot capture {place}: {str(error).splitlines()[0]}. A graph cannot wait for the GPU, as .item(), "
+        f"amnn.graphed cannot capture {place}: {str(error).splitlines()[0]}. "
+        "A graph cannot wait for the GPU, as .item(), "
         "printing, boolean indexing and copies from or to the CPU do; move that outside the function. "
         "An optimizer's step belongs outside too, unless the optimizer is capturable"
     )
@@ -170,7 +171,7 @@ class _Replayer:
             torch.clear_autocast_cache()
 
     def _warm_up(self, key: Any, arguments: list[Any], structure: Any, stream: torch.cuda.Stream) -> Any:
-        """The first call of its kind is watched. It counts for the state that it leaves too, which the next one meets."""
+        """The first call of its kind is watched. It also counts for the state that it leaves to the next one."""
         (signature, _), is_new = key, key not in self._calls
         self._novelties = self._novelties + 1 if is_new else 0
         if self._novelties == _PATIENCE:
@@ -238,7 +239,7 @@ class _Replayer:
 
 
 def graphed(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Replays `function` from a CUDA graph, which takes Python out of a step. Without tensors on a GPU it just calls it.
+    """Replays `function` from a CUDA graph, which takes Python out of a step. Without a GPU it just calls it.
 
     The function takes tensors and plain values, and may run a backward pass. The tensors that it returns are detached
     copies. Each new shape of the arguments, mode of a module or reloaded table runs as it is a few times, and then gets

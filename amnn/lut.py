@@ -47,8 +47,8 @@ def _parser() -> argparse.ArgumentParser:
     convert = commands.add_parser("convert", parents=[common], help="write in the format that OUT's suffix names")
     convert.add_argument("out", type=Path)
     convert.add_argument("--format", choices=list(NAMED_WRITERS), help="for .txt")
-    costs = commands.add_parser("cost", parents=[common], help="estimate transistors and logic depth with Yosys")
-    costs.add_argument("--liberty", type=Path, help="also give the area in this cell library")
+    costs = commands.add_parser("cost", parents=[common], help="estimate area, delay and energy")
+    costs.add_argument("--liberty", type=Path, action="append", help="a cell library; repeat it for each of its files")
     costs.add_argument("--power", type=Path, metavar="CSV", help="your own figures by name, which replace the estimate")
     costs.add_argument("--time-limit", type=float, default=TIME_LIMIT, metavar="SECONDS")
     return parser

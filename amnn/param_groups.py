@@ -15,8 +15,9 @@ def param_groups(
 ) -> list[dict[str, Any]]:
     """Optimizer groups for the parameters that require a gradient: the weights, learned ranges, learned tables.
 
-    Ranges and tables get no weight decay. Ranges have the weights' rate, and tables a rate of their own. The default suits Adam: a ten-thousandth of the table's
-    output range, so 6.6 for 16 output bits and 0.026 for 8. Without `weight_decay` the optimizer's own applies.
+    Ranges and tables get no weight decay. Ranges have the weights' rate, and tables a rate of their own. Its default
+    suits Adam: a ten-thousandth of the table's output range, so 6.6 for 16 output bits and 0.026 for 8. Without
+    `weight_decay` the optimizer's own applies.
     """
     for name, value in (("lr", lr), ("table_lr", table_lr), ("weight_decay", weight_decay)):
         if value is not None and not value >= 0:

@@ -63,7 +63,8 @@ def _place_labels(axes: Any, points: Sequence[Point]) -> None:
         text = axes.text(
             0, 0, point.label, fontsize=_LABEL_POINTS, ha="center", va="center", parse_math=False, zorder=4
         )
-        half = text.get_window_extent().size / 2 + unit / 2
+        text.set_bbox({"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0})
+        half: Any = np.array(text.get_window_extent().size) / 2 + unit / 2
         places = [centre + way * (distance * unit + half) for distance in _LABEL_DISTANCES for way in directions]
         boxes = [Bbox([place - half, place + half]) for place in places]
         inside = [box for box in boxes if frame.contains(*box.min) and frame.contains(*box.max)] or boxes

@@ -72,6 +72,14 @@ class Report:
             return None
         return sum((ratio or 0) * products for ratio, products in costed) / max(self.approximate_products, 1)
 
+    @property
+    def energy_fj(self) -> float | None:
+        """An estimate for the example's approximate products and their sums; None unless every layer has one."""
+        costed = [(layer.cost and layer.cost.lane_energy_fj, layer.products) for layer in self.layers.values()]
+        if not costed or any(energy is None for energy, _ in costed):
+            return None
+        return sum((energy or 0) * products for energy, products in costed)
+
     def summary(self) -> str:
         lines = [
             f"{self.approximate_products:,} approximate products ({100 * self.approximate_share:.2f}%), "
@@ -85,6 +93,8 @@ class Report:
             )
         if self.baseline_cost is not None:
             lines.append(f"Against the baseline multiplier it is {100 * self.baseline_cost:.1f}%")
+        if self.energy_fj is not None:
+            lines.append(f"These products and their sums take about {self.energy_fj / 1e6:.4g} nJ")
         return "\n".join(lines)
 
     def __str__(self) -> str:
@@ -179,6 +189,7 @@ def report(
         example_input: a tensor, or a tuple of the model's arguments. The model runs in eval mode and does not change.
         pairs: also count how often each (x, w) pair occurs, which `Multiplier.metrics` takes as `weights`.
         costs: also estimate each multiplier's cost; a dictionary holds the options of `amnn.multipliers.cost`.
+            With `pairs`, each layer's energy is for its own operands.
     """
     layers, result, exact = approximate_layers(model), Report(), Counter[str]()
 
@@ -194,7 +205,8 @@ def report(
     result.exact = {name: count for name, count in exact.items() if count and name not in whole}
     if costs is not False:
         options, known = {} if costs is True else costs, dict[Any, Cost]()
-        for entry in result.layers.values():
-            identity = entry.multiplier.identity()
-            entry.cost = known[identity] = known.get(identity) or cost(entry.multiplier, **options)
+        for name, entry in result.layers.items():
+            key = name if pairs else entry.multiplier.identity()
+            weights = entry.pairs if entry.products else None
+            entry.cost = known[key] = known.get(key) or cost(entry.multiplier, **{"weights": weights, **options})
     return result

@@ -100,8 +100,8 @@ def retrain(teacher: nn.Module, data: Data, contenders: Mapping[Any, Contender],
             for name, student in students.items():
                 with student.on_its_stream():
                     student.step(*lessons[contenders[name].seed], factors[step])
-                for tensor in lessons[contenders[name].seed] if student.stream else ():
-                    tensor.record_stream(student.stream)
+                    for tensor in lessons[contenders[name].seed] if student.stream else ():
+                        tensor.record_stream(torch.cuda.current_stream())
         print(f"epoch {epoch + 1} of {recipe.epochs}", flush=True)
     if data.mean.is_cuda:
         torch.cuda.synchronize()

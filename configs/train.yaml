@@ -51,6 +51,7 @@ retrain:
   remap: true # weights take the columns that serve them best: by the table scheme, or with `grid` on a uniform grid
   range_lr: 2.0e-3 # of learned ranges
   learn_overrides: true # false holds the multipliers of convert.overrides fixed
+  table_bits: 8 # under the table scheme, a learned table gets at least this many output bits
   table: # constraints on a learned table
     dropped_bits: 0
     keep_zeros: false
@@ -58,6 +59,13 @@ retrain:
   distance_penalty: 0.0 # on a learned table's distance from its start
   area_penalty: 1.0 # on a learned circuit's area above its budget
   circuit_share: 0.33 # of the epochs; the others retrain the weights on the discrete circuit
+
+realize: # turns the table into a circuit, and retrains for that
+  area_um2: null # the budget; null leaves the table as it is
+  lane: true # the budget includes the adders of a dot product
+  rounds: 2 # of learning the table and searching for its circuit, which share retrain.circuit_share of the epochs
+  effort: 1.0
+  time_limit: null # in seconds, for each search
 
 hardware:
   verilog: false

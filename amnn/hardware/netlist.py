@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
@@ -107,16 +108,17 @@ def _refuse_shorts(module: dict[str, Any]) -> None:
             driven.add(bit)
 
 
-def _in_order(module: dict[str, Any]) -> list[dict[str, Any]]:
+def in_order(module: dict[str, Any], kinds: Collection[str]) -> list[dict[str, Any]]:
+    """The cells, each after those that drive it. All must be of these kinds."""
     cells = {name: cell for name, cell in module["cells"].items() if cell["type"] != "$scopeinfo"}
     _refuse_state(cells.values())
     driver: dict[Bit, str] = {}
     for name, cell in cells.items():
-        if cell["type"] not in (*_GATES, "$mem_v2"):
+        if cell["type"] not in kinds:
             raise ValueError(f"{_place(cell)}cannot simulate a cell of the type {cell['type']}")
         driver |= {bit: name for bits in _pins(cell, "output").values() for bit in bits}
     needs = {
-        n: {driver[b] for bits in _pins(c, "input").values() for b in bits if b in driver} for n, c in cells.items()
+        n: [driver[b] for bits in _pins(c, "input").values() for b in bits if b in driver] for n, c in cells.items()
     }
     try:
         return [cells[name] for name in TopologicalSorter(needs).static_order()]
@@ -202,7 +204,7 @@ def read(text: str, language: str, stem: str = "", bits: tuple[int, int] | None 
         _refuse_shorts(buffered)
     lowering = ["opt_expr -keepdc", "flatten", "memory_collect", "techmap", "opt_expr -keepdc", "opt_clean"]
     module = json.loads(yosys.run(files, [*start, *lowering, "write_json out.json"], ["out.json"])[0])["modules"][top]
-    cells, ports = _in_order(module), _ports(module, bits)
+    cells, ports = in_order(module, (*_GATES, "$mem_v2")), _ports(module, bits)
     words = _simulate(cells, *ports, 0)
     if (undefined := np.argwhere(words != _simulate(cells, *ports, 1))).size:
         raise ValueError(f"the output is undefined for the inputs {tuple(undefined[0].tolist())}; is a wire undriven?")

@@ -1,4 +1,4 @@
-"""One fixed synthesis flow, so that figures can be compared."""
+"""Transistors, logic depth and area under Yosys' plain synthesis."""
 
 import json
 import re
@@ -15,7 +15,7 @@ class Synthesized(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def synthesize(verilog: str, liberty: str | None, time_limit: float) -> Synthesized:
+def synthesize(verilog: str, liberty: tuple[str, ...], time_limit: float) -> Synthesized:
     files, outputs = {"design.v": verilog}, ["gates.json", "path.txt"]
     commands = [
         "read_verilog design.v",
@@ -25,14 +25,10 @@ def synthesize(verilog: str, liberty: str | None, time_limit: float) -> Synthesi
         "opt_clean",
     ]
     commands += ["tee -q -o gates.json stat -json -tech cmos", "tee -q -o path.txt ltp -noff"]
-    if liberty is not None:
-        files["cells.lib"], outputs = liberty, [*outputs, "area.json"]
-        commands += [
-            "design -load generic",
-            "abc -liberty cells.lib",
-            "opt_clean",
-            "tee -q -o area.json stat -json -liberty cells.lib",
-        ]
+    if liberty:
+        libraries = {f"cells{number}.lib": text for number, text in enumerate(liberty)}
+        files, outputs, flags = files | libraries, [*outputs, "area.json"], " -liberty ".join(["", *libraries])
+        commands += ["design -load generic", f"abc{flags}", "opt_clean", f"tee -q -o area.json stat -json{flags}"]
     gates, path, *mapped = yosys.run(files, commands, outputs, time_limit)
     depth = max(map(int, re.findall(r"length=(\d+)", path)), default=0)
     transistors = int(str(json.loads(gates)["design"].get("estimated_num_transistors", 0)).rstrip("+"))

@@ -9,6 +9,12 @@ import numpy as np
 MAX_TERMS = 400  # of a sum of partial products; with more, a ROM is the plainer description
 
 _KEYWORD_LIKE = re.compile(r"[a-z_]+[01]?")  # every Verilog keyword has this form
+_MODULE = re.compile(
+    r"module \w+ \(A, B, O\);\n  input (signed )?(\[\d:0]) A;\n  input (signed )?(\[\d:0]) B;\n"
+    r"  output (signed )?(\[\d+:0]) O;\n"
+    r"  wire \2 a = A;\n  wire \4 b = B;\n  wire \6 o;\n(?P<body>.*)\n  assign O = o;\nendmodule",
+    re.DOTALL,
+)
 
 
 def _widths(words: np.ndarray) -> tuple[int, int]:
@@ -73,6 +79,14 @@ def rom(words: np.ndarray, output_bits: int) -> str:
 def swapped(body: str) -> str:
     """The same circuit with its inputs exchanged."""
     return re.sub(r"(?<!')\b[ab]\b", lambda name: "b" if name[0] == "a" else "a", body)
+
+
+def body_of(text: str) -> str | None:
+    """The statements of a file that `module` wrote, unless they are a ROM or have been edited beyond plain wires."""
+    match = _MODULE.fullmatch(without_comments(text).strip())
+    body = textwrap.dedent(match["body"]) if match else ""
+    plain = all(re.fullmatch(r"\s*(wire|assign)\s[^$`]*", part) for part in body.split(";")[:-1])
+    return body if match and plain and not re.search(r"\b[ABO]\b", body) else None
 
 
 def module(name: str, body: str, bits: tuple[int, int], signed: tuple[bool, bool], output_bits: int) -> str:

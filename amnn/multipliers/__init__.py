@@ -2,10 +2,11 @@
 
 from .circuit import LearnedCircuit
 from .costing import Cost, cost
-from .families import broken_array, drum, exact, kulkarni, mitchell, perforated, sign_magnitude, truncated
+from .families import broken_array, drum, exact, inverting, kulkarni, mitchell, perforated, sign_magnitude, truncated
 from .learned import LearnedMultiplier
 from .metrics import Metrics
 from .multiplier import Multiplier
+from .realizing import realize
 from .trainable import TrainableMultiplier
 
 __all__ = [
@@ -19,9 +20,11 @@ __all__ = [
     "cost",
     "drum",
     "exact",
+    "inverting",
     "kulkarni",
     "mitchell",
     "perforated",
+    "realize",
     "sign_magnitude",
     "truncated",
 ]

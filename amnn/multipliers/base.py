@@ -33,6 +33,7 @@ class BaseMultiplier(FixedDtypeModule):
     table_format: TableFormat
     factor_layout: FactorLayout = NO_FACTORS
     name: str | None = None  # that of the file it came from, without the suffix
+    needs_table_scheme = False  # known to be no product unless weights choose their columns
     _origin: str | None = None  # the call that made it, such as "exact(bits=4)"
     _body: str | None = None
 

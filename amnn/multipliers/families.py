@@ -16,7 +16,16 @@ from torch import Tensor
 from ..hardware import verilog
 from .base import BaseMultiplier
 from .multiplier import Multiplier
-from .tables import MAX_BITS, BitsLike, SignedLike, bit_values, checked_bits, checked_signed, operand_codes
+from .tables import (
+    MAX_BITS,
+    MAX_OUTPUT_BITS,
+    BitsLike,
+    SignedLike,
+    bit_values,
+    checked_bits,
+    checked_signed,
+    operand_codes,
+)
 
 Arguments = ParamSpec("Arguments")
 
@@ -82,6 +91,22 @@ def perforated(bits: BitsLike = 8, rows: int = 2, first: int = 0, signed: Signed
     return _array(widths, signed, lambda i, j: not first <= j < first + rows)
 
 
+@family
+def inverting(bits: BitsLike = (4, 2)) -> Multiplier:
+    """The weight's top bit inverts every bit of the activation, and its other bits multiply that, unsigned.
+
+    Under the `table` scheme that is a signed weight, since the constant of the ones' complement goes into the bias.
+    """
+    n, m = widths = checked_bits(bits)
+    x, w = operand_codes(widths, (False, False))
+    multiplier = Multiplier(
+        (x ^ (w >> (m - 1)) * ((1 << n) - 1)) * (w % (1 << (m - 1))), output_bits=n + m - 1 - (m == 2)
+    )
+    multiplier._body = f"wire [{n - 1}:0] y = a ^ {{{n}{{b[{m - 1}]}}}};\nassign o = y * b[{m - 2}:0];"
+    multiplier.needs_table_scheme = True
+    return multiplier
+
+
 def _on_magnitudes(
     bits: tuple[int, int],
     signed: SignedLike,
@@ -94,7 +119,10 @@ def _on_magnitudes(
     x, w = operand_codes(bits, signs)
     table = function(x.abs(), w.abs()) * torch.where((x < 0) ^ (w < 0), -1, 1)
     if signs and table.abs().max() >= 1 << 15:
-        raise ValueError(f"with its sign the product of up to {int(table.abs().max())} does not fit 16 bits")
+        raise ValueError(
+            f"with its sign the product of up to {int(table.abs().max())} does not fit 16 bits; "
+            "use a narrower or a signed multiplier"
+        )
     multiplier = Multiplier(table, signs)
     if statements is not None:
         tops = [f"{port}[{n - 1}]" if s else None for port, n, s in zip("ab", bits, signs, strict=True)]
@@ -178,18 +206,26 @@ def kulkarni(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
 
 
 @family
+def finer(start: BaseMultiplier, bits: int) -> Multiplier:
+    """The same table with more output bits below its own. Only the table scheme makes up for its larger scale."""
+    _check("bits", bits, 0, MAX_OUTPUT_BITS - start.output_bits)
+    return Multiplier(start.table << bits, start.signed, output_bits=start.output_bits + bits)
+
+
+@family
 def sign_magnitude(unsigned: BaseMultiplier) -> Multiplier:
     """A signed multiplier, one bit wider, that passes magnitudes through `unsigned` and restores the sign.
 
-    Magnitudes have at most 7 bits. The most negative code has no such magnitude and counts as the next one.
+    The most negative code has no magnitude in so few bits, and counts as the next one. An 8-bit operand stays 8 bits
+    wide, so it uses the core's magnitudes up to 128.
     """
-    if unsigned.signed or max(unsigned.bits) >= MAX_BITS:
-        raise ValueError(f"sign_magnitude wraps an unsigned multiplier of at most 7 bits, not {unsigned.extra_repr()}")
+    if unsigned.signed:
+        raise ValueError(f"sign_magnitude wraps an unsigned multiplier, not {unsigned.extra_repr()}")
     table, bits, width = unsigned.table.cpu().long(), unsigned.bits, unsigned.output_bits
     body = unsigned.stored().body or verilog.partial_products(table.numpy(), width)
     if body is not None:
         lines = [
-            f"wire [{n - 1}:0] m{p} = {m}[{n}] ? {{{n}{{1'b1}}}} : {m};"
+            f"wire [{n - 1}:0] m{p} = " + f"{m}[{n}] ? {{{n}{{1'b1}}}} : " * (n < MAX_BITS) + f"{m};"
             for p, m, n in zip("ab", "xw", bits, strict=True)
         ]
         inner = re.sub(r"(?<!')\b(?!wire\b|assign\b)[a-z]\w*", r"m\g<0>", body)
@@ -198,4 +234,4 @@ def sign_magnitude(unsigned: BaseMultiplier) -> Multiplier:
     def product(x: Tensor, w: Tensor) -> Tensor:
         return table[x.clamp(max=len(table) - 1), w.clamp(max=table.shape[1] - 1)]
 
-    return _on_magnitudes((bits[0] + 1, bits[1] + 1), True, product, body, width)
+    return _on_magnitudes((min(bits[0] + 1, MAX_BITS), min(bits[1] + 1, MAX_BITS)), True, product, body, width)

@@ -26,14 +26,20 @@ def table_rank(table: Tensor) -> int:
     return int(np.linalg.matrix_rank(table.cpu().numpy().astype(np.float64)))
 
 
+def checked_weights(weights: Any, shape: torch.Size) -> Tensor:
+    """How often each pair occurs, in float64. None stands for equally often."""
+    share = (torch.ones(shape) if weights is None else torch.as_tensor(weights)).detach().cpu().double()
+    if share.shape != shape:
+        raise ValueError(f"weights must have the table's shape {tuple(shape)}, not {tuple(share.shape)}")
+    if not (share.isfinite().all() and share.min() >= 0 and share.sum() > 0):
+        raise ValueError("weights must be finite, not negative and not all zero")
+    return share
+
+
 def measure(table: Tensor, exact: Tensor, output_bits: int, weights: Any = None) -> Metrics:
     """`weights` says how often each pair occurs; pairs that never do are left out, of `wce` too."""
     error = (table.cpu() - exact).double()
-    share = torch.ones_like(error) if weights is None else torch.as_tensor(weights).detach().cpu().double()
-    if share.shape != error.shape:
-        raise ValueError(f"weights must have the table's shape {tuple(error.shape)}, not {tuple(share.shape)}")
-    if not (share.isfinite().all() and share.min() >= 0 and share.sum() > 0):
-        raise ValueError("weights must be finite, not negative and not all zero")
+    share = checked_weights(weights, error.shape)
 
     def mean(values: Tensor, counts: Tensor = share) -> float:
         return float((values * counts).sum() / counts.sum()) if counts.any() else 0.0

@@ -102,7 +102,7 @@ class Multiplier(BaseMultiplier):
         super()._state_changed()
         if self.identity() != self._described:
             self.name = self._origin = self._body = None
-            self.published, self._described = {}, self.identity()
+            self.published, self._described, self.needs_table_scheme = {}, self.identity(), False
         factors = factorize(self._table, self.table_format.x_lowest, self.table_format.w_lowest)
         if self._planes is not None and self._current is not None:
             if (

@@ -7,7 +7,7 @@ from ..quantization.state import FixedDtypeModule
 
 
 class Correction(FixedDtypeModule):
-    """Each output becomes `gain * output + shift`. The gain goes into the weights' scales, and the shift into the bias."""
+    """Each output becomes `gain * output + shift`. They go into the weights' scales and the bias."""
 
     gain: Tensor
     shift: Tensor

@@ -23,6 +23,7 @@ from ..resources import shipped_folder
 from . import records
 
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fwrapv"]
+_CPU_FLAGS = ["-O3", "-std=c++17", "-fno-math-errno", "-fno-trapping-math", *_HOST_FLAGS]
 _ISA_FLAGS = {
     "avx512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"],
     "avx2": ["-mavx2"],
@@ -57,12 +58,21 @@ def _find_compiler(candidates: list[str], advice: str) -> list[str]:
     raise BuildError(f"found no compiler (tried {', '.join(candidates)}); {advice}")
 
 
-def cpu_recipe(isa: str) -> Recipe:
+def _host_compiler() -> list[str]:
     candidates = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "c++", "clang++"]
-    compiler = _find_compiler(candidates, "install g++, or point CXX at a C++17 compiler")
+    return _find_compiler(candidates, "install g++, or point CXX at a C++17 compiler")
+
+
+def cpu_recipe(isa: str) -> Recipe:
     threads = [] if sys.platform == "darwin" else ["-fopenmp"]  # Apple's clang comes without OpenMP
-    flags = ["-O3", "-std=c++17", "-fno-math-errno", "-fno-trapping-math", *_HOST_FLAGS, *threads, *_ISA_FLAGS[isa]]
-    return Recipe(isa, compiler, flags, sorted(shipped_folder("csrc").glob("cpu/*.cpp")), records.CPU)
+    flags = [*_CPU_FLAGS, *threads, *_ISA_FLAGS[isa]]
+    return Recipe(isa, _host_compiler(), flags, sorted(shipped_folder("csrc").glob("cpu/*.cpp")), records.CPU)
+
+
+def gates_recipe(isa: str) -> Recipe:
+    """The gate-level simulation and search. Their vectors have one width, so every instruction set agrees."""
+    isa, sources = "portable" if isa == "portable" else "avx2", sorted(shipped_folder("csrc").glob("gates/*.cpp"))
+    return Recipe(f"gates-{isa}", _host_compiler(), [*_CPU_FLAGS, *_ISA_FLAGS[isa]], sources, records.GATES)
 
 
 def cuda_recipe(major: int, minor: int, norms: bool = False) -> Recipe:

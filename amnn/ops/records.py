@@ -93,6 +93,24 @@ Parameters = _struct(
 Tensors = _struct("Tensors", ("x residual grad passed coefficients out grad_residual", c_void_p))
 Rows = _struct("Rows", ("count width", c_int64), ("dtype packed activation", c_int), ("epsilon", c_float))
 
+Simulation = _struct(
+    "Simulation", ("sources truths delays stimulus transitions idle", c_void_p), ("nodes steps inputs", c_int)
+)
+Goal = _struct(
+    "Goal",
+    ("inputs target weights bit_values row_shares row_levers column_shares", c_void_p),
+    ("rows columns free_columns", c_int),
+    ("level_weight shared_weight target_square error_floor", c_float),
+)
+Search = _struct(
+    "Search",
+    ("goal", Goal),
+    ("start best best_errors best_areas done stop", c_void_p),
+    ("steps seed", c_int64),
+    ("inputs adders outputs bins", c_int),
+    ("bin_area budget output_area temperature", c_float),
+)
+
 
 class Interface(NamedTuple):
     """One library's structs and functions. Each function takes a `Device` first, and structs by reference."""
@@ -102,7 +120,7 @@ class Interface(NamedTuple):
     questions: dict[str, Sequence[Any]]  # these return a number
 
     def layouts(self) -> Iterator[tuple[str, str, tuple[int, int, int]]]:
-        """Each struct and field: its name, its line in fields.h, and the `FieldLayout` that csrc/binding.h must find."""
+        """Each struct and field: its name, its line in fields.h, and the `FieldLayout` that the C side must have."""
         kinds = {c_void_p: 1, c_float: 2, c_double: 2}
         for struct in self.structs:
             name = struct.__name__
@@ -159,4 +177,7 @@ NORMS = Interface(
         "reflection_pad": (_AT, Padding, Image, c_bool),
     },
     {"channel_norm_bytes": (Norm,), "rms_norm_lines": (Rows,)},
+)
+GATES = Interface(
+    (Device, Simulation, Goal, Search), {"simulate": (Simulation,), "search": (Search,), "estimate": (Search,)}, {}
 )

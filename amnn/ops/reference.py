@@ -115,10 +115,10 @@ def quantize(x: Tensor, padding: Padding, codes: CodeFormat, out: Operand, colum
 def dequantize(operand: Operand, crop: Padding | None, levels: Tensor | None) -> Tensor:
     """The values of the indices, NCHW and less a border. `levels` stand in for the indices."""
     scale, zero, _, zero_value = operand.grids[:, :, None, None].unbind(-1)
-    index = operand.indices.permute(0, 3, 1, 2)
+    index = (operand.indices if levels is None else levels.float()[operand.indices.long()]).permute(0, 3, 1, 2)
     if crop is not None:
         index = index[:, :, crop.top : index.shape[2] - crop.bottom, crop.left : index.shape[3] - crop.right]
-    return scale * ((index if levels is None else levels.float()[index.long()]) - zero) + zero_value
+    return scale * (index - zero) + zero_value
 
 
 def finish_gradient(

@@ -41,7 +41,8 @@ def layer_forward(real: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 @operator(
-    f"(Tensor saved, Tensor grad, Tensor? x_levels, Tensor? w_levels, bool[] wanted, {_SHAPES}) -> (Tensor, Tensor, Tensor)"
+    f"(Tensor saved, Tensor grad, Tensor? x_levels, Tensor? w_levels, bool[] wanted, {_SHAPES})"
+    " -> (Tensor, Tensor, Tensor)"
 )
 def start_backward(
     real: bool,

@@ -15,7 +15,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from ..resources import shipped_folder
-from .config import Config, ScreenConfig, validated
+from .config import Config, FrontConfig, ScreenConfig, validated
+from .front import front
 from .run import run
 from .screening import screen
 from .signals import Interrupted
@@ -31,8 +32,6 @@ def _sweep_job(work: Callable[[Any], Any], schema: type[Config], raw: DictConfig
         config = validated(raw, schema)
         config.output_dir = folder
         work(config)
-    except Interrupted:
-        raise
     except Exception as error:
         failure = str(error) if isinstance(error, _MISTAKES) else traceback.format_exc()
         print(f"error: {failure}", file=sys.stderr)
@@ -64,6 +63,10 @@ def _launch(name: str, work: Callable[[Any], Any], schema: type[Config]) -> None
 
 def main() -> None:
     _launch("train", run, Config)
+
+
+def front_main() -> None:
+    _launch("front", front, FrontConfig)
 
 
 def screen_main() -> None:

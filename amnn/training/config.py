@@ -1,6 +1,6 @@
 """The schema of a run's configuration. configs/train.yaml holds the defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from hydra.errors import InstantiationException
@@ -51,13 +51,23 @@ class Retrain:
     remap: Any = False
     range_lr: float = 2e-3
     learn_overrides: bool = True
+    table_bits: int = 0
+
+
+@dataclass
+class Realize:
+    area_um2: float | None = None
+    lane: bool = True
+    rounds: int = 2
+    effort: float = 1.0
+    time_limit: float | None = None
 
 
 @dataclass
 class Hardware:
     verilog: bool
     cost: bool
-    liberty: str | None
+    liberty: Any  # a path, or a list of them
     power: str | None
     baseline: Target | None = None
 
@@ -86,6 +96,7 @@ class Config:
     calibration: Calibration
     retrain: Retrain
     hardware: Hardware
+    realize: Realize = field(default_factory=Realize, kw_only=True)
 
 
 @dataclass
@@ -98,6 +109,18 @@ class Screen:
 @dataclass
 class ScreenConfig(Config):
     screen: Screen
+
+
+@dataclass
+class Front:
+    budgets: list[float]
+    rivals: int
+    starts: int
+
+
+@dataclass
+class FrontConfig(Config):
+    front: Front
 
 
 _CHOICES = {
@@ -120,6 +143,7 @@ _AT_LEAST = {
     "retrain.distance_penalty": 0,
     "retrain.area_penalty": 0,
     "retrain.circuit_share": 0,
+    "realize.rounds": 1,
 }
 
 
@@ -137,6 +161,9 @@ def validated(raw: DictConfig, schema: type[Config] = Config) -> Any:
             raise ValueError(f"{key} is {value!r}; choose from {', '.join(map(str, choices))}")
     if config.retrain.distillation > 1:
         raise ValueError(f"retrain.distillation is a share of the loss, not {config.retrain.distillation}")
+    for key, value in vars(config.realize).items():
+        if isinstance(value, float) and not value > 0:
+            raise ValueError(f"realize.{key} must be positive, not {value}")
     for key, least in _AT_LEAST.items():
         if (value := OmegaConf.select(merged, key)) < least:
             raise ValueError(f"{key} must be at least {least}, not {value}")

@@ -34,11 +34,11 @@ def _differences(saved: Any, now: Any, key: str = "") -> list[str]:
 
 
 def _later_keys(section: Any, saved: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Those that the checkpoint does not know, with the schema's default, which is how releases without them behaved."""
-    found = {}
+    """Those that the checkpoint does not know. The schema's default is how releases without them behaved."""
+    found: dict[str, Any] = {}
     for field in fields(section):
-        if field.name in saved and is_dataclass(inner := getattr(section, field.name)):
-            found |= _later_keys(inner, saved[field.name], f"{prefix}{field.name}.")
+        if is_dataclass(inner := getattr(section, field.name)):
+            found |= _later_keys(inner, saved.get(field.name, {}), f"{prefix}{field.name}.")
         elif field.name not in saved and field.default is not MISSING and prefix.rstrip(".") not in _FREE_KEYS:
             found[prefix + field.name] = field.default
     return found

@@ -19,10 +19,24 @@ from .data import Data, Split, in_order, shuffled
 from .monitor import Monitor
 from .step import Loss, Step, resolve_execution
 
-PHASES = ("pretrain", "circuit", "retrain")
+_SEEDED_PHASES = "pretrain", "circuit", "retrain"
 
 _REPORT_STEPS = 50  # reading the loss waits for the device
 _WARM_UP_SHARE = 0.05
+
+
+def phases(config: Config) -> list[str]:
+    """All that a run may have, in order."""
+    return ["pretrain", "circuit", *(f"table{number + 1}" for number in range(config.realize.rounds)), "retrain"]
+
+
+def mean_loss(model: nn.Module, data: Data, split: Split, batch_size: int) -> float:
+    """The cross-entropy."""
+    total = torch.zeros((), device=data.mean.device)
+    with evaluating(model):
+        for images, labels in split.batches(in_order(split, batch_size)):
+            total += nn.functional.cross_entropy(model(data.normalized(images)), labels, reduction="sum")
+    return total.item() / len(split)
 
 
 def accuracy(model: nn.Module, data: Data, split: Split, batch_size: int) -> float:
@@ -121,7 +135,7 @@ class Trainer:
         score = self.accuracy(model, self.data.validation)
         self.monitor.scalar(f"{progress.phase}/validation_accuracy", score, progress.step)
         self.monitor.tables(distinct_multipliers(model), progress.step)
-        if score >= progress.best_accuracy and self.config.keep == "best" and progress.phase != "circuit":
+        if score >= progress.best_accuracy and self.config.keep == "best" and progress.phase in ("pretrain", "retrain"):
             progress.best_accuracy, progress.best = score, checkpoints.snapshot(model)
         return score
 
@@ -141,9 +155,10 @@ class Trainer:
         groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
         epoch_steps = len(shuffled(train, config.batch_size, 0))
         steps, hidden = epochs * epoch_steps, True if ranks.own() else None
-        with tqdm(total=steps, initial=progress.step, desc=phase, unit="step", leave=False, disable=hidden) as bar:
+        bar = tqdm(total=steps, initial=progress.step, desc=phase, unit="step", leave=False, disable=hidden)
+        with bar, signals.deferred():
             for epoch in range(progress.step // epoch_steps, epochs):
-                seed = hash((config.seed, PHASES.index(phase), epoch))
+                seed = hash((config.seed, [*_SEEDED_PHASES, *phases(config)].index(phase), epoch))
                 order = ranks.share_of(shuffled(train, config.batch_size, seed)[progress.step % epoch_steps :])
                 model.train()
                 for images, labels in train.batches(order, seed + 1):

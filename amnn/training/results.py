@@ -1,5 +1,6 @@
 """The end of a run: the export, its check, metrics.json and the summary."""
 
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,13 @@ STAGES = {
 
 
 def describe_tables(
-    model: nn.Module, starts: dict[str, tuple[Tensor, bool]], products: Report
+    model: nn.Module, starts: dict[str, tuple[Tensor, bool]], products: Report, manifest: Path
 ) -> dict[str, dict[str, Any]]:
     """`starts` holds each table as it was at first, and whether it was to be learned."""
     costs = {name: asdict(layer.cost) for name, layer in products.layers.items() if layer.cost}
+    exported = json.loads(manifest.read_text(encoding="utf-8"))
+    circuits = {table["file"]: table.get("verilog") for table in exported["tables"]}
+    files = {layer["name"]: circuits[layer["table"]] for layer in exported["layers"]}
     return {
         name: {
             "name": multiplier.label,
@@ -33,6 +37,8 @@ def describe_tables(
             "changed_entries": int((multiplier.table != starts[name][0]).sum()),
             **asdict(multiplier.metrics()),
             "cost": costs.get(name),
+            "products": sum(layer.products for layer in products.layers.values() if layer.multiplier is multiplier),
+            "verilog": files.get(name),
         }
         for name, multiplier in distinct_multipliers(model).items()
     }
@@ -49,6 +55,13 @@ def summary(metrics: dict[str, Any], folder: Path) -> str:
         lines.append(
             f"Table of {name}, {table['name']}: {changed}, mean absolute error {table['mae']:.4g}, rank {table['rank']}"
         )
+        if table["verilog"]:
+            lines.append(f"  {folder / 'luts' / table['verilog']} gives it on every pair of inputs")
+        if (cost := table["cost"]) and cost["lane_area_um2"] is not None:
+            lines.append(
+                f"  estimated {cost['area_um2']:.3g} µm², and {cost['lane_area_um2']:.3g} as a lane of a dot product, "
+                f"which is {cost['baseline_ratio']:.1%} of the baseline's"
+            )
         if table["learned"] and not table["changed_entries"]:
             lines.append(f"warning: the learned table of {name} did not change; raise retrain.table_lr or the epochs")
     return "\n".join([*lines, f"Results are in {folder} ({metrics['seconds']:.0f} s)"])

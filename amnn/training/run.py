@@ -1,6 +1,7 @@
 """One run: float model, conversion, calibration, retraining, export, and a check of the export."""
 
 import copy
+import math
 import time
 from contextlib import closing, nullcontext
 from pathlib import Path
@@ -12,15 +13,19 @@ from torch.optim import Optimizer
 
 from ..export import export
 from ..hardware import yosys
-from ..multipliers.costing import read_powers
+from ..multipliers import Multiplier
+from ..multipliers.costing import library_of
+from ..multipliers.powers import read_powers
+from ..nn.approximate import approximate_layers
 from ..nn.remapping import remapped_weights
 from ..ops.backends import backend_for
+from ..realize_tables import circuits_for, count_tables, replace_tables
 from ..replay import checking_export
 from ..report import Report, report
 from . import checkpoints, folder, ranks, results, setup, signals
 from .config import Config, Hardware, build
 from .data import Data
-from .loop import Trainer, distinct_multipliers
+from .loop import Trainer, distinct_multipliers, mean_loss, phases
 from .monitor import Monitor
 from .step import classification_loss, resolve_execution
 
@@ -39,12 +44,11 @@ def _rehearse(model: nn.Module, config: Config, data: Data) -> None:
     """Meets the configuration's mistakes now, not after the training."""
     if config.batch_size % ranks.count():
         raise ValueError(f"batch_size={config.batch_size} must be divisible by the {ranks.count()} processes")
-    if config.hardware.verilog or config.hardware.cost:
+    if config.hardware.verilog or config.hardware.cost or config.realize.area_um2:
         yosys.require()
     if config.hardware.power:
         read_powers(Path(config.hardware.power))
-    if config.hardware.liberty:
-        Path(config.hardware.liberty).stat()
+    library_of(config.hardware.liberty)
     _baseline(config.hardware)
     _optimizers(model, config, "pretrain")
     trial = setup.approximate(copy.deepcopy(model), config)
@@ -61,6 +65,7 @@ def _products(model: nn.Module, example: Tensor, hardware: Hardware, monitor: Mo
             return report(
                 model,
                 example,
+                pairs=True,
                 costs={"liberty": hardware.liberty, "power": hardware.power, "baseline": _baseline(hardware)},
             )
         except (ValueError, ImportError) as error:
@@ -89,9 +94,49 @@ class _Run:
         schedule = "cosine" if phase == "pretrain" else config.retrain.schedule
         self.trainer.fit(phase, model, loss, _optimizers(model, config, phase), epochs, schedule)
 
+    def _search(self, names: list[str], starts: list[Multiplier], files: list[Path]) -> None:
+        config, options = self.config, self.config.realize
+        self.trainer.monitor.say(f"searching for {len(files)} circuit(s) within {options.area_um2:.3g} µm²")
+        found = circuits_for(
+            self.model,
+            names,
+            next(setup.calibration_inputs(config, self.data, 1)),
+            starts,
+            area_um2=options.area_um2,
+            lane=options.lane,
+            liberty=config.hardware.liberty,
+            seed=config.seed,
+            effort=options.effort,
+            time_limit=options.time_limit or math.inf,
+        )
+        for circuit, file in zip(found, files, strict=True):
+            circuit.save(file)
+
+    def realize(self, ahead: list[str], epochs: int) -> int:
+        """Learns the tables and searches for their circuits, in turns. Returns how many of the epochs are left."""
+        config, model, circuits = self.config, self.model, list[Multiplier]()
+        names = [name for name in approximate_layers(model) if not setup.is_overridden(name, config)]
+        learns = config.retrain.learn != "weights" and config.retrain.circuit_share > 0
+        rounds = max(1, min(config.realize.rounds, epochs - 1)) if learns else 1
+        each = min(epochs, max(1, round(config.retrain.circuit_share * epochs / rounds))) * learns
+        for turn in range(1, rounds + 1):
+            folder, count = Path(config.output_dir) / "circuits", count_tables(model, names)
+            files = [folder / f"circuit_{number}_round_{turn}.npz" for number in range(count)]
+            if (phase := f"table{turn}") in ahead:
+                if circuits:
+                    replace_tables(model, names, [setup.learnable(circuit, config) for circuit in circuits])
+                if learns:
+                    self.fit(phase, each)
+                with ranks.failing_together():
+                    if ranks.own() == 0:
+                        self._search(names, circuits, files)
+            replace_tables(model, names, circuits := [Multiplier.load(file) for file in files])
+        return max(epochs - rounds * each, 0)
+
     def train(self, resumed_phase: str | None) -> dict[str, tuple[Tensor, bool]]:
         """Skips what a checkpoint has behind it. Returns each table's start, and whether it was learned."""
         config, model, fresh = self.config, self.model, resumed_phase in (None, "pretrain")
+        ahead = phases(config)[phases(config).index(resumed_phase or "pretrain") :]
         if fresh:
             if config.pretrain.always or not setup.comes_with_weights(config):
                 self.fit("pretrain", config.pretrain.epochs)
@@ -109,10 +154,12 @@ class _Run:
         epochs = config.retrain.epochs
         if any(map(setup.is_circuit, multipliers.values())):
             learning = min(epochs, max(1, round(config.retrain.circuit_share * epochs)))
-            if resumed_phase != "retrain":
+            if "circuit" in ahead:
                 self.fit("circuit", learning)
             setup.freeze_circuits(model)
             epochs -= learning
+        if config.realize.area_um2 is not None:
+            epochs = self.realize(ahead, epochs)
         remaps = config.retrain.remap and config.retrain.learn == "weights" and epochs > 0
         with remapped_weights(model) if remaps else nullcontext():
             self.fit("retrain", epochs)
@@ -135,7 +182,7 @@ def _run(config: Config, device: torch.device) -> dict[str, Any]:
             folder.claim(config)
     torch.manual_seed(config.seed + ranks.own())
 
-    with closing(Monitor(out if ranks.own() == 0 else None)) as monitor, signals.deferred():
+    with closing(Monitor(out if ranks.own() == 0 else None)) as monitor, signals.handled():
         backend = backend_for(device).name
         monitor.say(f"device {device}, backend {backend}, execution {execution}, {ranks.count()} process(es)")
         monitor.say(f"{len(data.train)} training, {len(data.validation)} validation and {len(data.test)} test images")
@@ -152,10 +199,15 @@ def _run(config: Config, device: torch.device) -> dict[str, Any]:
         metrics = {
             "seed": config.seed,
             "accuracy": state.trainer.scores,
-            "tables": results.describe_tables(model, starts, products),
+            "validation": {
+                "accuracy": state.trainer.accuracy(model, data.validation),
+                "loss": mean_loss(model, data, data.validation, config.eval_batch_size),
+            },
+            "tables": results.describe_tables(model, starts, products, out / "luts" / "manifest.json"),
             "approximate_share": products.approximate_share,
             "relative_cost": products.relative_cost,
             "baseline_cost": products.baseline_cost,
+            "energy_fj": products.energy_fj,
             "backend": backend,
             "seconds": time.monotonic() - started,
         }

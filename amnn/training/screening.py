@@ -6,21 +6,20 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import torch
 from omegaconf import OmegaConf
 from torch import nn
 from tqdm import tqdm
 
 from ..assign import Assignment, assign, sensitivity
-from ..multipliers import Multiplier, cost
-from ..multipliers.costing import read_powers
+from ..multipliers import Multiplier
+from ..multipliers.costing import liberty_paths, synthesized
 from ..multipliers.formats import SUFFIXES
+from ..multipliers.powers import read_powers
 from ..nn.approximate import approximate_layers
 from ..plots import Point, scatter
 from ..screen import Screened, Trial
@@ -28,8 +27,8 @@ from ..screen import screen as screen_model
 from ..storage import read_arrays, replacing, write_csv
 from . import setup
 from .config import Config, ScreenConfig, build
-from .data import Data, in_order
-from .loop import accuracy
+from .data import Data
+from .loop import accuracy, mean_loss
 
 _MAX_ARCHIVE_BYTES = 1 << 30
 
@@ -63,7 +62,7 @@ def _costs(multipliers: dict[str, Multiplier], config: Config) -> tuple[str, dic
     found = {}
     for name, multiplier in multipliers.items():
         try:
-            estimate = cost(multiplier, liberty=hardware.liberty)
+            estimate = synthesized(multiplier, hardware.liberty)
             found[name] = float((estimate.area if hardware.liberty else estimate.transistors) or 0)
         except ValueError as error:
             tqdm.write(f"warning: {name} has no cost: {error}")
@@ -75,13 +74,6 @@ def _test_accuracy(config: Config, data: Data, model: nn.Module) -> float:
         return accuracy(model, data, data.test, config.eval_batch_size)
     except FloatingPointError:
         return 0.0
-
-
-def _validation_loss(config: Config, data: Data, model: nn.Module) -> float:
-    split, total = data.validation, torch.zeros((), device=data.mean.device)
-    for images, labels in split.batches(in_order(split, config.eval_batch_size)):
-        total += nn.functional.cross_entropy(model(data.normalized(images)), labels, reduction="sum")
-    return total.item() / len(split)
 
 
 def _absolute(target: dict[str, Any]) -> dict[str, Any]:
@@ -99,18 +91,18 @@ def _write_assignment(config: ScreenConfig, assignment: Assignment, multipliers:
     overrides = {pattern: _absolute(target) for pattern, target in config.convert.overrides.items()}
     for layer, name in assignment.layers.items():
         overrides[glob.escape(layer)] = {"_target_": "amnn.Multiplier.load", "path": str(files[name])}
-    hardware = {"cost": config.hardware.cost, "liberty": config.hardware.liberty, "power": None}
+    liberty = [str(path.resolve()) for path in liberty_paths(config.hardware.liberty)]
+    hardware: dict[str, Any] = {"cost": config.hardware.cost, "liberty": liberty or None, "power": None}
     with suppress(ValueError, TypeError):  # a run's report needs the row named exact
-        hardware["power"] = read_powers(Path(settings["hardware"]["power"])) and config.hardware.power
+        read_powers(power := Path(settings["hardware"]["power"]))
+        hardware["power"] = str(power.resolve())
     experiment = {
         "defaults": [{"override /model": None}, {"override /data": None}],
         **{key: _absolute(settings[key]) for key in ("model", "data")},
         **{key: settings[key] for key in ("quant", "calibration", "batch_size", "eval_batch_size", "device")},
         "convert": {**settings["convert"], "overrides": overrides},
         "retrain": {"learn": "weights"},
-        "hardware": {
-            key: str(Path(value).resolve()) if isinstance(value, str) else value for key, value in hardware.items()
-        },
+        "hardware": hardware,
     }
     with replacing(folder / "experiment" / "assignment.yaml") as temporary:
         temporary.write_text("# @package _global_\n" + OmegaConf.to_yaml(experiment), encoding="utf-8")
@@ -162,9 +154,7 @@ def screen(config: ScreenConfig) -> list[dict[str, Any]]:
     print(f"float model: {(baseline := _test_accuracy(config, data, model)):.2f}%")
     layers = approximate_layers(setup.approximate(model, config))
     batches = list(setup.calibration_inputs(config, data, config.calibration.batches))
-    kept = [
-        glob.escape(name) for name in layers if any(fnmatchcase(name, pattern) for pattern in config.convert.overrides)
-    ]
+    kept = [glob.escape(name) for name in layers if setup.is_overridden(name, config)]
     options: dict[str, Any] = {
         "keep": kept,
         "method": config.calibration.method,
@@ -175,7 +165,7 @@ def screen(config: ScreenConfig) -> list[dict[str, Any]]:
     rows = _write_results(folder, results, multipliers, (unit, costs), baseline)
     print(f"Screened {len(rows)} multipliers into {folder} ({time.monotonic() - started:.0f} s)")
 
-    loss = partial(_validation_loss, config, data)
+    loss = partial(mean_loss, data=data, split=data.validation, batch_size=config.eval_batch_size)
     if budget is not None:
         shares = {name: figure / max(costs.values()) for name, figure in costs.items()}
         damage = (assignment := assign(model, multipliers, batches, loss, shares, budget, **options)).damage

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ..convert import convert
 from ..fuse import fuse
 from ..multipliers import LearnedMultiplier, TrainableMultiplier
 from ..multipliers.base import BaseMultiplier
+from ..multipliers.families import finer
 from ..nn.approximate import approximate_layers
 from ..param_groups import param_groups
 from ..quantization.config import QuantConfig, operand_pair
@@ -72,17 +74,30 @@ def quantization(config: Config) -> QuantConfig:
         raise ValueError(f"quant: {error}") from error
 
 
+def uses_table_scheme(config: Config) -> bool:
+    return operand_pair("quant.scheme", quantization(config).scheme)[1] == "table"
+
+
+def is_overridden(layer: str, config: Config) -> bool:
+    return any(fnmatchcase(layer, pattern) for pattern in config.convert.overrides)
+
+
+def learnable(fixed: BaseMultiplier, config: Config) -> BaseMultiplier:
+    if uses_table_scheme(config) and (extra := config.retrain.table_bits - fixed.output_bits) > 0:
+        fixed = finer(fixed, extra)
+    return build("retrain.table", {"_target_": "amnn.LearnedMultiplier", **config.retrain.table}, fixed)
+
+
 def approximate(model: nn.Module, config: Config) -> nn.Module:
     """Converts the model, and freezes what `retrain.learn` leaves out."""
+    quant = quantization(config)
 
     def multiplier(key: str, target: Target) -> BaseMultiplier:
         fixed = build(key, target)
         if is_circuit(fixed) and config.retrain.learn != "both":
             raise ValueError(f"a learned circuit needs retrain.learn=both, not {config.retrain.learn}")
         held = config.retrain.learn == "weights" or not (key == "multiplier" or config.retrain.learn_overrides)
-        if held or is_circuit(fixed):
-            return fixed
-        return build("retrain.table", {"_target_": "amnn.LearnedMultiplier", **config.retrain.table}, fixed)
+        return fixed if held or is_circuit(fixed) else learnable(fixed, config)
 
     if config.retrain.learn == "tables":
         model.requires_grad_(False)
@@ -92,7 +107,7 @@ def approximate(model: nn.Module, config: Config) -> nn.Module:
         multiplier("multiplier", config.multiplier),
         skip=options.skip,
         overrides={name: multiplier(f"convert.overrides.{name}", t) for name, t in options.overrides.items()},
-        quant=quantization(config),
+        quant=quant,
         gradient=build("convert.gradient", options.gradient)
         if isinstance(options.gradient, dict)
         else options.gradient,
@@ -134,7 +149,7 @@ def calibrate_on(model: nn.Module, config: Config, data: Data, batches: int) -> 
 def optimizers(
     model: nn.Module, key: str, target: Target, table_lr: float | None = None, range_lr: float = 0.0
 ) -> list[Optimizer]:
-    """The configured optimizer for the weights, and Adam for ranges and tables, whose gradients span many magnitudes."""
+    """The configured optimizer for the weights, and Adam for ranges and tables, whose gradients vary in size."""
     own = {
         p for module in model.modules() if isinstance(module, BaseMultiplier | Quantizer) for p in module.parameters()
     }

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, deferred to a moment at which the run can be saved."""
+"""SIGTERM and Ctrl-C. They end a run at once, except in training, which first saves a checkpoint."""
 
 import signal
 import threading
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_received = 0
+_received, _defers = 0, False
 
 
-class Interrupted(Exception):
-    """Raised once the checkpoint is written."""
+class Interrupted(BaseException):
+    """Like KeyboardInterrupt it is no Exception, so that nothing takes it for an error."""
 
     def __init__(self, number: int) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}; run again with resume=true to continue")
@@ -24,13 +24,13 @@ def received() -> int:
 
 def _note(number: int, _: Any) -> None:
     global _received
-    if _received == number == signal.SIGINT:  # a second Ctrl-C does not wait
-        raise KeyboardInterrupt
+    if not _defers or _received == number == signal.SIGINT:  # a second Ctrl-C does not wait
+        raise Interrupted(number)
     _received = number
 
 
 @contextmanager
-def deferred() -> Iterator[None]:
+def handled() -> Iterator[None]:
     global _received
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     _received, previous = 0, [(number, signal.signal(number, _note)) for number in numbers]
@@ -39,6 +39,19 @@ def deferred() -> Iterator[None]:
     finally:
         for number, handler in previous:
             signal.signal(number, handler)
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Inside, a signal only shows in `received`."""
+    global _defers
+    _defers = True
+    try:
+        yield
+    finally:
+        _defers = False
+    if _received:
+        raise Interrupted(_received)
 
 
 def leave_to_parent(_: int) -> None:

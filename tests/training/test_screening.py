@@ -34,7 +34,9 @@ def test_screening_writes_an_assignment_that_a_sweep_retrains(tmp_path):
     assert (out / "screen.png").exists() and len((out / "sensitivity.csv").read_text().splitlines()) == 5
     assert float(printed.split("This assignment costs ")[1].split()[0]) <= 0.7
 
-    assert float(rows["fair"]["adapted_accuracy"]) > float(rows["good"]["accuracy"]) - 3 and (out / "screen.pdf").exists()
+    assert (
+        float(rows["fair"]["adapted_accuracy"]) > float(rows["good"]["accuracy"]) - 3 and (out / "screen.pdf").exists()
+    )
 
     sweep = "--multirun", "retrain.epochs=1", "seed=0,1", "optimizer.lr=1e-3,-1", f"output_dir={tmp_path / 'sweep'}"
     python, *words = shlex.split(printed.split("To retrain it, run: ")[1])

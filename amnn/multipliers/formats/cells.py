@@ -21,7 +21,10 @@ class Row(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    data = path.read_bytes()
+    return text_of(path.read_bytes())
+
+
+def text_of(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = data.decode("utf-16")
     else:

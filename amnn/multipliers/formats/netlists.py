@@ -29,23 +29,32 @@ def read(path: Path, bits: tuple[int, int] | None) -> Found:
         by_bit_pattern=True,
         order_is_certain=True,
         word_bits=circuit.output_bits,
-        body=circuit.body,
+        body=verilog.body_of(text) or circuit.body,
         published={key: float(match[1]) for key, match in figures.items() if match},
     )
     return with_stamp(found, text)
 
 
+def structure_of(stored: Stored) -> str | None:
+    """The multiplier's own, or else a sum of partial products if that takes few of them."""
+    return stored.body or verilog.partial_products(by_pattern(stored), stored.output_bits)
+
+
 def verilog_of(stored: Stored, name: str) -> str:
-    """The multiplier's own structure, or else a sum of partial products, or else a ROM."""
+    """Without a structure it is a ROM."""
     width = stored.output_bits
-    body = stored.body or verilog.partial_products(by_pattern(stored), width) or verilog.rom(words_of(stored), width)
+    body = structure_of(stored) or verilog.rom(words_of(stored), width)
     header = f"// {stamp(stored)}\n// A is the activation and B the weight.\n"
     return header + verilog.module(name, body, bits_of_shape(stored.table.shape), stored.signed, width)
 
 
-def write(path: Path, stored: Stored, name: str) -> None:
-    """Only text that has given the table on every pair of inputs is written."""
+def checked_verilog(stored: Stored, name: str) -> str:
+    """Text that has given the table on every pair of inputs."""
     text = verilog_of(stored, name)
     if (wrong := np.argwhere(netlist.read(text, "v").words != words_of(stored))).size:
         raise ValueError(f"the generated Verilog differs from the table for the bit patterns {wrong[0].tolist()}")
-    path.write_text(text)
+    return text
+
+
+def write(path: Path, stored: Stored, name: str) -> None:
+    path.write_text(checked_verilog(stored, name))

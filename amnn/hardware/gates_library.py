@@ -1,0 +1,24 @@
+"""The native library of csrc/gates: the timed simulation and the gate search."""
+
+from functools import cache
+from typing import Any
+
+from ..ops.backends import cpu_backends
+from ..ops.build import gates_recipe
+from ..ops.native import load
+from ..ops.records import Device
+
+
+@cache
+def _library() -> Any:
+    return load(gates_recipe(cpu_backends()[-1]))
+
+
+def prepare() -> None:
+    """Builds it, or raises a BuildError."""
+    _library()
+
+
+def run(command: str, record: Any) -> None:
+    """Other threads go on meanwhile."""
+    getattr(_library(), command)(Device(), record)

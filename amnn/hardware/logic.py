@@ -1,0 +1,136 @@
+"""A circuit as AND and XOR gates, which every other description is turned into before it is mapped or searched.
+
+A *literal* is twice the number of a signal, plus 1 if it is inverted. Signal 0 is the constant, so the literals 0 and 1
+stand for themselves. Then come the inputs, the weight's bits before the activation's, and then the gates.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Gate(NamedTuple):
+    operator: str  # "&" or "^"
+    a: int
+    b: int
+
+
+class Logic:
+    """Gates are added by the methods below, which fold constants and never add the same gate twice."""
+
+    def __init__(self, inputs: int) -> None:
+        self.inputs = [2 * (1 + number) for number in range(inputs)]
+        self.outputs: list[int] = []
+        self._gates: dict[Gate, int] = {}
+
+    def _add(self, gate: Gate) -> int:
+        return self._gates.setdefault(gate, 2 * (1 + len(self.inputs) + len(self._gates)))
+
+    def both(self, a: int, b: int) -> int:
+        a, b = sorted((a, b))
+        return 0 if a in (0, b ^ 1) else b if a in (1, b) else self._add(Gate("&", a, b))
+
+    def either(self, a: int, b: int) -> int:
+        return self.both(a ^ 1, b ^ 1) ^ 1
+
+    def differ(self, a: int, b: int) -> int:
+        inverted, (a, b) = (a ^ b) & 1, sorted((a & ~1, b & ~1))
+        return inverted ^ (0 if a == b else b if a == 0 else self._add(Gate("^", a, b)))
+
+    def choose(self, select: int, low: int, high: int) -> int:
+        if low | 1 == high | 1:
+            return low if low == high else self.differ(select, low)
+        if 1 in (low, high):
+            return self.choose(select, low ^ 1, high ^ 1) ^ 1
+        return self.either(self.both(select, high), self.both(select ^ 1, low))
+
+    def added(self, a: int, b: int, c: int = 0) -> tuple[int, int]:
+        """The sum and the carry."""
+        if min(a, b, c) < 2:
+            constant, a, b = sorted((a, b, c))
+            return self.differ(a, b) ^ constant, self.either(a, b) if constant else self.both(a, b)
+        half = self.differ(a, b)
+        return self.differ(half, c), self.either(self.both(a, b), self.both(half, c))
+
+    def function(self, truth: int, inputs: Sequence[int]) -> int:
+        """Bit `i` of `truth` is the value for the input pattern `i`, whose lowest bit is the first input."""
+
+        @cache
+        def part(truth: int, count: int) -> int:
+            if count == 0:
+                return truth
+            half = 1 << (count - 1)
+            if truth & 1:
+                return part(truth ^ ((1 << 2 * half) - 1), count) ^ 1
+            return self.choose(inputs[count - 1], part(truth % (1 << half), count - 1), part(truth >> half, count - 1))
+
+        return part(truth, len(inputs))
+
+    def gates(self) -> dict[int, Gate]:
+        """Those that the outputs depend on, in order, by their literals."""
+        needed, used = {literal & ~1 for literal in self.outputs}, []
+        for gate, literal in reversed(self._gates.items()):
+            if literal in needed:
+                needed |= {gate.a & ~1, gate.b & ~1}
+                used.append((literal, gate))
+        return dict(reversed(used))
+
+    def copy_into(self, other: "Logic", inputs: Sequence[int]) -> list[int]:
+        """Adds this circuit to another, and returns its outputs there."""
+        moved = {0: 0, **dict(zip(self.inputs, inputs, strict=True))}
+
+        def at(literal: int) -> int:
+            return moved[literal & ~1] ^ literal & 1
+
+        for literal, gate in self.gates().items():
+            moved[literal] = (other.both if gate.operator == "&" else other.differ)(at(gate.a), at(gate.b))
+        return [at(literal) for literal in self.outputs]
+
+    def values(self, literals: Sequence[int]) -> list[np.ndarray]:
+        """Of each literal, for every input pattern."""
+        patterns = np.arange(1 << len(self.inputs))
+        known = {0: patterns < 0} | {literal: patterns >> i & 1 == 1 for i, literal in enumerate(self.inputs)}
+        packed = {literal: np.packbits(bits) for literal, bits in known.items()}
+
+        def at(literal: int) -> np.ndarray:
+            return ~packed[literal ^ 1] if literal & 1 else packed[literal]
+
+        for gate, literal in self._gates.items():
+            packed[literal] = at(gate.a) & at(gate.b) if gate.operator == "&" else at(gate.a) ^ at(gate.b)
+        return [np.unpackbits(at(literal), count=len(patterns)) for literal in literals]
+
+    def words(self) -> np.ndarray:
+        """The output for every input pattern."""
+        return (1 << np.arange(len(self.outputs))) @ np.stack(self.values(self.outputs))
+
+    def body(self, weight_bits: int) -> str:
+        """Verilog statements that drive `o` from `a` and `b`."""
+        gates = self.gates()
+        names = {literal: f"n{number}" for number, literal in enumerate(gates)}
+        for bus, literals in (("b", self.inputs[:weight_bits]), ("a", self.inputs[weight_bits:])):
+            names |= {literal: f"{bus}[{i}]" for i, literal in enumerate(literals)}
+
+        def at(literal: int) -> str:
+            return f"1'b{literal}" if literal < 2 else "~" * (literal & 1) + names[literal & ~1]
+
+        lines = [f"wire {names[own]} = {at(gate.a)} {gate.operator} {at(gate.b)};" for own, gate in gates.items()]
+        return "\n".join([*lines, "assign o = {" + ", ".join(map(at, reversed(self.outputs))) + "};"])
+
+    def blif(self) -> str:
+        lines = [".model m", ".inputs " + " ".join(f"n{literal}" for literal in self.inputs)]
+        lines += [".outputs " + " ".join(f"o{number}" for number in range(len(self.outputs))), ".names n0"]
+        for literal, gate in self.gates().items():
+            cover = f"{~gate.a & 1}{~gate.b & 1} 1" if gate.operator == "&" else "01 1\n10 1"
+            lines.append(f".names n{gate.a & ~1} n{gate.b & ~1} n{literal}\n{cover}")
+        lines += [f".names n{literal & ~1} o{number}\n{~literal & 1} 1" for number, literal in enumerate(self.outputs)]
+        return "\n".join([*lines, ".end", ""])
+
+
+def from_words(words: np.ndarray, output_bits: int) -> Logic:
+    """A decision diagram of the table, which is by bit patterns."""
+    logic = Logic(words.size.bit_length() - 1)
+    planes = (np.packbits(words.flatten() >> bit & 1, bitorder="little") for bit in range(output_bits))
+    logic.outputs = [logic.function(int.from_bytes(plane.tobytes(), "little"), logic.inputs) for plane in planes]
+    return logic

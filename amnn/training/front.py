@@ -1,0 +1,162 @@
+"""`amnn-front`: for each area budget, the best of some learned circuits and their hand-made rivals."""
+
+import copy
+import os
+from dataclasses import asdict, dataclass, fields
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..hardware import yosys
+from ..multipliers import exact, rivals
+from ..multipliers.costing import library_of
+from ..multipliers.realizing import NoCircuit
+from ..multipliers.rivals import Rival
+from ..plots import Point, scatter
+from ..storage import write_csv, write_json
+from . import setup
+from .config import Config, FrontConfig
+from .run import run
+
+FRONT_VERSION = 1
+
+_START_SIZE = 1.8  # a learned circuit starts from a multiplier of up to this many times its budget
+
+
+class _Contender(NamedTuple):
+    start: Rival
+    budget: float | None = None  # of a learned one
+
+    @property
+    def kind(self) -> str:
+        return self.start.family if self.budget is None else "learned"
+
+    @property
+    def name(self) -> str:
+        return self.start.name if self.budget is None else f"{self.start.name} at {100 * self.budget:g}%"
+
+
+@dataclass
+class _Result:
+    """Costs are means over the products of the layers that no override matches."""
+
+    name: str
+    kind: str
+    share: float
+    lane_area_um2: float
+    lane_energy_fj: float
+    validation_loss: float
+    validation_accuracy: float
+    test_accuracy: float
+    float_accuracy: float
+    model: str
+    verilog: list[str]
+
+
+def _contenders(config: FrontConfig, budget: float) -> list[_Contender]:
+    liberty, count = config.hardware.liberty, config.front.rivals
+    plain = [rival for family in rivals.FAMILIES for rival in islice(rivals.within(family, budget, liberty), count)]
+    starts = [
+        rival
+        for family in ("inverting", "exact")
+        for rival in islice(rivals.within(family, min(_START_SIZE * budget, 1), liberty), config.front.starts)
+    ]
+    if not plain and not starts:
+        least = rivals.lane_area(Rival("inverting", (2, 2)).multiplier(), liberty) / rivals.lane_area(exact(), liberty)
+        raise ValueError(
+            f"nothing meets the budget {budget:g}: the smallest multiplier, inverting 2x2, takes {least:.3f}"
+        )
+    return [*map(_Contender, plain), *(_Contender(rival, budget) for rival in starts)]
+
+
+def _run_config(config: FrontConfig, contender: _Contender, float_weights: Path | None) -> Config:
+    own = Config(**{field.name: copy.deepcopy(getattr(config, field.name)) for field in fields(Config)})
+    own.output_dir = str(Path(config.output_dir) / contender.name.replace(" ", "_").removesuffix("%"))
+    own.multiplier = {"_target_": f"amnn.multipliers.{contender.start.family}", **contender.start.options}
+    own.hardware.verilog, own.hardware.cost, own.hardware.power, own.hardware.baseline = True, True, None, None
+    own.retrain.learn, own.retrain.learn_overrides = "weights" if contender.budget is None else "both", False
+    own.realize.lane = True
+    own.realize.area_um2 = contender.budget and contender.budget * rivals.lane_area(exact(), config.hardware.liberty)
+    if float_weights is not None:
+        own.model["weights"], own.pretrain.always = str(float_weights), False
+    return own
+
+
+def _result(contender: _Contender, config: Config, metrics: dict[str, Any]) -> _Result:
+    tables = [table for layer, table in metrics["tables"].items() if not setup.is_overridden(layer, config)]
+    products, folder = sum(table["products"] for table in tables), Path(config.output_dir)
+    share, area, energy = (
+        sum(table["cost"][key] * table["products"] for table in tables if table["products"]) / products
+        for key in ("baseline_ratio", "lane_area_um2", "lane_energy_fj")
+    )
+    validation, scores = metrics["validation"], metrics["accuracy"]
+    return _Result(
+        *(contender.name, contender.kind, share, area, energy),
+        *(validation["loss"], validation["accuracy"], scores["exported"], scores["float"]),
+        model=str(folder / "best.pt"),
+        verilog=sorted({str(folder / "luts" / table["verilog"]) for table in tables if table["verilog"]}),
+    )
+
+
+def _write(folder: Path, results: list[_Result], budgets: list[float]) -> dict[float, _Result | None]:
+    """Returns each budget's winner."""
+    winners = {
+        budget: min((r for r in results if r.share <= budget + 1e-9), key=lambda r: r.validation_loss, default=None)
+        for budget in budgets
+    }
+    rows = [{**asdict(result), "verilog": ";".join(result.verilog)} for result in results]
+    write_csv(folder / "front.csv", list(rows[0]), [list(row.values()) for row in rows])
+    chosen = [{"budget": budget, "winner": winner and asdict(winner)} for budget, winner in winners.items()]
+    write_json(folder / "front.json", {"version": FRONT_VERSION, "budgets": chosen})
+    series: dict[str, list[Point]] = {}
+    for result in results:
+        label = result.name.removeprefix(f"{result.kind} ")
+        series.setdefault(result.kind, []).append(Point(label, 100 * result.share, result.test_accuracy))
+    axes: dict[str, Any] = {"xlabel": "estimated lane area, % of exact 8x8's", "ylabel": "test accuracy, %"}
+    scatter(series, folder / "front.png", baseline=results[0].float_accuracy, front=True, **axes)
+    return winners
+
+
+def _check(config: FrontConfig) -> None:
+    if not config.front.budgets or not all(0 < budget <= 1 for budget in config.front.budgets):
+        raise ValueError(
+            f"front.budgets are shares of exact 8x8's area, such as [0.09,0.17], not {config.front.budgets}"
+        )
+    if min(config.front.rivals, config.front.starts) < 0:
+        raise ValueError("front.rivals and front.starts must not be negative")
+    if not setup.uses_table_scheme(config):
+        raise ValueError(
+            "amnn-front needs the table scheme; leave retrain.remap, quant and convert.gradient as they are"
+        )
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ValueError("amnn-front runs in one process, without torchrun")
+    yosys.require()
+    if lacks := library_of(config.hardware.liberty).lacks:
+        raise ValueError(f"the cell library gives no delay or energy, since {lacks}")
+
+
+def front(config: FrontConfig) -> dict[float, _Result | None]:
+    """Each contender is a run in a folder of its own, and all start from the first one's float model."""
+    _check(config)
+    budgets, results, float_weights = sorted(set(config.front.budgets)), list[_Result](), None
+    contenders = dict.fromkeys(contender for budget in budgets for contender in _contenders(config, budget))
+    winners: dict[float, _Result | None] = dict.fromkeys(budgets)
+    for number, contender in enumerate(contenders, 1):
+        print(f"\nContender {number} of {len(contenders)}: {contender.name}")
+        own = _run_config(config, contender, float_weights)
+        try:
+            results.append(_result(contender, own, run(own)))
+            winners = _write(Path(config.output_dir), results, budgets)
+        except NoCircuit as error:
+            print(f"warning: {error}")
+        float_weights = float_weights or Path(own.output_dir) / "float.pt"
+    print()
+    for budget, winner in winners.items():
+        if winner is None:
+            print(f"Within {budget:.1%}: no circuit was found; raise the budget")
+            continue
+        verdict = "a learned circuit wins, from" if winner.kind == "learned" else "a plain rival wins,"
+        print(f"Within {budget:.1%}: {verdict} {winner.name}")
+        print(f"  {winner.share:.1%} of exact 8x8's lane area, {winner.test_accuracy:.2f}% on the test set")
+        print("  " + ", ".join([*winner.verilog, winner.model]))
+    return winners

@@ -1,0 +1,14 @@
+# @package _global_
+# What `make run` does: learns a table for the small CNN, turns it into a circuit, and retrains for that.
+defaults:
+  - override /multiplier: inverting
+
+multiplier:
+  bits: [4, 3]
+realize:
+  area_um2: 2.6
+  rounds: 1
+  effort: 0.3
+hardware:
+  verilog: true
+  cost: true

@@ -1,0 +1,2 @@
+_target_: amnn.multipliers.inverting
+bits: [4, 2]
