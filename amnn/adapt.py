@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from .bypassed import bypassed
 from .nn.approximate import ApproximateLayer, Observed, approximate_layers
+from .nn.batches import Feed, Forward, each_feed
 from .nn.correction import Correction
-from .nn.running import each_input, evaluating, observing
+from .nn.running import evaluating, observing
 
 _LARGEST_GAIN = 8.0  # an output that needs more holds little but noise
 
@@ -39,7 +40,7 @@ def _correction(layer: ApproximateLayer, own: _Moments, wanted: _Moments) -> Cor
     return correction
 
 
-def _measure(model: nn.Module, layers: dict[str, ApproximateLayer], batches: Iterable[Any]) -> dict[str, Correction]:
+def _measure(model: nn.Module, layers: dict[str, ApproximateLayer], feeds: Iterable[Feed]) -> dict[str, Correction]:
     """Each batch runs in float and then approximately, where a layer passes on its output as corrected so far."""
     own, wanted, found = {name: _Moments() for name in layers}, {name: _Moments() for name in layers}, {}
 
@@ -56,11 +57,11 @@ def _measure(model: nn.Module, layers: dict[str, ApproximateLayer], batches: Ite
         return product if call.residual is None else product + call.residual
 
     with evaluating(model):
-        for x in each_input(model, batches):
+        for feed in feeds:
             with bypassed(model), observing(model, in_float):
-                model(x)
+                feed(model)
             with observing(model, corrected):
-                model(x)
+                feed(model)
     for name, correction in found.items():
         if not correction.shift.isfinite().all():
             raise layers[name].error("a batch gives NaN or infinite outputs, so nothing was adapted")
@@ -69,7 +70,7 @@ def _measure(model: nn.Module, layers: dict[str, ApproximateLayer], batches: Ite
     return found
 
 
-def adapt_layers(model: nn.Module, names: Collection[str], batches: Iterable[Any]) -> None:
+def adapt_layers(model: nn.Module, names: Collection[str], feeds: Iterable[Feed]) -> None:
     """`adapt` for some layers. The others keep their corrections."""
     layers = {name: layer for name, layer in approximate_layers(model).items() if name in names and layer.outputs()}
     corrections = {name: layer.correction for name, layer in layers.items()}
@@ -77,19 +78,19 @@ def adapt_layers(model: nn.Module, names: Collection[str], batches: Iterable[Any
         for layer in layers.values():
             layer.set_correction(None)
         with torch.inference_mode(False):  # later training saves the corrections for its backward pass
-            corrections |= _measure(model, layers, batches) if layers else {}
+            corrections |= _measure(model, layers, feeds) if layers else {}
     finally:
         for name, layer in layers.items():
             layer.set_correction(corrections[name])
 
 
-def adapt(model: nn.Module, batches: Iterable[Any]) -> None:
+def adapt(model: nn.Module, batches: Iterable[Any], *, forward: Forward | None = None) -> None:
     """Gives each output of a calibrated model's layers the mean and the deviation that it has in the float model.
 
     It takes forward passes alone. The correction is a gain on the weights' scale and a shift of the bias, so it costs
     the hardware nothing. It is in the `state_dict` and the export. On an error the model is unchanged.
 
     Args:
-        batches: as for `calibrate`. A few hundred images are enough.
+        batches: as for `calibrate`, like `forward`. A few hundred images are enough.
     """
-    adapt_layers(model, approximate_layers(model), batches)
+    adapt_layers(model, approximate_layers(model), each_feed(model, batches, forward))

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from .adapt import adapt, adapt_layers
 from .multipliers import exact
 from .multipliers.base import BaseMultiplier
+from .nn.batches import Forward
 from .report import report
 from .screen import Metric, Trial, is_usable
 
@@ -82,6 +83,7 @@ def assign(
     keep: str | Iterable[str] = (),
     method: str = "percentile",
     percentile: float = 99.9,
+    forward: Forward | None = None,
 ) -> Assignment:
     """Chooses a multiplier for each layer, for the least loss within a budget. The other arguments are `screen`'s.
 
@@ -96,7 +98,7 @@ def assign(
         raise ValueError(f"costs must hold a finite number for some of the usable multipliers {list(multipliers)[:5]}")
     if not budget >= prices.min():
         raise ValueError(f"the budget {budget:g} is below the cheapest multiplier, which costs {prices.min():.3g}")
-    trial = Trial(model, batches, keep, method, percentile)
+    trial = Trial(model, batches, keep, method, percentile, forward)
     damage, counted = sensitivity(trial, multipliers, loss), report(trial.model, trial.inputs[0]).layers
     products = np.array([counted[layer].products if layer in counted else 0 for layer in trial.open])
     shares, by_layer = products / products.sum(), [[damage[layer][name] for name in names] for layer in trial.open]

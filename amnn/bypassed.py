@@ -1,21 +1,14 @@
 """`amnn.bypassed`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from torch import nn
 
 from .nn.approximate import approximate_layers
+from .nn.running import in_float
 
 
-@contextmanager
-def bypassed(model: nn.Module) -> Iterator[None]:
+def bypassed(model: nn.Module) -> AbstractContextManager[None]:
     """Inside, the model's approximate layers multiply in float. Ranges stand still and corrections do not apply."""
-    before = {layer: layer.is_bypassed for layer in approximate_layers(model).values()}
-    try:
-        for layer in before:
-            layer.is_bypassed = True
-        yield
-    finally:
-        for layer, was in before.items():
-            layer.is_bypassed = was
+    approximate_layers(model)
+    return in_float(model)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from .bypassed import bypassed
 from .nn.approximate import ApproximateLayer, Observed, approximate_layers
-from .nn.running import each_input, evaluating, observing
+from .nn.batches import Forward, each_feed
+from .nn.running import evaluating, observing
 from .ops.reference import dequantize
 from .ops.settings import SCALE, CodeFormat
 from .quantization.statistics import METHODS, Statistics
@@ -41,17 +42,19 @@ def _start_clipping(layer: ApproximateLayer, call: Observed) -> None:
 class Calibration:
     """What the float model's layers see on some batches. It can set their ranges again for other multipliers."""
 
-    def __init__(self, model: nn.Module, batches: Iterable[Any], histograms: bool) -> None:
+    def __init__(
+        self, model: nn.Module, batches: Iterable[Any], histograms: bool, forward: Forward | None = None
+    ) -> None:
         layers = approximate_layers(model)
         self._statistics = {name: Statistics(histograms) for name in layers}
         self._calls: dict[str, Observed] = {}
         self._ranges = cache(self._find_range)
-        with observing(model, self._observe), bypassed(model), evaluating(model):
-            for x in each_input(model, batches):
-                model(x)
+        for feed in each_feed(model, batches, forward):
+            with observing(model, self._observe), bypassed(model), evaluating(model):
+                feed(model)
         if not self._calls:
             raise ValueError("calibration saw no data: the batches are empty, or never reach an approximate layer")
-        self.unseen = [name for name in layers if name not in self._calls]
+        self.unseen = [name for name, layer in layers.items() if name not in self._calls and not layer.may_be_unused]
 
     def _observe(self, name: str, call: Observed, _: Tensor) -> None:
         x, padding = call.x, call.settings.padding
@@ -60,7 +63,9 @@ class Calibration:
             self._statistics[name].add(
                 x, x.shape[0] * x.shape[1] * height * width - x.numel() if padding.adds_zeros else 0
             )
-            self._calls[name] = call._replace(x=x.new_empty(0, *x.shape[1:]), bias=None, residual=None, active=None)
+            self._calls[name] = call._replace(
+                x=x.new_empty(0, *x.shape[1:]), bias=None, residual=None, active=None, scales=None
+            )
 
     def _find_range(
         self, name: str, method: str, percentile: float, codes: CodeFormat, learned: bool
@@ -77,6 +82,9 @@ class Calibration:
         bounds, shrink = self._ranges(
             name, method, percentile, settings.x_codes, layer.activation_range.stretch is not None
         )
+        if layer.activation_range.per_row:
+            low, high = self._ranges(name, "minmax", percentile, settings.x_codes, False)[0]
+            bounds, shrink = (-float(low < 0), float(high > 0 or low >= 0)), (1.0, 1.0)
         layer.activation_range.set(bounds, shrink)
         if settings.chooses_columns:
             layer.weight_range.set_shares(self._statistics[name].shares(bounds, settings.x_codes))
@@ -90,21 +98,31 @@ def check_method(method: str, percentile: float) -> None:
         raise ValueError(f"percentile must be above 50 and at most 100, not {percentile}")
 
 
-def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = "minmax", percentile: float = 99.9) -> None:
+def calibrate(
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    method: str = "minmax",
+    percentile: float = 99.9,
+    forward: Forward | None = None,
+) -> None:
     """Sets every approximate layer's ranges from what the float model computes on `batches`.
 
     The model runs in eval mode with exact products. Nothing but the ranges changes, and on an error not even those.
     Learned ranges start, within what `method` gives, where the squared error is least; so does the weights' clipping.
 
     Args:
-        batches: tensors or (input, label) pairs, read once and moved to the model's device. A tensor is one batch.
+        batches: read once and moved to the model's device. Each is a tensor, an (input, label) pair, a pair of
+            several inputs and a label, a mapping of keyword arguments or a list of images. A tensor or a mapping is
+            one batch.
+        forward: for any other batch; `forward(model, batch)` runs the model.
         method: "minmax", "percentile" or "mse" (the least squared quantization error).
         percentile: with that method, each end of the range leaves out 100 - percentile percent of the values.
     """
     check_method(method, percentile)
     layers = approximate_layers(model)
     fitted = any(x.activation_range.stretch is not None or x.weight_range.shares is not None for x in layers.values())
-    calibration = Calibration(model, batches, histograms=fitted or method != "minmax")
+    calibration = Calibration(model, batches, histograms=fitted or method != "minmax", forward=forward)
     if calibration.unseen:
         warnings.warn(
             f"these layers did not run in eval mode, so they were not calibrated: {calibration.unseen}", stacklevel=2

@@ -4,8 +4,9 @@ import copy
 import warnings
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TypeVar
 
+import torch
 from torch import nn
 
 from .functional.estimators import Gradient
@@ -13,34 +14,17 @@ from .multipliers.base import BaseMultiplier
 from .multipliers.trainable import TrainableMultiplier, build_tables_once
 from .nn import flow, norms
 from .nn.approximate import ApproximateLayer, check_options
-from .nn.attention import AMProduct, AMProjection, known_block
-from .nn.derived import OwnForward, reclass
-from .nn.layers import AMConv2d, AMLinear
+from .nn.attention import known_block
+from .nn.derived import OwnForward, base_named, reclass
+from .nn.layers import AMConv2d
+from .nn.running import model_device
+from .nn.sites import ATTENTION_KINDS, KINDS, Site, sites_of
 from .quantization.config import QuantConfig, operand_pair
 
 Model = TypeVar("Model", bound=nn.Module)
 
-KINDS = ("conv", "linear", "attention")
-
-_LAYERS: dict[str, tuple[Any, Any]] = {"conv": (nn.Conv2d, AMConv2d), "linear": (nn.Linear, AMLinear)}
-_UNSUPPORTED = (
-    nn.Conv1d,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-    nn.Bilinear,
-    nn.RNNBase,
-    nn.RNNCellBase,
-)
-
-
-class _Site(NamedTuple):
-    """A layer or, with `child`, a product inside an attention block that gets a submodule of that name."""
-
-    module: nn.Module
-    kind: str
-    child: str | None = None
+_TIMM_NORM = "timm.layers.norm_act.BatchNormAct2d"
+_UNSUPPORTED = nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose3d, nn.Bilinear, nn.RNNBase, nn.RNNCellBase
 
 
 def _as_list(values: str | Iterable[str]) -> list[str]:
@@ -51,24 +35,7 @@ def _matches(names: list[str], pattern: str) -> bool:
     return any(fnmatchcase(name, pattern) for name in names)
 
 
-def _sites(model: nn.Module) -> dict[_Site, list[str]]:
-    """Each with all its names. What lies inside an attention block also answers to the block's name."""
-    sites: dict[_Site, list[str]] = {}
-    blocks = set()
-    for name, module in model.named_modules(remove_duplicate=False):
-        parent = name.rpartition(".")[0]
-        for kind, (base, _) in _LAYERS.items():
-            if isinstance(module, base):
-                sites.setdefault(_Site(module, kind), []).extend([name, parent] if parent in blocks else [name])
-        if block := known_block(module):
-            blocks.add(name)
-            for kind, children in (("linear", block[1].PROJECTIONS), ("attention", block[1].PRODUCTS)):
-                for child in children:
-                    sites.setdefault(_Site(module, kind, child), []).extend([f"{name}.{child}".lstrip("."), name])
-    return sites
-
-
-def _check_patterns(option: str, patterns: Iterable[str], sites: dict[_Site, list[str]]) -> None:
+def _check_patterns(option: str, patterns: Iterable[str], sites: dict[Site, list[str]]) -> None:
     names = [name for aliases in sites.values() for name in aliases]
     for pattern in patterns:
         if not _matches(names, pattern):
@@ -76,17 +43,6 @@ def _check_patterns(option: str, patterns: Iterable[str], sites: dict[_Site, lis
                 f"the {option} pattern {pattern!r} matches no layer. Patterns match whole names, such as "
                 f"{names[0]!r} or {names[-1]!r}; add '.*' for the layers inside a block"
             )
-
-
-def _layer_at(site: _Site) -> ApproximateLayer:
-    if site.child is None:
-        reclass(site.module, *_LAYERS[site.kind])
-    elif not hasattr(site.module, site.child):
-        layer = AMProduct() if site.kind == "attention" else AMProjection(cast(int, site.module.embed_dim))
-        site.module.add_module(site.child, layer.train(site.module.training))
-    found = site.module if site.child is None else getattr(site.module, site.child)
-    assert isinstance(found, ApproximateLayer)
-    return found
 
 
 def _open_attention(model: nn.Module) -> None:
@@ -106,9 +62,12 @@ def _open_attention(model: nn.Module) -> None:
 
 def _fold_batch_norms(model: nn.Module, layers: list[ApproximateLayer]) -> None:
     for conv, norm in flow.exclusive_pairs(model, nn.BatchNorm2d):
-        plain = type(norm) in (nn.BatchNorm2d, norms.BatchNorm2d) and norm.running_mean is not None
+        with_activation = base_named(norm, _TIMM_NORM) is type(norm)
+        plain = (type(norm) in (nn.BatchNorm2d, norms.BatchNorm2d) or with_activation) and norm.running_mean is not None
         if plain and isinstance(conv, AMConv2d) and not isinstance(conv, OwnForward) and conv in layers:
-            if not isinstance(norm, norms.BatchNorm2d):
+            if with_activation:
+                reclass(norm, type(norm), norms.ActivationAlone)
+            elif not isinstance(norm, norms.BatchNorm2d):
                 norm.__class__ = norms.BatchNorm2d
             vars(norm)["folded"], conv._folded = True, (norm,)
     modules = model.named_modules()
@@ -116,6 +75,19 @@ def _fold_batch_norms(model: nn.Module, layers: list[ApproximateLayer]) -> None:
         warnings.warn(
             f"these BatchNorms do not directly follow a converted convolution, so they stay: {left}", stacklevel=3
         )
+
+
+def _warn_of_exact(model: nn.Module, sites: dict[Site, list[str]], kinds: list[str]) -> None:
+    """Of all that the user has not plainly left out."""
+    if exact := [f"{name} ({type(m).__name__})" for name, m in model.named_modules() if isinstance(m, _UNSUPPORTED)]:
+        warnings.warn(f"amnn cannot convert these layers, so they stay exact: {', '.join(exact)}", stacklevel=3)
+    chosen = {*kinds, "conv", "linear", *(() if "linear" in kinds else ATTENTION_KINDS)}
+    left = {site: names[0] for site, names in sites.items() if site.kind not in chosen and not site.is_converted()}
+    for kind in dict.fromkeys(site.kind for site in left):
+        names = [name for site, name in left.items() if site.kind == kind]
+        what = "attention's own two products" if kind in ATTENTION_KINDS else "these layers"
+        shown = ", ".join([*names[:4], *["..."] * (len(names) > 4)])
+        warnings.warn(f"{what} stay exact: {shown}; add {kind!r} to kinds, or pass kinds='all'", stacklevel=3)
 
 
 def convert(
@@ -140,20 +112,23 @@ def convert(
         skip: `fnmatchcase` patterns on full module names; these layers stay as they are.
         overrides: a multiplier for the layers that match a pattern. `skip` wins, then the first match.
         gradient: as for `AMConv2d`. Attention's own two products always use "ste".
-        kinds: of "conv", "linear" (attention's projections too) and "attention" (its own two products).
+        kinds: "all", or some of "conv", "linear" (attention's projections too), "conv1d", "conv_transpose",
+            "hf_conv1d" (Hugging Face's `Conv1D`), "attention" (the two products in torch's and torchvision's blocks)
+            and "written_attention" (those of any other module).
         share: if false, each layer gets a copy of its multiplier.
         fold_bn: folds each BatchNorm into the convolution before it, ahead of quantizing the weights. Its running
             statistics then stand still, and its weight and bias go on training.
     """
     skip, kinds, overrides = _as_list(skip), _as_list(kinds), dict(overrides or {})
+    kinds = list(KINDS) if "all" in kinds else kinds
     if not kinds or set(kinds) - set(KINDS):
-        raise ValueError(f"kinds must name some of {', '.join(KINDS)}, not {kinds}")
+        raise ValueError(f"kinds must be 'all' or name some of {', '.join(KINDS)}, not {kinds}")
     for candidate in (multiplier, *overrides.values()):
         check_options(candidate, quant, gradient, kernel)
         if candidate.needs_table_scheme and operand_pair("scheme", (quant or QuantConfig()).scheme)[1] != "table":
             advice = 'pass quant=amnn.QuantConfig(scheme=(None, "table"))'
             warnings.warn(f"{candidate.label} is no product on a uniform grid of weights; {advice}", stacklevel=2)
-    everything = _sites(model)
+    everything = sites_of(model)
     sites = {site: names for site, names in everything.items() if site.kind in kinds}
     if not sites:
         raise ValueError(f"the model has no layer of the kinds {kinds}")
@@ -167,12 +142,12 @@ def convert(
     layers = []
     for site, names in sites.items():
         chosen = next((value for pattern, value in overrides.items() if _matches(names, pattern)), multiplier)
-        device = next(site.module.parameters()).device
-        layers.append(layer := _layer_at(site))
+        device = next(site.module.parameters(), torch.empty(0, device=model_device(model))).device
+        layers.append(layer := site.layer())
         layer.configure(
             chosen if share else copy.deepcopy(chosen),
             quant,
-            "ste" if site.kind == "attention" else gradient,
+            "ste" if site.kind in ATTENTION_KINDS else gradient,
             kernel,
             device,
         )
@@ -182,8 +157,5 @@ def convert(
     _open_attention(model)
     if fold_bn:
         _fold_batch_norms(model, layers)
-    if exact := [f"{name} ({type(m).__name__})" for name, m in model.named_modules() if isinstance(m, _UNSUPPORTED)]:
-        warnings.warn(f"amnn cannot convert these layers, so they stay exact: {', '.join(exact)}", stacklevel=2)
-    if "linear" in kinds and "attention" not in kinds and any(site.kind == "attention" for site in everything):
-        warnings.warn("attention's own two products stay exact; add 'attention' to kinds to convert them", stacklevel=2)
+    _warn_of_exact(model, everything, kinds)
     return model

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from .functional.product import Quantized
 from .multipliers.base import BaseMultiplier
 from .nn.approximate import ApproximateLayer, Observed, approximate_layers
-from .nn.attention import AMProduct
-from .nn.running import run_example
+from .nn.batches import Feed, Forward, example_feed
+from .nn.running import evaluating, run_example
 from .ops import masked
 from .ops.columns import UNIT
 from .ops.geometry import PAD_MODES
+from .ops.internals import refresh_weights
 from .ops.product import integer_sums
 from .ops.saved import Operand
 from .ops.settings import NO_FACTORS, OFFSET, SCALE, ZERO, CodeFormat, Settings
@@ -86,7 +87,9 @@ def _without_input(call: Observed) -> Observed:
         height * geometry.dilation_h + 2 * max(call.settings.padding.sides),
         width * geometry.dilation_w + 2 * max(call.settings.padding.sides),
     )
-    return call._replace(x=call.weight.new_empty(0, channels * geometry.groups, *sides), residual=None, active=None)
+    return call._replace(
+        x=call.weight.new_empty(0, channels * geometry.groups, *sides), residual=None, active=None, scales=None
+    )
 
 
 def _describe(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -96,8 +99,8 @@ def _describe(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], 
         raise layer.error("the weights are not finite")
     x_grid, w_grids = operands.x.grids[0, 0].tolist(), w.grids.cpu().numpy()
     geometry, padding, x_codes, w_codes = settings.geometry, settings.padding, settings.x_codes, settings.w_codes
-    entry = {
-        "kind": "conv" if isinstance(layer, nn.Conv2d) else "attention" if isinstance(layer, AMProduct) else "linear",
+    entry: dict[str, Any] = {
+        "kind": layer.export_kind,
         "weight_shape": list(weight.shape),
         "stride": list(geometry.stride),
         "dilation": list(geometry.dilation),
@@ -120,11 +123,20 @@ def _describe(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], 
         "weight_offset": w_grids[..., OFFSET],
         "weight_zero_point": w_grids[..., ZERO].astype(np.int32) + w_codes.lowest,
     }
+    settings_after, after = layer.after_product()
+    if layer.activation_range.per_row:  # the bias comes after each row's scale
+        entry["activation"]["per_row"], after, bias = (
+            True,
+            {**after, **({} if bias is None else {"row_bias": bias})},
+            None,
+        )
+    arrays |= {name: values.detach().float().cpu().numpy() for name, values in after.items()}
     arrays["bias"] = bias.detach().float().cpu().numpy() if isinstance(bias, Tensor) else np.zeros(len(weight), "f")
-    return entry, arrays | (_column_arrays(operands, settings, arrays["bias"]) if settings.chooses_columns else {})
+    columns = _column_arrays(operands, settings, arrays["bias"]) if settings.chooses_columns else {}
+    return entry | settings_after, arrays | columns
 
 
-def _write(model: nn.Module, folder: Path, example_input: Any, verilog: bool) -> dict[str, Any]:
+def _write(model: nn.Module, folder: Path, example_input: Feed | None, verilog: bool) -> dict[str, Any]:
     layers = approximate_layers(model)
     calls: dict[str, tuple[Observed, dict[str, np.ndarray]]] = {}
 
@@ -152,12 +164,17 @@ def _write(model: nn.Module, folder: Path, example_input: Any, verilog: bool) ->
     entries: list[dict[str, Any]] = []
     (folder / "layers").mkdir()
     for name, layer in layers.items():
+        if layer.may_be_unused and name not in calls and example_input is not None:
+            continue
         if not layer.activation_range.is_set():
-            if example_input is not None:
+            if example_input is not None or layer.may_be_unused:
                 continue  # such as an auxiliary head, which only training runs
             raise layer.error("the activation range is unknown; call amnn.calibrate(model, batches) before exporting")
         if name not in calls:
-            if (own := layer.own_parameters()) is None:
+            with evaluating(layer):
+                refresh_weights(layer)
+                own = layer.own_parameters()
+            if own is None:
                 raise layer.error("only a call shows its operands; pass export an example_input that reaches it")
             calls[name] = _without_input(layer.describe(own[0], *own)), {}
         call, vectors = calls[name]
@@ -185,10 +202,17 @@ def _earlier_files(folder: Path) -> set[str]:
         raise ValueError(f"{path} is not from an amnn export and would be overwritten; choose another folder") from None
 
 
-def export(model: nn.Module, folder: str | PathLike[str], example_input: Any = None, *, verilog: bool = False) -> Path:
+def export(
+    model: nn.Module,
+    folder: str | PathLike[str],
+    example_input: Any = None,
+    *,
+    verilog: bool = False,
+    forward: Forward | None = None,
+) -> Path:
     """Writes each distinct table, each layer's codes and scales, and a manifest, whose path is returned.
 
-    With `example_input` (a tensor, or a tuple of the model's arguments) each layer also gets test vectors. An earlier
+    With `example_input` (as for `report`, like `forward`) each layer also gets test vectors. An earlier
     export in `folder` is replaced once the new one is complete; other files stay. With `verilog`, each table is
     also written as a circuit that has been simulated on every pair of inputs.
     """
@@ -197,7 +221,8 @@ def export(model: nn.Module, folder: str | PathLike[str], example_input: Any = N
     earlier = _earlier_files(folder)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as temporary, torch.no_grad():
         staging = Path(temporary)
-        manifest = _write(model, staging, example_input, verilog)
+        feed = None if example_input is None else example_feed(model, example_input, forward)
+        manifest = _write(model, staging, feed, verilog)
         (staging / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         (folder / "layers").mkdir(exist_ok=True)
         for name in [*_files(manifest), "manifest.json"]:

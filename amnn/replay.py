@@ -29,6 +29,7 @@ class _ExportedLayer:
             torch.from_numpy(arrays[name]).to(device, torch.float64)
             for name in ("weight_codes", "weight_scale", "weight_offset", "bias")
         )
+        self.row_bias = torch.from_numpy(arrays["row_bias"]).to(device) if "row_bias" in arrays else None
         self.geometry = Geometry._make([*entry["stride"], *entry["dilation"], entry["groups"]])
 
     def _input_codes(self, x: Tensor) -> Tensor:
@@ -90,7 +91,9 @@ def checking_export(model: nn.Module, folder: Path) -> Iterator[None]:
 
     def compare(name: str, call: Observed, out: Tensor) -> None:
         if name in exported and out.numel():
-            found = exported[name].output(call.x) + (0 if call.residual is None else call.residual)
+            found = exported[name].output(call.x)
+            found = found if call.scales is None else layers[name].with_scales(call, found, exported[name].row_bias)
+            found = found if call.residual is None else found + call.residual
             allowed = max(_TOLERANCE, torch.finfo(out.dtype).eps) * out.abs().max()
             if (difference := (found - out).abs().max()) > allowed:
                 raise ValueError(f"the export in {folder} gives outputs that differ by up to {difference:.3g}")

@@ -15,6 +15,7 @@ from .functional.product import kernel_of
 from .multipliers.base import BaseMultiplier
 from .multipliers.costing import Cost, cost
 from .nn.approximate import ApproximateLayer, Observed, approximate_layers
+from .nn.batches import Forward, example_feed
 from .nn.derived import OwnForward
 from .nn.running import run_example
 from .ops.internals import TorchDispatchMode
@@ -141,9 +142,18 @@ def _add_call(entry: LayerReport, layer: ApproximateLayer, call: Observed, pairs
         if pairs:
             entry.pairs = counts if entry.pairs is None else entry.pairs + counts
     # Each sum is scaled, and the activations' sum is multiplied by the weights' offset if there is one.
-    per_sum = 1 + (settings.w_codes.scheme_name != "symmetric")
+    per_sum = 1 + (call.scales is not None) + (settings.w_codes.scheme_name != "symmetric")
     entry.scalings += results * per_sum * (channels if settings.granularity == "kernel" else 1)
     entry.products += products
+
+
+# Those that torch's own counter leaves out.
+_OTHER_PRODUCTS: dict[Any, Any] = {
+    **dict.fromkeys([torch.ops.aten.mv, torch.ops.aten.dot, torch.ops.aten.vdot], lambda a, *_: a.numel()),
+    torch.ops.aten.addmv: lambda _, matrix, *__: matrix.numel(),
+    torch.ops.aten.addbmm: lambda _, a, b, *__: a.numel() * b.shape[-1],
+    torch.ops.aten._trilinear: lambda a, weight, *_: len(a) * weight.numel(),
+}
 
 
 class _ProductCounter(TorchDispatchMode):
@@ -157,12 +167,14 @@ class _ProductCounter(TorchDispatchMode):
         out = func(*args, **(kwargs or {}))
         if formula := flop_registry.get(func.overloadpacket):
             self.counts[self.running[-1]] += formula(*args, **(kwargs or {}), out_val=out) // 2
+        elif count := _OTHER_PRODUCTS.get(func.overloadpacket):
+            self.counts[self.running[-1]] += count(*args)
         return out
 
 
 @contextmanager
 def _counting_exact(model: nn.Module, counts: Counter[str]) -> Iterator[None]:
-    """By the innermost module that is running. Fused attention would hide its products, so it is switched off."""
+    """By the innermost module that is running. Fused attention and recurrent layers would hide their products."""
     flops, names = _ProductCounter(counts), {module: name for name, module in model.named_modules()}
 
     def enter(module: nn.Module, _: Any) -> None:
@@ -174,6 +186,9 @@ def _counting_exact(model: nn.Module, counts: Counter[str]) -> Iterator[None]:
     with ExitStack() as cleanup:
         cleanup.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
+        for backend in (torch.backends.mkldnn, torch.backends.cudnn):
+            cleanup.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False
         cleanup.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
         cleanup.enter_context(nn.modules.module.register_module_forward_hook(leave))
         with torch.inference_mode(False), sdpa_kernel(SDPBackend.MATH), flops:
@@ -181,12 +196,18 @@ def _counting_exact(model: nn.Module, counts: Counter[str]) -> Iterator[None]:
 
 
 def report(
-    model: nn.Module, example_input: Any, *, pairs: bool = False, costs: bool | Mapping[str, Any] = False
+    model: nn.Module,
+    example_input: Any,
+    *,
+    pairs: bool = False,
+    costs: bool | Mapping[str, Any] = False,
+    forward: Forward | None = None,
 ) -> Report:
     """What a calibrated model multiplies on this input, and how. Print the result for a table.
 
     Args:
-        example_input: a tensor, or a tuple of the model's arguments. The model runs in eval mode and does not change.
+        example_input: a batch as for `calibrate`, like `forward`, or a tuple of the model's arguments. The model runs
+            in eval mode and does not change.
         pairs: also count how often each (x, w) pair occurs, which `Multiplier.metrics` takes as `weights`.
         costs: also estimate each multiplier's cost; a dictionary holds the options of `amnn.multipliers.cost`.
             With `pairs`, each layer's energy is for its own operands.
@@ -199,8 +220,9 @@ def report(
             result.layers[name] = LayerReport(layer.multiplier, kernel_of(call.x, call.weight, call.settings))
         _add_call(result.layers[name], layer, call, pairs)
 
+    feed = example_feed(model, example_input, forward)
     with _counting_exact(model, exact):
-        run_example(model, example_input, record)
+        run_example(model, feed, record)
     whole = {name for name, layer in layers.items() if not isinstance(layer, OwnForward)}
     result.exact = {name: count for name, count in exact.items() if count and name not in whole}
     if costs is not False:

@@ -16,7 +16,8 @@ from .convert import convert
 from .multipliers import exact
 from .multipliers.base import BaseMultiplier
 from .nn.approximate import ApproximateLayer, approximate_layers
-from .nn.running import each_input, evaluating
+from .nn.batches import Forward, each_feed
+from .nn.running import evaluating
 
 Metric = Callable[[nn.Module], float]
 
@@ -33,13 +34,19 @@ class Trial:
     """A calibrated copy of a model, whose layers try out multipliers."""
 
     def __init__(
-        self, model: nn.Module, batches: Iterable[Any], keep: str | Iterable[str], method: str, percentile: float
+        self,
+        model: nn.Module,
+        batches: Iterable[Any],
+        keep: str | Iterable[str],
+        method: str,
+        percentile: float,
+        forward: Forward | None = None,
     ) -> None:
         check_method(method, percentile)
         self.model, patterns = copy.deepcopy(model), [keep] if isinstance(keep, str) else list(keep)
         if not any(isinstance(module, ApproximateLayer) for module in self.model.modules()):
-            convert(self.model, exact())
-        self.layers, self.inputs = approximate_layers(self.model), list(each_input(model, batches))
+            convert(self.model, exact(), kinds="all")
+        self.layers, self.inputs = approximate_layers(self.model), list(each_feed(self.model, batches, forward))
         for pattern in patterns:
             if not any(fnmatchcase(name, pattern) for name in self.layers):
                 raise ValueError(f"the keep pattern {pattern!r} matches no approximate layer")
@@ -83,6 +90,7 @@ def screen(
     keep: str | Iterable[str] = (),
     method: str = "percentile",
     percentile: float = 99.9,
+    forward: Forward | None = None,
 ) -> dict[str, Screened]:
     """Scores a trained model with each multiplier, as swapped in and as adapted, without a gradient step.
 
@@ -93,9 +101,9 @@ def screen(
         batches: for calibration and adaptation, as `calibrate` takes them. Keep them apart from the metric's data.
         metric: gets a model in eval mode and returns its score.
         keep: patterns for layers that keep the multiplier they have.
-        method: the calibration, with `percentile`.
+        method: as for `calibrate`, like `percentile` and `forward`.
     """
-    trial, results = Trial(model, batches, keep, method, percentile), {}
+    trial, results = Trial(model, batches, keep, method, percentile, forward), {}
     for name, given in tqdm(multipliers.items(), desc="screening", leave=False, disable=None):
         everywhere, adapted = dict.fromkeys(trial.open, copy.deepcopy(given)), None
         for layer in trial.layers.values():

@@ -36,6 +36,7 @@ class BaseMultiplier(FixedDtypeModule):
     needs_table_scheme = False  # known to be no product unless weights choose their columns
     _origin: str | None = None  # the call that made it, such as "exact(bits=4)"
     _body: str | None = None
+    _saved_as = ""  # its first prefix in the last state_dict
 
     def __init__(self, bits: tuple[int, int], signed: Signedness, output_bits: int) -> None:
         super().__init__()
@@ -140,6 +141,16 @@ class BaseMultiplier(FixedDtypeModule):
         except ValueError as error:
             return str(error)
         return None
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        """The layers after the first get copies of a shared table, since safetensors refuses shared memory."""
+        (destination, prefix, keep_vars), known = arguments, set(arguments[0])
+        first = destination.get(f"{self._saved_as}format")
+        super()._save_to_state_dict(*arguments)
+        if keep_vars or not isinstance(first, Tensor) or first.is_meta or not first.is_set_to(self.format):
+            self._saved_as = prefix
+        else:
+            destination.update({key: destination[key].clone() for key in destination.keys() - known})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         errors, own = arguments[-1], self.state_dict()

@@ -35,6 +35,7 @@ class Observed(NamedTuple):
     residual: Tensor | None
     active: Tensor | None  # for attention, the NHWC taps that are not masked
     settings: Settings
+    scales: Tensor | None = None  # with token ranges, what each row of `x` has been divided by
 
 
 ProductHook = Callable[["ApproximateLayer", Observed, Tensor], Tensor | None]
@@ -68,6 +69,8 @@ class ApproximateLayer(nn.Module):
 
     label = ""  # its name in the converted model, for error messages
     is_bypassed = False
+    export_kind = "linear"
+    may_be_unused = False  # since it was added on a guess about the model's code
 
     def configure(
         self,
@@ -92,6 +95,7 @@ class ApproximateLayer(nn.Module):
         vars(self).update(quant=quant, kernel=kernel)
         self._set_estimator(gradient, own)
         (x_codes, w_codes), learned = code_formats(quant, multiplier.table_format), quant.ranges == "learned"
+        self.activation_range.set_per_row(quant.ranges == "token")
         self.activation_range.learn(int(learned), own)
         self.weight_range.learn(self.weight_rows() if learned else 0, own)
         self.weight_range.expect(x_codes if w_codes.scheme_name == "table" else None, own)
@@ -141,6 +145,25 @@ class ApproximateLayer(nn.Module):
         """The OIHW weight and the bias, unless only a call tells what they are."""
         return None
 
+    def after_product(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """For the export: the settings and arrays of what else the layer does."""
+        return {}, {}
+
+    def by_rows(self, x: Tensor, groups: int) -> tuple[Tensor, tuple[int, ...]]:
+        """A view of the product's input or output, and the dimensions along which a token's values lie."""
+        return x, (1, 2, 3)
+
+    def with_scales(self, call: Observed, out: Tensor, bias: Tensor | None) -> Tensor:
+        """The output for rows that were divided by `call.scales`."""
+        assert call.scales is not None
+        out = (self.by_rows(out, call.settings.geometry.groups)[0] * call.scales).flatten(1, -3).to(out.dtype)
+        return out if bias is None else out + bias[:, None, None].to(out.dtype)
+
+    def _per_row(self, call: Observed) -> Observed:
+        rows, within = self.by_rows(call.x, call.settings.geometry.groups)
+        scales = rows.detach().abs().amax(within, keepdim=True).clamp(min=torch.finfo(rows.dtype).tiny)
+        return call._replace(x=(rows / scales).flatten(1, -3), scales=scales)
+
     def error(self, cause: object) -> ValueError:
         return ValueError(f"{type(self).__name__}{f' {self.label!r}' if self.label else ''}: {cause}")
 
@@ -179,10 +202,16 @@ class ApproximateLayer(nn.Module):
             multiplier: Any = self._modules["multiplier"]
             call = call_for(x, weight, multiplier, self.quant, self.kernel, sliding or self.sliding())
             observed = Observed(x, weight, bias, residual, active, call.plan.settings)
+            if self.quant.ranges == "token":
+                observed = self._per_row(observed)
             if self.is_bypassed:
                 out = float_product(x, weight, bias, residual, observed.settings)
-            else:
+            elif observed.scales is None:
                 out = table_product(call, *self._inputs(observed, True), self._estimator)
+            else:
+                inputs = self._inputs(observed._replace(bias=None, residual=None), False)
+                out = self.with_scales(observed, table_product(call, *inputs, self._estimator), bias)
+                out = out if residual is None else out + residual
             for hook in self._hooks.values():
                 replacement = hook(self, observed, out)
                 out = out if replacement is None else replacement

@@ -17,6 +17,11 @@ from .layers import AMLinear
 class AMProduct(ApproximateLayer):
     """One of attention's two products. Rows have a range like any activation; columns are quantized per call."""
 
+    export_kind = "attention"
+
+    def by_rows(self, x: Tensor, groups: int) -> tuple[Tensor, tuple[int, ...]]:
+        return x.unflatten(1, (groups, -1)), (2,)
+
     def forward(self, rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
         if rows.numel() == 0 or columns.numel() == 0 or (self.is_bypassed and not self._hooks):
             return exact_product(rows, columns, active)

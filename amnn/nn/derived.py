@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from .layers import AMConv2d, AMLinear, sliding_of
+from .layers import WeightedLayer, sliding_of
+from .other_layers import AMConv1d, sliding_1d
 
 
 def _blank(*bases: type) -> Any:
@@ -31,8 +32,13 @@ def derived_class(*bases: type) -> type:
     return _classes[bases]
 
 
+def base_named(module: nn.Module, name: str) -> type[nn.Module] | None:
+    """The class with this full name, if the module is one."""
+    return next((base for base in type(module).__mro__ if f"{base.__module__}.{base.__name__}" == name), None)
+
+
 class _Redirect(TorchFunctionMode):
-    """Sends the first `F.conv2d` or `F.linear` on a weight of the layer's shape through the layer's table."""
+    """Sends the first convolution or `F.linear` on a weight of the layer's shape through the layer's table."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
@@ -52,18 +58,33 @@ class _Redirect(TorchFunctionMode):
         out = self.layer.product(self.layer.as_image(input), weight, bias, None, sliding)
         return out if input.dim() == 4 else out[0]
 
+    def _conv1d(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        return AMConv1d._conv_forward(
+            self.layer, input, weight, bias, sliding_1d(stride, padding, dilation, groups, "zeros")
+        )
+
     def _linear(self, input: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
         return self.layer.linear_forward(input, weight, bias)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.inside or (func is not torch.conv2d and func is not nn.functional.linear):
+        own = self._conv2d if func is torch.conv2d else self._conv1d if func is torch.conv1d else self._linear
+        if self.inside or not (func is torch.conv2d or func is torch.conv1d or func is nn.functional.linear):
             return func(*args, **kwargs)
         weight = args[1] if len(args) > 1 else kwargs["weight"]
         if self.approximate or weight.shape != self.layer.weight.shape:
             self.exact += 1
             return func(*args, **kwargs)
-        return (self._conv2d if func is torch.conv2d else self._linear)(*args, **kwargs)
+        return own(*args, **kwargs)
 
 
 class OwnForward(nn.Module):
@@ -104,7 +125,7 @@ def reclass(module: nn.Module, base: type[nn.Module], new: type[nn.Module]) -> N
     ):
         result = replacement
     else:
-        front = [OwnForward] if overrides and new in (AMConv2d, AMLinear) else []
+        front = [OwnForward] if overrides and issubclass(new, WeightedLayer) else []
         result = derived_class(*front, own, replacement)
     if own is not type(module):  # torch keeps a parametrized module's properties in a class of its own
         result = type(type(module).__name__, (result,), dict(vars(type(module))))

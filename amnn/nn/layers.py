@@ -20,15 +20,22 @@ class WeightedLayer(ApproximateLayer):
     """A layer that owns its weight."""
 
     weight: Tensor
+    bias: Tensor | None
 
     def as_image(self, input: Tensor) -> Tensor:
         """The layer's input as NCHW."""
         raise NotImplementedError
 
+    def as_kernel(self, weight: Tensor) -> Tensor:
+        """The layer's weight as OIHW."""
+        return weight if weight.dim() == 4 else weight[:, :, None, None]
+
+    def own_parameters(self) -> tuple[Tensor, Tensor | None] | None:
+        return self.as_kernel(self.weight), self.bias
+
     def kernel_for(self, input: Tensor) -> str:
         """The kernel that a call with this input would run. Setting the attribute `kernel` forces one."""
-        weight = self.weight if self.weight.dim() == 4 else self.weight[:, :, None, None]
-        call = self.describe(self.as_image(input), weight, None)
+        call = self.describe(self.as_image(input), self.as_kernel(self.weight), None)
         return kernel_of(call.x, call.weight, call.settings)
 
     def outputs(self) -> int:
@@ -45,6 +52,7 @@ class AMConv2d(WeightedLayer, nn.Conv2d):
         kernel: "auto" picks the fastest; the others give the same integers.
     """
 
+    export_kind = "conv"
     _folded: tuple[Any, ...] = ()  # a BatchNorm, in a tuple because it is no submodule of this layer
 
     def __init__(
@@ -126,9 +134,6 @@ class AMLinear(WeightedLayer, nn.Linear):
                 f"expected {self.in_features} input features (channels), got the shape {tuple(input.shape)}"
             )
         return input.reshape(-1, self.in_features, 1, 1)
-
-    def own_parameters(self) -> tuple[Tensor, Tensor | None] | None:
-        return self.weight[:, :, None, None], self.bias
 
     def linear_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         out = self.product(self.as_image(input), weight[:, :, None, None], bias)

@@ -121,6 +121,13 @@ class BatchNorm2d(Norm, nn.BatchNorm2d):
         return norms.channel_norm(x, weight, bias, residual, *running, activation, statistics)
 
 
+class ActivationAlone(nn.Module):
+    """Goes in front of timm's `BatchNormAct2d`, once the convolution before it has taken over the normalization."""
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        return self.act(self.drop(x))
+
+
 class ReflectionPad2d(Fused, nn.ReflectionPad2d):
     """`nn.ReflectionPad2d`."""
 

@@ -1,6 +1,6 @@
 """Running a model to look at it, without changing it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -27,14 +27,17 @@ def model_device(model: nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
-def each_input(model: nn.Module, batches: Iterable[Any]) -> Iterator[Tensor]:
-    """On the model's device, from tensors or (input, label) pairs. A tensor is one batch."""
-    device = model_device(model)
-    for batch in [batches] if isinstance(batches, Tensor) else batches:
-        x = batch[0] if isinstance(batch, tuple | list) and batch else batch
-        if not isinstance(x, Tensor):
-            raise TypeError(f"a batch is a tensor or an (input, label) pair, not {type(x).__name__}")
-        yield x.to(device)
+@contextmanager
+def in_float(model: nn.Module) -> Iterator[None]:
+    """`amnn.bypassed`, for a model that may have no approximate layer."""
+    before = {layer: layer.is_bypassed for layer in model.modules() if isinstance(layer, ApproximateLayer)}
+    try:
+        for layer in before:
+            layer.is_bypassed = True
+        yield
+    finally:
+        for layer, was in before.items():
+            layer.is_bypassed = was
 
 
 @contextmanager
@@ -51,8 +54,7 @@ def observing(model: nn.Module, observer: Callable[[str, Observed, Tensor], Tens
         yield
 
 
-def run_example(model: nn.Module, example: Any, listener: Callable[[str, Observed], None]) -> None:
-    """Evaluates a tensor, or a tuple of arguments, and tells `listener` of every approximate product."""
-    arguments, device = example if isinstance(example, tuple) else (example,), model_device(model)
+def run_example(model: nn.Module, feed: Callable[[nn.Module], Any], listener: Callable[[str, Observed], None]) -> None:
+    """Evaluates one batch, and tells `listener` of every approximate product."""
     with observing(model, lambda name, call, _: listener(name, call)), evaluating(model):
-        model(*(value.to(device) if isinstance(value, Tensor) else value for value in arguments))
+        feed(model)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.prune import BasePruningMethod
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
@@ -69,6 +70,18 @@ def parallel_group() -> Any:
 def version_of(x: Tensor) -> int:
     """Counts the changes in place that autograd knows of."""
     return 0 if x.is_inference() else x._version
+
+
+def is_parameter_view(x: Tensor) -> bool:
+    """Or a parameter itself."""
+    return isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter)
+
+
+def refresh_weights(module: nn.Module) -> None:
+    """Runs the hooks with which pruning and the older weight norms compute a weight before each call."""
+    for hook in module._forward_pre_hooks.values():
+        if type(hook).__module__.startswith("torch.nn.utils.") or isinstance(hook, BasePruningMethod):
+            hook(module, ())
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..ops.settings import GRANULARITIES, SCHEMES, CodeFormat, TableFormat
 
-RANGES = ("moving", "learned")
+RANGES = ("moving", "learned", "token")
 
 
 def operand_pair(name: str, value: Any) -> tuple[Any, Any]:
@@ -29,7 +29,8 @@ class QuantConfig:
         granularity: one weight scale per "tensor", per output "channel" or per "kernel".
         skip_zeros: whether a tap whose activation is the code of 0.0 contributes nothing.
         momentum: the share of each training batch in the activation range. 0 holds a calibrated range still.
-        ranges: "moving", or "learned" to make the activation range and the weights' clipping parameters.
+        ranges: "moving", or "learned" to make the activation range and the weights' clipping parameters, or "token"
+            for one activation scale per row of a linear layer or of attention, and per image in a convolution.
     """
 
     scheme: str | Sequence[str | None] | None = None
@@ -63,9 +64,10 @@ class QuantConfig:
         return replace(self, scheme=(activation, None)) if weight == "table" else self
 
     def fitted(self) -> "QuantConfig":
-        """With learned ranges and, unless zeros are skipped, the table scheme."""
+        """With learned ranges in place of moving ones and, unless zeros are skipped, the table scheme."""
         activation, weight = operand_pair("scheme", self.scheme)
-        return replace(self, scheme=(activation, weight if self.skip_zeros else "table"), ranges="learned")
+        ranges = "learned" if self.ranges == "moving" else self.ranges
+        return replace(self, scheme=(activation, weight if self.skip_zeros else "table"), ranges=ranges)
 
 
 def _code_format(lowest: int, count: int, scheme: str | None) -> CodeFormat:

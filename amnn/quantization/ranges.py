@@ -26,6 +26,7 @@ class ActivationRange(Quantizer):
 
     bounds: Tensor
     shrink: Tensor
+    per_row = False  # whether the layer scales each row into these bounds, which are then -1, 0 or 1
 
     def __init__(self, device: torch.device | str | None = None) -> None:
         super().__init__()
@@ -48,7 +49,12 @@ class ActivationRange(Quantizer):
         self._known_set = bounds[0] <= bounds[1]
 
     def reset(self) -> None:
-        self.set((math.inf, -math.inf))
+        self.set((-1.0, 1.0) if self.per_row else (math.inf, -math.inf))
+
+    def set_per_row(self, per_row: bool) -> None:
+        if per_row != self.per_row:
+            self.per_row = per_row
+            self.reset()
 
     def train(self, mode: bool = True) -> Any:
         if not mode:

@@ -1,0 +1,71 @@
+"""The kinds of product that `convert` knows, and where a model has them."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+
+from .approximate import ApproximateLayer
+from .attention import AMProduct, AMProjection, AttentionBlock, known_block
+from .derived import base_named, reclass
+from .layers import AMConv2d, AMLinear
+from .other_layers import AMConv1d, AMConvTranspose2d, AMTransposedLinear
+from .written_attention import WrittenAttention, writes_attention
+
+# The class that each kind replaces. It goes by name, so that its package need not be imported.
+_LAYERS: dict[str, tuple[str, Any]] = {
+    "conv": ("torch.nn.modules.conv.Conv2d", AMConv2d),
+    "linear": ("torch.nn.modules.linear.Linear", AMLinear),
+    "conv1d": ("torch.nn.modules.conv.Conv1d", AMConv1d),
+    "conv_transpose": ("torch.nn.modules.conv.ConvTranspose2d", AMConvTranspose2d),
+    "hf_conv1d": ("transformers.pytorch_utils.Conv1D", AMTransposedLinear),
+}
+ATTENTION_KINDS = "attention", "written_attention"
+KINDS = (*_LAYERS, *ATTENTION_KINDS)
+
+
+class Site(NamedTuple):
+    """A layer or, with `child`, a product inside an attention block that gets a submodule of that name."""
+
+    module: nn.Module
+    kind: str
+    child: str | None = None
+
+    def is_converted(self) -> bool:
+        return isinstance(
+            self.module if self.child is None else getattr(self.module, self.child, None), ApproximateLayer
+        )
+
+    def layer(self) -> ApproximateLayer:
+        """Converts it, if it is not yet."""
+        module: Any = self.module
+        if self.child is None:
+            name, new = _LAYERS[self.kind]
+            reclass(module, base_named(module, name) or type(module), new)
+            return module
+        if not hasattr(module, self.child):
+            layer = AMProduct() if self.kind in ATTENTION_KINDS else AMProjection(module.embed_dim)
+            layer.may_be_unused = self.kind == "written_attention"
+            module.add_module(self.child, layer.train(module.training))
+        if self.kind == "written_attention":
+            reclass(module, type_before_parametrizations(module), WrittenAttention)
+        return getattr(module, self.child)
+
+
+def sites_of(model: nn.Module) -> dict[Site, list[str]]:
+    """Each with all its names. What lies inside an attention block also answers to the block's name."""
+    sites: dict[Site, list[str]] = {}
+    blocks = set()
+    for name, module in model.named_modules(remove_duplicate=False):
+        parent, children = name.rpartition(".")[0], {}
+        for kind, (base, _) in _LAYERS.items():
+            if base_named(module, base):
+                sites.setdefault(Site(module, kind), []).extend([name, parent] if parent in blocks else [name])
+        if block := known_block(module):
+            blocks.add(name)
+            children = {"linear": block[1].PROJECTIONS, "attention": AttentionBlock.PRODUCTS}
+        elif writes_attention(module):
+            children = {"written_attention": WrittenAttention.PRODUCTS}
+        for kind, child in ((kind, child) for kind, own in children.items() for child in own):
+            sites.setdefault(Site(module, kind, child), []).extend([f"{name}.{child}".lstrip("."), name])
+    return sites
