@@ -16,5 +16,5 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev,hardware]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,hardware,onnx]"
 	touch $@

@@ -9,6 +9,7 @@ from .convert import convert
 from .export import export
 from .fuse import fuse
 from .graphed import graphed
+from .integerize import integerize
 from .multipliers import LearnedCircuit, LearnedMultiplier, Multiplier, TrainableMultiplier
 from .nn import AMConv2d, AMLinear
 from .param_groups import param_groups
@@ -36,6 +37,7 @@ __all__ = [
     "fuse",
     "gradients",
     "graphed",
+    "integerize",
     "multipliers",
     "nn",
     "param_groups",

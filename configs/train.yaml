@@ -73,6 +73,9 @@ hardware:
   liberty: null
   power: null
   baseline: null # the multiplier that costs are also compared with; null: exact 8x8
+  integer: false # also export the network in integers, with an ONNX graph and a test bench
+  activation_bits: 16 # of that network's tensors between the layers
+  accumulator_bits: null # its sums wrap at this width
 
 hydra:
   output_subdir: null

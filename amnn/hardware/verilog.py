@@ -21,9 +21,9 @@ def _widths(words: np.ndarray) -> tuple[int, int]:
     return len(words).bit_length() - 1, words.shape[1].bit_length() - 1
 
 
-def without_comments(text: str, comment: str = r"//.*|/\*[\s\S]*?\*/") -> str:
-    """Line numbers stay the same. By default comments are those of Verilog and C."""
-    return re.sub(comment, lambda match: "\n" * match[0].count("\n"), text)
+def without_comments(text: str, comment: str = r"//.*|/\*[\s\S]*?(\*/|\Z)") -> str:
+    """Everything else stays in its place. By default comments are those of Verilog and C."""
+    return re.sub(comment, lambda match: "\n".join(" " * len(line) for line in match[0].split("\n")), text)
 
 
 def module_name(text: str) -> str:

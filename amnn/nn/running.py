@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,14 +44,13 @@ def in_float(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def observing(model: nn.Module, observer: Callable[[str, Observed, Tensor], Tensor | None]) -> Iterator[None]:
     """Calls `observer` like a product hook, but with each approximate layer's name."""
-    names = {layer: name for name, layer in approximate_layers(model).items()}
 
-    def hook(layer: ApproximateLayer, call: Observed, out: Tensor) -> Tensor | None:
-        return observer(names[layer], call, out)
+    def hook(name: str, _: ApproximateLayer, call: Observed, out: Tensor) -> Tensor | None:
+        return observer(name, call, out)
 
     with ExitStack() as hooks:
-        for layer in names:
-            hooks.enter_context(layer.register_product_hook(hook))
+        for name, layer in approximate_layers(model).items():
+            hooks.enter_context(layer.register_product_hook(partial(hook, name)))
         yield
 
 

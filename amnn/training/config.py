@@ -70,6 +70,9 @@ class Hardware:
     liberty: Any  # a path, or a list of them
     power: str | None
     baseline: Target | None = None
+    integer: bool = False
+    activation_bits: int = 16
+    accumulator_bits: int | None = None
 
 
 @dataclass

@@ -19,6 +19,7 @@ STAGES = {
     "trained": "after retraining",
     "exported": "from the exported files",
 }
+TITLES = {**STAGES, "integer": "in integers only"}
 
 
 def describe_tables(
@@ -49,7 +50,15 @@ def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
 
 
 def summary(metrics: dict[str, Any], folder: Path) -> str:
-    lines = ["", "Test accuracy", *(f"  {text:<26}{metrics['accuracy'][key]:6.2f}%" for key, text in STAGES.items())]
+    lines = [
+        "",
+        "Test accuracy",
+        *(
+            f"  {text:<26}{metrics['accuracy'][key]:6.2f}%"
+            for key, text in TITLES.items()
+            if key in metrics["accuracy"]
+        ),
+    ]
     for name, table in metrics["tables"].items():
         changed = f"{table['changed_entries']} of {table['entries']} entries changed" if table["learned"] else "fixed"
         lines.append(

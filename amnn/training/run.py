@@ -3,7 +3,9 @@
 import copy
 import math
 import time
+from collections.abc import Iterable
 from contextlib import closing, nullcontext
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from torch.optim import Optimizer
 
 from ..export import export
 from ..hardware import yosys
+from ..integer.model import IntegerModel
+from ..integerize import integerize
 from ..multipliers import Multiplier
 from ..multipliers.costing import library_of
 from ..multipliers.powers import read_powers
@@ -40,6 +44,11 @@ def _baseline(hardware: Hardware) -> Any:
     return None if hardware.baseline is None else build("hardware.baseline", hardware.baseline)
 
 
+def _integerized(model: nn.Module, config: Config, batches: Iterable[Tensor]) -> IntegerModel:
+    own = config.hardware
+    return integerize(model, batches, activation_bits=own.activation_bits, accumulator_bits=own.accumulator_bits)
+
+
 def _rehearse(model: nn.Module, config: Config, data: Data) -> None:
     """Meets the configuration's mistakes now, not after the training."""
     if config.batch_size % ranks.count():
@@ -57,6 +66,9 @@ def _rehearse(model: nn.Module, config: Config, data: Data) -> None:
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"the model cannot run on this data: {error}") from error
     _optimizers(trial, config, "retrain")
+    if config.hardware.integer:
+        import_module("..integer.onnx_graph", __package__)
+        _integerized(trial, config, [data.example()])
 
 
 def _products(model: nn.Module, example: Tensor, hardware: Hardware, monitor: Monitor) -> Report:
@@ -81,7 +93,7 @@ class _Run:
     def test(self, stage: str, model: nn.Module) -> None:
         score = self.trainer.scores[stage] = self.trainer.accuracy(model, self.data.test)
         self.trainer.monitor.scalar(f"test_accuracy/{stage}", score, 0)
-        self.trainer.monitor.say(f"{results.STAGES[stage]}: {score:.2f}% on the test set")
+        self.trainer.monitor.say(f"{results.TITLES[stage]}: {score:.2f}% on the test set")
 
     def fit(self, phase: str, epochs: int) -> None:
         config, model = self.config, self.model
@@ -132,6 +144,16 @@ class _Run:
                         self._search(names, circuits, files)
             replace_tables(model, names, circuits := [Multiplier.load(file) for file in files])
         return max(epochs - rounds * each, 0)
+
+    def hand_over(self, folder: Path) -> dict[str, int]:
+        """Exports and tests the integer network. Returns the accumulator width that each layer needed."""
+        integer = _integerized(self.model, self.config, setup.calibration_inputs(self.config, self.data, 2))
+        with ranks.failing_together():
+            if ranks.own() == 0:
+                export(integer, folder, self.data.example())
+        self.test("integer", integer)
+        self.trainer.monitor.say(f"its sums needed {max(integer.narrowest_accumulators.values())} bits; see {folder}")
+        return integer.narrowest_accumulators
 
     def train(self, resumed_phase: str | None) -> dict[str, tuple[Tensor, bool]]:
         """Skips what a checkpoint has behind it. Returns each table's start, and whether it was learned."""
@@ -196,6 +218,7 @@ def _run(config: Config, device: torch.device) -> dict[str, Any]:
                 products = _products(model, example, config.hardware, monitor)
         with checking_export(model, out / "luts"):
             state.test("exported", model)
+        narrowest = state.hand_over(out / "integer") if config.hardware.integer else None
         metrics = {
             "seed": config.seed,
             "accuracy": state.trainer.scores,
@@ -208,6 +231,7 @@ def _run(config: Config, device: torch.device) -> dict[str, Any]:
             "relative_cost": products.relative_cost,
             "baseline_cost": products.baseline_cost,
             "energy_fj": products.energy_fj,
+            "narrowest_accumulators": narrowest,
             "backend": backend,
             "seconds": time.monotonic() - started,
         }

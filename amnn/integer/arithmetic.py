@@ -1,0 +1,194 @@
+"""Builds the integer steps, and runs each one on the calibration batches as soon as it exists.
+
+Scales, BatchNorms and ReLUs add no step. They wait in a `Value` until something needs plain integers, and then all go
+into one requantization.
+"""
+
+import copy
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..multipliers import Multiplier
+from ..multipliers.base import BaseMultiplier
+from ..nn.approximate import ApproximateLayer, Observed
+from ..nn.description import bits_for, described
+from ..ops.geometry import PAD_MODES
+from .model import Step, entry_sums
+
+INT32 = (1 << 31) - 1
+
+_HEADROOM = 2.0  # of a tensor's range over the largest value on the batches
+_MULTIPLIER_BITS, _MAX_SHIFT = 24, 56
+_MAX_FRACTION_BITS, _ROOMY_BITS = 8, 28  # sums get fraction bits as long as they stay this narrow
+
+
+class Value(NamedTuple):
+    """It is worth `clamp(scale * integers + offset, low, high)`. Scale and offset broadcast over the batch."""
+
+    step: int
+    scale: Tensor
+    offset: Tensor
+    low: float = -math.inf
+    high: float = math.inf
+
+    @property
+    def is_clamped(self) -> bool:
+        return (self.low, self.high) != (-math.inf, math.inf)
+
+
+class Grid(NamedTuple):
+    """A code from `low` to `high` is worth `scale * (code - zero_point) + offset`."""
+
+    scale: float
+    low: int
+    high: int
+    zero_point: int = 0
+    offset: float = 0.0
+
+
+def plain(step: int, scale: float | Tensor) -> Value:
+    return Value(step, torch.as_tensor(scale, dtype=torch.float64), torch.zeros((), dtype=torch.float64))
+
+
+class Arithmetic:
+    def __init__(self, batches: list[Tensor], activation_bits: int, accumulator_bits: int | None) -> None:
+        self.steps, self.data, self.name = list[Step](), {-1: batches}, ""
+        self.activation_bits, self._accumulator_bits = activation_bits, accumulator_bits
+        self.narrowest: dict[str, int] = {}
+        self._tables: dict[BaseMultiplier, Multiplier] = {}
+        self._narrow: set[int] = set()  # steps whose results fit `activation_bits`
+
+    def _run(self, step: Step) -> int:
+        self.data[len(self.steps)] = [
+            step(*inputs) for inputs in zip(*(self.data[n] for n in step.inputs), strict=True)
+        ]
+        self.steps.append(step)
+        return len(self.steps) - 1
+
+    def add(self, kind: str, *inputs: int, **settings: Any) -> int:
+        return self._run(Step(kind, self.name, inputs, **settings))
+
+    def moved(self, kind: str, *inputs: Value, **settings: Any) -> Value:
+        """A step that only selects or rearranges values of one grid."""
+        self._narrow.add(step := self.add(kind, *(value.step for value in inputs), **settings))
+        return inputs[0]._replace(step=step)
+
+    def reach(self, value: Value) -> float:
+        """Its largest magnitude on the batches."""
+        ends = (torch.stack(torch.addcmul(value.offset, x, value.scale).aminmax()) for x in self.data[value.step])
+        return max(float(pair.clamp(value.low, value.high).abs().max()) for pair in ends) or 1.0
+
+    def grid_for(self, *values: Value, bits: int | None = None, headroom: float = _HEADROOM) -> Grid:
+        highest = (1 << (bits or self.activation_bits) - 1) - 1
+        return Grid(headroom * max(map(self.reach, values)) / highest, -highest, highest)
+
+    def on_grid(self, value: Value, grid: Grid) -> Value:
+        """The codes. Only those of a grid without zero point or offset are worth what the result says."""
+        if value.step < 0:
+            return plain(self.add("quantize", -1, **grid._asdict()), grid.scale)
+        low, high = (
+            round(min(max((end - grid.offset) / grid.scale + grid.zero_point, grid.low), grid.high))
+            for end in (value.low, value.high)
+        )
+        gain, added = torch.broadcast_tensors(
+            value.scale / grid.scale, (value.offset - grid.offset) / grid.scale + grid.zero_point
+        )
+        shift = (_MULTIPLIER_BITS - 1 - gain.abs().log2().floor()).clamp(0, _MAX_SHIFT)
+        multiplier = (gain * 2**shift).round()
+        # A channel that is all but constant, as after a BatchNorm with a weight of 0, has its constant in `offset`.
+        offset = added.round().where(~((added / gain).abs() < INT32), 0)
+        bias = ((added - offset) / gain).nan_to_num(0).clamp(-INT32, INT32).round()
+        for what, values in (("bias", offset), ("multiplier", multiplier)):
+            if not (values.abs() < (INT32 if what == "bias" else 1 << 30)).all():
+                raise ValueError(f"the {what} of channel {int(values.abs().argmax())} would overflow 32 bits")
+        arrays = {"bias": bias, "multiplier": multiplier, "shift": shift, "offset": offset}
+        return plain(
+            self.add("requantize", value.step, low=low, high=high, **{k: v.int() for k, v in arrays.items()}),
+            grid.scale,
+        )
+
+    def settled(self, value: Value) -> Value:
+        """With one scale and nothing waiting, in `activation_bits`."""
+        is_plain = value.scale.dim() == 0 and value.scale > 0 and not value.offset.any() and not value.is_clamped
+        if not (is_plain and value.step in self._narrow):
+            self._narrow.add((value := self.on_grid(value, self.grid_for(value))).step)
+        return value
+
+    def together(self, *values: Value) -> list[Value]:
+        """On one grid."""
+        values = tuple(self.settled(value) if value.step < 0 else value for value in values)
+        grid = self.grid_for(*values)
+        return [self.on_grid(value, grid) for value in values]
+
+    def affine(self, value: Value, gain: Any, shift: Any) -> Value:
+        gain, shift = (torch.as_tensor(x, dtype=torch.float64) for x in (gain, shift))
+        widens = torch.broadcast_tensors(value.scale, gain, shift)[0].numel() > value.scale.numel() > 1
+        value = self.settled(value) if value.is_clamped or value.step < 0 or widens else value
+        return Value(value.step, value.scale * gain, value.offset * gain + shift)
+
+    def _table(self, multiplier: BaseMultiplier) -> Multiplier:
+        if multiplier not in self._tables and isinstance(multiplier, Multiplier):
+            self._tables[multiplier] = copy.deepcopy(multiplier)
+        elif multiplier not in self._tables:
+            fixed = Multiplier(multiplier.table, multiplier.signed, output_bits=multiplier.output_bits)
+            self._tables[multiplier], fixed._origin = fixed, multiplier.label
+        return self._tables[multiplier]
+
+    def _input_codes(self, value: Value, activation: dict[str, Any], call: Observed) -> int:
+        codes, padding = call.settings.x_codes, call.settings.padding
+        zero = (0, activation["offset"]) if activation["scheme"] == "offset" else (activation["zero_point"], 0.0)
+        step = self.on_grid(value, Grid(activation["scale"], codes.lowest, codes.highest, *zero)).step
+        sides = {"before": [0, 0, padding.top, padding.left], "after": [0, 0, padding.bottom, padding.right]}
+        mode = PAD_MODES[padding.mode] if padding.mode else "constant"
+        return self.add("pad", step, **sides, mode=mode, value=activation["zero_point"]) if any(padding.sides) else step
+
+    def layer(self, value: Value, layer: ApproximateLayer, call: Observed) -> Value:
+        settings, (entry, arrays), table = call.settings, described(layer, call), self._table(layer.multiplier)
+        for what, used in (
+            ("attention", layer.export_kind == "attention"),
+            ("skip_zeros", settings.table.skip_zeros),
+            ("a scale per kernel", settings.granularity == "kernel"),
+            ("ranges='token'", layer.activation_range.per_row),
+        ):
+            if used:
+                raise ValueError(f"{what} has no integer form")
+        source, x_grid, codes = (
+            self._input_codes(value, entry["activation"], call),
+            entry["activation"],
+            torch.from_numpy(arrays.pop("weight_codes")),
+        )
+        scale, offset, bias = (
+            torch.from_numpy(arrays[n]).double().view(-1, 1, 1).expand(len(codes), 1, 1)
+            for n in ("weight_scale", "weight_offset", "bias")
+        )
+        ratio, taps, signed = offset / scale, codes[0].numel(), bool(table.table.min() < 0)
+        width = (
+            (
+                2 ** (entry["accumulator_bits"] - signed)
+                + ratio.abs().max() * taps * max(settings.x_codes.highest, -settings.x_codes.lowest)
+            )
+            .log2()
+            .ceil()
+        )
+        if not width <= 31:
+            raise ValueError(f"its sums of {taps} products could need {width + 1:.0f} bits, and would overflow 32")
+        fraction = max(0, min(_MAX_FRACTION_BITS, _ROOMY_BITS - int(width)))
+        ends = [entry_sums(x, table, codes, settings.geometry).aminmax() for x in self.data[source]]
+        seen = bits_for(min(-signed, *(int(pair.min) for pair in ends)), max(0, *(int(pair.max) for pair in ends)))
+        self.narrowest[self.name] = max(seen, self.narrowest.get(self.name, 0))
+        bits = min(self._accumulator_bits or 32, entry["accumulator_bits"] + signed, 32)
+        options = {
+            "geometry": list(settings.geometry),
+            "fraction_bits": fraction,
+            "sum_bits": bits,
+            "sum_signed": signed,
+        }
+        step = Step(
+            "layer", self.name, [source], weight_codes=codes, zero_terms=(ratio * 2**fraction).round().int(), **options
+        )
+        step.table, step.entry, step.description = table, entry, arrays
+        constant = bias + x_grid["offset"] * (scale * codes.sum((1, 2, 3))[:, None, None] + offset * taps)
+        return Value(self._run(step), x_grid["scale"] * scale / 2**fraction, constant)
