@@ -1,6 +1,7 @@
 """`amnn-lut`: looks at, converts and costs multiplier files."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,6 +30,10 @@ def _boolean(text: str) -> bool:
     return text == "true"
 
 
+def _settings(text: str) -> list[tuple[str, int]]:
+    return [(name.strip(), int(value, 0)) for name, value in (part.split("=") for part in text.split(","))]
+
+
 def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("file", type=Path, help=f"one of {' '.join(SUFFIXES)}")
@@ -38,6 +43,14 @@ def _parser() -> argparse.ArgumentParser:
     common.add_argument("--unsigned", dest="signed", action="store_const", const=False, help="the hint signed=False")
     common.add_argument("--bits", type=_pair(int), metavar="8|8,4", help="the hint bits=")
     common.add_argument("--transpose", action="store_true", help="swap the operands")
+    common.add_argument(
+        "--with", dest="others", type=Path, action="append", default=[], metavar="FILE", help="more Verilog"
+    )
+    common.add_argument("--top", metavar="MODULE", help="the hint top=")
+    for name, example in (("parameters", "N=6"), ("ties", "mode=1")):
+        options: Any = {"type": _settings, "action": "extend", "default": [], "metavar": f"{example},..."}
+        common.add_argument(f"--{name}", **options, help=f"the hint {name}=")
+    common.add_argument("--output", metavar="NAME", help="the hint output=")
     parser = argparse.ArgumentParser(prog="amnn-lut", description="Looks at, converts and costs multiplier files.")
     commands = parser.add_subparsers(dest="command", required=True)
     info = commands.add_parser("info", parents=[common], help="error metrics and rank")
@@ -81,9 +94,9 @@ def _info(multiplier: Multiplier, plot: str | None) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     try:
-        multiplier = Multiplier.load(
-            options.file, signed=options.signed, bits=options.bits, transpose=options.transpose
-        )
+        hints = {name: getattr(options, name) for name in ("signed", "bits", "transpose", "top", "output")}
+        hints |= {name: dict(getattr(options, name)) for name in ("parameters", "ties")}
+        multiplier = Multiplier.load([options.file, *options.others], **hints)
         print(f"{options.file}: {multiplier.extra_repr()}")
         if options.command == "info":
             _info(multiplier, options.plot)
@@ -93,7 +106,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         else:
             print(cost(multiplier, liberty=options.liberty, power=options.power, time_limit=options.time_limit))
     except (ValueError, OSError, ImportError) as error:
-        sys.exit(f"error: {str(error).replace('signed=', '--signed=').replace('bits=', '--bits=')}")
+        message = re.sub(r"\b(signed|bits|top|parameters|ties|output)=", r"--\1=", str(error))
+        sys.exit(f"error: {message.replace('a list of the design', 'with --with all the design')}")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,11 @@ def check_version(found: object, newest: int, subject: object = "the file") -> N
         raise ValueError(f"{subject} has format version {found}, and this release reads up to {newest}; upgrade amnn")
 
 
+def is_hidden(relative: Path) -> bool:
+    """Whether an operating system, an archiver or an editor left it there."""
+    return any(part.startswith(".") or part in ("__MACOSX", "@eaDir") for part in relative.parts)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path that becomes `path` once it is whole, so a failed write destroys nothing."""

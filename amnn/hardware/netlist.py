@@ -1,19 +1,17 @@
-"""Reads combinational Verilog or BLIF as simple gates, and simulates every pair of inputs at once, a bit per pair."""
+"""Simulates a module of simple gates on every pair of inputs at once, a bit per pair."""
 
-import json
 import re
 from collections.abc import Collection
 from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import yosys
-from .verilog import without_comments
-
-MAX_OPERAND_BITS, MAX_OUTPUT_BITS = 8, 16
-
-Bit = int | str  # a net, or one of "0", "1", "x" and "z"
+from . import ports
+from .design import Design
+from .ports import MAX_OUTPUT_BITS, Bit
+from .sources import Sources
 
 # In Verilog, and as a function of the inputs A, B and S.
 _GATES: dict[str, tuple[str, Any]] = {
@@ -26,7 +24,7 @@ _GATES: dict[str, tuple[str, Any]] = {
     "$_MUX_": ("{S} ? {B} : {A}", lambda A, B, S: A & ~S | B & S),
 }
 _STATEFUL = re.compile(r"dff|latch|^\$_?(ff|sr)_?$", re.IGNORECASE)
-_READS_FILES = re.compile(r"`include|\$readmem|\$system|\$fopen")
+_REGISTERS = "$_DFF_P_", "$_DFF_N_"
 
 
 class Netlist(NamedTuple):
@@ -36,50 +34,12 @@ class Netlist(NamedTuple):
     output_bits: int
     signed: tuple[bool, bool]  # as the ports are declared
     body: str | None  # Verilog statements that drive `o` from `a` and `b`
+    first_bit: int  # the number that the output's lowest bit is declared with
 
 
 def _place(cell: dict[str, Any]) -> str:
-    lines = re.findall(r"design\.\w+:(\d+)", cell.get("attributes", {}).get("src", ""))
-    return f"line {lines[0]}: " if lines else ""
-
-
-def _top(modules: dict[str, Any], stem: str) -> str:
-    """The one module that no other uses; among several, the file's namesake or else the one with the most ports."""
-    used = {cell["type"] for module in modules.values() for cell in module["cells"].values()}
-    used |= {name.split("\\")[1] for name in used if name.startswith("$paramod")}
-    free = [name for name in modules if name not in used and not name.startswith("$")]
-    sizes = {name: sum(len(port["bits"]) for port in modules[name]["ports"].values()) for name in free}
-    best = [stem] if stem in free else [name for name in free if sizes[name] == max(sizes.values())]
-    if len(best) != 1:
-        raise ValueError(f"cannot tell the top module among {best[:6]}; name the file after it")
-    return best[0]
-
-
-def _buses(module: dict[str, Any], direction: str) -> list[list[Bit]]:
-    """Single-bit ports such as a0, a1, ... count as one bus."""
-    buses: dict[str, list[tuple[int, list[Bit]]]] = {}
-    for name, port in module["ports"].items():
-        if port["direction"] == direction:
-            numbered = re.fullmatch(r"(.*?)[_[]?(\d+)[]_]?", name) if len(port["bits"]) == 1 else None
-            buses.setdefault(numbered[1] if numbered else name, []).append(
-                (int(numbered[2]) if numbered else 0, port["bits"])
-            )
-    return [[bit for _, bits in sorted(parts, key=lambda part: part[0]) for bit in bits] for parts in buses.values()]
-
-
-def _ports(module: dict[str, Any], bits: tuple[int, int] | None) -> tuple[list[Bit], list[Bit], list[Bit]]:
-    inputs, outputs = _buses(module, "input"), _buses(module, "output")
-    if len(inputs) == 1 and bits is not None and sum(bits) == len(inputs[0]):
-        inputs = [inputs[0][: bits[0]], inputs[0][bits[0] :]]
-    if len(inputs) != 2 or len(outputs) != 1:
-        advice = "; pass bits= to split one run of inputs" if len(inputs) == 1 else ""
-        raise ValueError(f"expected two inputs and one output, found the ports {list(module['ports'])[:8]}{advice}")
-    if max(map(len, inputs)) > MAX_OPERAND_BITS or len(outputs[0]) > MAX_OUTPUT_BITS:
-        raise ValueError(
-            f"its ports have {len(inputs[0])}, {len(inputs[1])} and {len(outputs[0])} bits, but operands have "
-            f"at most {MAX_OPERAND_BITS} bits and the output {MAX_OUTPUT_BITS}"
-        )
-    return inputs[0], inputs[1], outputs[0]
+    found = re.search(r"(design|part\d+)\.v:(\d+)", cell.get("attributes", {}).get("src", ""))
+    return "" if found is None else f"line {found[2]}: " if found[1] == "design" else f"{found[0]}: "
 
 
 def _pins(cell: dict[str, Any], direction: str) -> dict[str, list[Bit]]:
@@ -93,7 +53,7 @@ def _refuse_state(cells: Any) -> None:
         )
         if clocked or (cell["type"].startswith("$") and _STATEFUL.search(cell["type"].partition("\\")[0])):
             raise ValueError(
-                f"{_place(cell)}the netlist is clocked or has a latch; only combinational ones have a table"
+                f"{_place(cell)}the netlist has a latch or a memory, or is clocked by more than one plain input"
             )
 
 
@@ -126,7 +86,8 @@ def in_order(module: dict[str, Any], kinds: Collection[str]) -> list[dict[str, A
         looped = {bit for bit, name in driver.items() if name in error.args[1]}
         wires = [name for name, net in module["netnames"].items() if not net["hide_name"] and looped & {*net["bits"]}]
         raise ValueError(
-            f"{_place(cells[error.args[1][0]])}the netlist has a combinational loop, through {wires[:4]}"
+            f"{_place(cells[error.args[1][0]])}the netlist has a loop through {wires[:4]}, "
+            "so its output depends on the past"
         ) from None
 
 
@@ -178,35 +139,39 @@ def _body(cells: list[dict[str, Any]], a: list[Bit], b: list[Bit], out: list[Bit
     return "\n".join([*lines, "assign o = {" + ", ".join(names.get(bit, "1'b0") for bit in reversed(out)) + "};"])
 
 
-def read(text: str, language: str, stem: str = "", bits: tuple[int, int] | None = None) -> Netlist:
-    """`language` is "v", "sv" or "blif". The first input is the activation."""
-    code = without_comments(text)
-    if language != "blif" and (found := _READS_FILES.search(code)):
-        line = code.count("\n", 0, found.start()) + 1
-        raise ValueError(f"line {line}: {found[0]} reaches outside the file; put the whole design into it")
-    for name, cover in (("$false", ""), ("$true", "1\n")) if language == "blif" else ():
-        if not re.search(rf"(?m)^\.names\s+{re.escape(name)}\s*$", text):  # Yosys can leave its constants undefined
-            text = re.sub(r"(?m)^\.end\b", f".names {name}\n{cover}.end", text)
-    files = {f"design.{language}": text}
-    reader = {"v": "read_verilog -noblackbox", "sv": "read_verilog -sv -noblackbox", "blif": "read_blif -wideports"}[
-        language
-    ]
-    start = [f"{reader} design.{language}", "hierarchy -check", "proc -noopt"]
-    # A first look at the ports refuses a wide design before it is expanded into gates.
-    look = ["insbuf", "write_json wires.json", "opt_expr -keepdc", "opt_clean", "write_json out.json"]
-    wires, modules = (json.loads(out)["modules"] for out in yosys.run(files, start + look, ["wires.json", "out.json"]))
-    if not modules:
-        raise ValueError("found no module")
-    top = _top(modules, stem)
-    _refuse_state(modules[top]["cells"].values())
-    _ports(modules[top], bits)
-    for buffered in wires.values():
-        _refuse_shorts(buffered)
-    lowering = ["opt_expr -keepdc", "flatten", "memory_collect", "techmap", "opt_expr -keepdc", "opt_clean"]
-    module = json.loads(yosys.run(files, [*start, *lowering, "write_json out.json"], ["out.json"])[0])["modules"][top]
-    cells, ports = in_order(module, (*_GATES, "$mem_v2")), _ports(module, bits)
-    words = _simulate(cells, *ports, 0)
-    if (undefined := np.argwhere(words != _simulate(cells, *ports, 1))).size:
+def _clocks(module: dict[str, Any]) -> set[Bit]:
+    """Turns the registers on a clock pin into wires, which gives the value once the pipeline has filled."""
+    pins = {bus.bits[0] for bus in ports.buses(module, "input").values() if len(bus.bits) == 1}
+    registers = [c for c in module["cells"].values() if c["type"] in _REGISTERS and c["connections"]["C"][0] in pins]
+    clocks = {cell["connections"]["C"][0] for cell in registers}
+    for cell in registers:
+        wires = {"A": cell["connections"]["D"], "Y": cell["connections"]["Q"]}
+        cell.update(type="$_BUF_", connections=wires, port_directions={"A": "input", "Y": "output"})
+    return clocks
+
+
+def simulated(
+    module: dict[str, Any], parts: list[dict[str, Any]], bits: tuple[int, int] | None = None, output: str | None = None
+) -> Netlist:
+    """Of what `Design.gates` returns. The first input is the activation."""
+    for part in parts:
+        _refuse_shorts(part)
+    clocks = _clocks(module)
+    _refuse_state(module["cells"].values())
+    (a, b), out = ports.operands(module, bits, clocks), ports.product(module, output)
+    cells = in_order(module, (*_GATES, "$mem_v2"))
+    words = _simulate(cells, a.bits, b.bits, out.bits, 0)
+    if (undefined := np.argwhere(words != _simulate(cells, a.bits, b.bits, out.bits, 1))).size:
         raise ValueError(f"the output is undefined for the inputs {tuple(undefined[0].tolist())}; is a wire undriven?")
-    signed = [bool(port.get("signed")) for port in module["ports"].values() if port["direction"] == "input"]
-    return Netlist(words, len(ports[2]), (signed[0], signed[-1]), _body(cells, *ports))
+    spare, kept = words >> MAX_OUTPUT_BITS, out.bits[:MAX_OUTPUT_BITS]
+    if spare.any() and (spare != spare.max() * (words >> MAX_OUTPUT_BITS - 1 & 1)).any():  # nor the sign, repeated
+        raise ValueError(f"its output uses {len(out.bits)} bits, but a product has at most {MAX_OUTPUT_BITS}")
+    body = _body(cells, a.bits, b.bits, kept)
+    return Netlist(words % (1 << MAX_OUTPUT_BITS), len(kept), (a.signed, b.signed), body, out.first)
+
+
+def words_of_module(text: str) -> np.ndarray:
+    """For Verilog that amnn has written."""
+    (sources := Sources(lambda _: text)).add(Path("design.v"))
+    design = Design(sources)
+    return simulated(*design.gates(design.unused()[0], {}, {})).words

@@ -40,6 +40,10 @@ sys.exit(child.wait())
 """
 
 
+class OutOfTime(ValueError):
+    """The time limit was reached."""
+
+
 def require() -> Path:
     """The folder of the Yosys package."""
     if (package := find_spec("pyosys")) is None:
@@ -52,7 +56,7 @@ def _wait(process: subprocess.Popen[bytes], name: str, time_limit: float) -> Non
     with tqdm(bar_format=line, delay=3, miniters=0, leave=False, disable=None) as bar:
         while process.poll() is None:
             if (left := end - time.monotonic()) <= 0:
-                raise ValueError(f"{name} did not finish within the time limit of {time_limit:g} s")
+                raise OutOfTime(f"{name} did not finish within the time limit of {time_limit:g} s")
             with suppress(subprocess.TimeoutExpired):
                 process.wait(min(left, 0.02))
             bar.update(0)
@@ -78,8 +82,11 @@ def _run(
         if process.returncode or not all((folder / file).exists() for file in outputs):
             log.seek(0)
             text = log.read()
-            cause = next((line for line in text.splitlines() if "ERROR" in line), f"{name} failed: {text[-300:]}")
-            raise ValueError(re.sub(r"design\.\w+:(\d+)[-.\d]*", r"line \1", cause.replace("ERROR: ", "")))
+            cause = next(
+                (line for line in text.splitlines() if re.search("ERROR|: error:", line)),
+                f"{name} failed: {text[-300:]}",
+            )
+            raise ValueError(re.sub(r"design\.\w+:(\d+)(?:[-.:]\d+)*", r"line \1", cause.replace("ERROR: ", "")))
         return [(folder / file).read_text(encoding="utf-8", errors="replace") for file in outputs]
 
 

@@ -24,7 +24,7 @@ from .formats.cells import text_of
 from .formats.netlists import structure_of, verilog_of
 from .formats.words import by_pattern, words_of
 from .metrics import checked_weights
-from .powers import read_powers
+from .powers import key_of, read_powers
 
 _MAX_LIBERTY_BYTES = 256 << 20
 
@@ -183,9 +183,12 @@ def cost(
         weights: how often each pair occurs, for the energy. By default all are equally likely.
     """
     own_exact, baseline = exact(multiplier.bits, multiplier.signed), baseline or exact()
-    if power is not None and multiplier.name in (powers := read_powers(Path(power))):
+    powers, key = {} if power is None else read_powers(Path(power)), key_of(multiplier.name or "")
+    if power is not None and multiplier.name and key not in powers:
+        warnings.warn(f"{power} has no row for {multiplier.name}, so its cost is an estimate", stacklevel=2)
+    if multiplier.name and key in powers:
         is_exact = baseline.bits == multiplier.bits and not baseline.metrics().wce
-        own_power, base_power = powers[multiplier.name], powers.get(baseline.name or ("exact" if is_exact else ""))
+        own_power, base_power = powers[key], powers.get(key_of(baseline.name or ("exact" if is_exact else "")))
         return Cost(
             own_power / powers["exact"], power=own_power, baseline_ratio=own_power / base_power if base_power else None
         )

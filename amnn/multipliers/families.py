@@ -64,7 +64,7 @@ def _array(bits: tuple[int, int], signed: SignedLike, keep: Callable[[int, int],
 @family
 def exact(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
     """The true product."""
-    return Multiplier.from_function(torch.mul, bits, signed)
+    return Multiplier(torch.mul(*operand_codes(checked_bits(bits), checked_signed(signed))), signed)
 
 
 @family

@@ -1,6 +1,6 @@
 """The fixed multiplier."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from .tables import (
     checked_output_bits,
     checked_signed,
     integer_entries,
-    operand_codes,
+    tabulated,
 )
 
 
@@ -50,41 +50,47 @@ class Multiplier(BaseMultiplier):
 
     @staticmethod
     def from_function(
-        function: Callable[[Tensor, Tensor], Any],
+        function: Callable[[Any, Any], Any],
         bits: BitsLike = 8,
         signed: SignedLike = False,
         *,
         output_bits: int | None = None,
     ) -> "Multiplier":
-        """Tabulates `function(x, w)`. It gets int64 tensors of all pairs, or Python integers if it fails on those."""
+        """Tabulates `function(x, w)`. It gets Python integers or, if it fails on those, int64 tensors of all pairs."""
         widths, signs = checked_bits(bits), checked_signed(signed)
-        try:
-            table = function(*operand_codes(widths, signs))
-        except (RuntimeError, TypeError, ValueError, AttributeError):
-            rows = torch.stack(operand_codes(widths, signs), -1).tolist()
-            table = [[function(x, w) for x, w in row] for row in rows]
-        multiplier = Multiplier(table, signs, output_bits=output_bits)
+        multiplier = Multiplier(tabulated(function, widths, signs), signs, output_bits=output_bits)
         if multiplier.bits != widths:
             raise ValueError(f"the function gave a table for {multiplier.bits} bits, not for {widths}")
         return multiplier
 
     @staticmethod
     def load(
-        path: str | PathLike[str],
+        path: str | PathLike[str] | Sequence[str | PathLike[str]],
         *,
         signed: SignedLike | None = None,
         bits: BitsLike | None = None,
         transpose: bool = False,
+        top: str | None = None,
+        parameters: Mapping[str, int] | None = None,
+        ties: Mapping[str, int] | None = None,
+        output: str | None = None,
     ) -> "Multiplier":
         """Reads a file in the format that its suffix names.
 
         `signed` and `bits` settle what the file leaves open; `transpose` swaps the file's operands. The hints
         describe the result, so after any swap.
+
+        Args:
+            path: or a list of the Verilog files of one design.
+            top: the Verilog module that is the multiplier.
+            parameters: values for that module's parameters, such as {"N": 6}.
+            ties: values for its inputs besides the operands and the clock, such as {"mode": 1}.
+            output: the name of the port, the column or the array that holds the product.
         """
-        stored = formats.read(path, signed, bits, transpose)
-        multiplier = Multiplier(stored.table, stored.signed, output_bits=stored.output_bits)
-        multiplier.name, multiplier.published, multiplier._body = Path(path).stem, stored.published or {}, stored.body
-        return multiplier
+        if not (paths := [Path(each) for each in ([path] if isinstance(path, str | PathLike) else path)]):
+            raise ValueError("the list of files is empty")
+        hints = formats.Hints(None, top, parameters or {}, ties or {}, output)
+        return from_stored(formats.read(paths, signed, bits, transpose, hints), paths[0].stem)
 
     def stored(self) -> formats.Stored:
         return super().stored()._replace(published=self.published)
@@ -134,3 +140,10 @@ class Multiplier(BaseMultiplier):
         if table.shape != self._table.shape:
             raise ValueError(f"it has {bits_of_shape(table.shape)} bits, but the model's has {self.bits}")
         checked_output_bits(table, self.signed, output_bits)
+
+
+def from_stored(stored: formats.Stored, name: str) -> Multiplier:
+    """The multiplier that a file of this name held."""
+    multiplier = Multiplier(stored.table, stored.signed, output_bits=stored.output_bits)
+    multiplier.name, multiplier.published, multiplier._body = name, stored.published or {}, stored.body
+    return multiplier

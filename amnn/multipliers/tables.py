@@ -1,6 +1,7 @@
 """What makes an array a table: its shape, its entries and their width."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -56,6 +57,32 @@ def operand_codes(bits: Sequence[int], signed: Sequence[bool]) -> tuple[Tensor, 
     x, w = (torch.arange(1 << n, device="cpu") + code_range(n, s)[0] for n, s in zip(bits, signed, strict=True))
     rows, columns = torch.meshgrid(x, w, indexing="ij")
     return rows.clone(), columns.clone()
+
+
+def tabulated(function: Callable[[Any, Any], Any], bits: Sequence[int], signed: Sequence[bool]) -> Any:
+    """Integers come first, since `x >>= 1` and `(x > 0) + (w > 0)` mean something else for tensors."""
+    x, w = operand_codes(bits, signed)
+    try:
+        whole, refusal = np.asarray(function(x.clone(), w.clone())), None
+    except Exception as error:  # a model for integers can refuse tensors in any way
+        whole, refusal = None, error
+    values = []
+    try:
+        for pair in zip(x.flatten().tolist(), w.flatten().tolist(), strict=True):
+            value = function(*pair)
+            values.append(value.item() if isinstance(value, Tensor | np.ndarray) else value)
+    except Exception as error:
+        if refusal is not None:
+            raise ValueError(
+                f"the function fails for {pair}, with {error!r}, and for tensors, with {refusal!r}"
+            ) from error
+        return whole
+    table = np.reshape(values, x.shape)
+    if whole is not None and not np.array_equal(whole, table):
+        warnings.warn(
+            "the function gives tensors another result than integers; the table is for integers", stacklevel=3
+        )
+    return table
 
 
 def bit_values(bits: int, signed: bool) -> Tensor:

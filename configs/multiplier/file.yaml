@@ -3,3 +3,7 @@ path: ???
 signed: null
 bits: null
 transpose: false
+top: null
+parameters: null # such as {N: 6}
+ties: null # such as {mode: 1}
+output: null

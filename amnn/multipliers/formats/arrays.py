@@ -7,7 +7,7 @@ import numpy as np
 
 from ...storage import DAMAGED_ARRAY, check_version, read_arrays
 from ..tables import bits_of_shape, checked_signed
-from .records import MAX_FILE_BYTES, Found, Stored
+from .records import MAX_FILE_BYTES, Found, Hints, Stored
 
 NPZ_VERSION = 1
 
@@ -18,12 +18,14 @@ def _integers(arrays: dict[str, np.ndarray], name: str, count: int) -> list[int]
     return [int(value) for value in arrays[name].flat]
 
 
-def read_npz(path: Path) -> Found:
+def read_npz(path: Path, hints: Hints) -> Found:
     arrays = read_arrays(path, MAX_FILE_BYTES)
     if "version" not in arrays:
-        if len(arrays) != 1:
-            raise ValueError(f"expected a saved multiplier or a single array, found the arrays {list(arrays)[:8]}")
-        return Found(next(iter(arrays.values())))
+        if hints.output not in arrays and (hints.output is not None or len(arrays) != 1):
+            raise ValueError(
+                f"expected a saved multiplier or a single array, found the arrays {list(arrays)[:8]}; output= names one"
+            )
+        return Found(arrays[hints.output or next(iter(arrays))])
     check_version(_integers(arrays, "version", 1)[0], NPZ_VERSION)
     if "table" not in arrays:
         raise ValueError("the array 'table' is missing")
@@ -36,7 +38,9 @@ def read_npz(path: Path) -> Found:
         raise ValueError("the array 'circuit' must be plain Verilog statements, without directives or system tasks")
     published = {str(name): float(figure) for name, figure in zip(np.ravel(names), np.ravel(figures), strict=True)}
     output_bits = _integers(arrays, "output_bits", 1)[0]
-    return Found(arrays["table"], signed, output_bits, body=None if body is None else str(body), published=published)
+    return Found(
+        arrays["table"], signed, output_bits, is_own=True, body=None if body is None else str(body), published=published
+    )
 
 
 def write_npz(path: Path, stored: Stored) -> None:
@@ -54,7 +58,7 @@ def write_npz(path: Path, stored: Stored) -> None:
     )
 
 
-def read_npy(path: Path) -> Found:
+def read_npy(path: Path, hints: Hints) -> Found:
     with path.open("rb") as file:
         try:
             return Found(np.lib.format.read_array(file, allow_pickle=False))

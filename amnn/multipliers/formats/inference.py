@@ -12,6 +12,7 @@ from ..tables import MAX_BITS, MIN_BITS, Signedness, bits_of_shape, checked_outp
 from .records import Found, Stored
 
 _PRODUCT_LIKE = 0.7  # least likeness of a product; EvoApproxLib's coarsest circuits reach 0.8
+_LEAST_GAIN = 0.3
 _CLEAR_LEAD = 0.6  # the best reading wins if its distance from a product is at most this share of the next one's
 
 
@@ -28,6 +29,33 @@ def _likeness(table: np.ndarray, signed: Signedness) -> float:
     entries, exact = (values - values.mean() for values in (table.astype(np.float64), (x * w).double().numpy()))
     size = np.sqrt(np.square(entries).sum() * np.square(exact).sum())
     return float((entries * exact).sum() / size) if size else 0.0
+
+
+class Resemblance(NamedTuple):
+    """Of the part of a table that depends on both operands together. An adder has none."""
+
+    follows: float  # its correlation with the exact product's
+    gain: float  # its size against the exact product's
+
+
+def _resemblance(table: np.ndarray, signed: Signedness) -> Resemblance:
+    x, w = operand_codes(bits_of_shape(table.shape), signed)
+    own, exact = (t - t.mean(0) - t.mean(1, keepdims=True) + t.mean() for t in (table * 1.0, (x * w).double().numpy()))
+    shared, size = (own * exact).sum(), np.square(exact).sum()
+    return Resemblance(float(shared / np.sqrt(np.square(own).sum() * size + 1e-9)), float(shared / size))
+
+
+def resemblance(found: Found) -> Resemblance:
+    """Under the reading that is most like a product."""
+    best = max(_readings(found, None, None), key=lambda reading: reading.likeness)
+    return _resemblance(best.table, best.signed)
+
+
+def _word_bits(found: Found, raw: np.ndarray) -> list[int | None]:
+    """For a signed multiplier. Values without a sign, as wide as the product, may be words in two's complement."""
+    width = int(raw.max()).bit_length()
+    may_be_words = not (found.word_bits or found.is_own) and raw.min() >= 0 and width >= sum(bits_of_shape(raw.shape))
+    return [found.word_bits, width] if may_be_words else [found.word_bits]
 
 
 def _shapes(values: np.ndarray, bits: tuple[int, int] | None) -> list[tuple[int, int]]:
@@ -52,16 +80,19 @@ def _readings(found: Found, signed: Signedness | None, bits: tuple[int, int] | N
     known = stated if signed is None else signed
     choices = [(False, True) if value is None else (value,) for value in known]
     for shape in _shapes(found.values, bits):
-        raw = integer_entries(found.values.reshape(shape)).numpy()
+        values = found.values.reshape(shape)
+        is_int32 = values.dtype.kind in "iu" and 1 << 31 <= values.max() < 1 << 32  # printed without their sign
+        raw = integer_entries(values.astype(np.int32) if is_int32 else values).numpy()
         for signs in (Signedness(*pair) for pair in product(*choices)):
             if not signs and raw.min() < 0 and None in known:
                 continue
-            entries = raw - (raw >> (found.word_bits - 1) << found.word_bits) if signs and found.word_bits else raw
             open_axes = [axis for axis in range(2) if signs[axis] and (found.order_is_certain or stated[axis] is None)]
-            for by_pattern in (False, True) if open_axes and not found.order_is_certain else (found.by_bit_pattern,):
+            orders = (False, True) if open_axes and not found.order_is_certain else (found.by_bit_pattern,)
+            for width, by_pattern in product(_word_bits(found, raw) if signs else [None], orders):
+                entries = raw - (raw >> (width - 1) << width) if width else raw
                 rolled = np.roll(entries, [shape[axis] // 2 for axis in open_axes], open_axes) if open_axes else entries
-                table = rolled if by_pattern else entries
-                yield _Reading(table, signs, by_pattern == found.by_bit_pattern, _likeness(table, signs))
+                table, is_usual = rolled if by_pattern else entries, not signs or width == found.word_bits
+                yield _Reading(table, signs, is_usual and by_pattern == found.by_bit_pattern, _likeness(table, signs))
 
 
 def _choose(readings: list[_Reading]) -> _Reading:
@@ -94,6 +125,15 @@ def settle(found: Found, signed: Signedness | None, bits: tuple[int, int] | None
         warnings.warn(
             f"{name}: read with signed={tuple(signs)}, the table looks nothing like a product "
             f"(correlation {reading.likeness:.2f}); check the hints signed= and bits=",
+            stacklevel=4,
+        )
+    elif (
+        not found.is_own
+        and not _LEAST_GAIN < (gain := _resemblance(reading.table, reading.signed).gain) < 1 / _LEAST_GAIN
+    ):
+        warnings.warn(
+            f"{name}: the table grows with both operands together {gain + 0:.2g} times as fast as their product. Is it "
+            "an adder, or does it hold only the upper bits? Multiplier(m.table << n, m.signed) puts n low bits back",
             stacklevel=4,
         )
     body = swapped(found.body) if found.body and transpose else found.body

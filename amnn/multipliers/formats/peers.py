@@ -8,8 +8,9 @@ import numpy as np
 
 from ..tables import bits_of_shape, operand_codes
 from . import text
-from .cells import read_text, split_rows
-from .records import Found, Stored
+from .cells import limited_text, split_rows
+from .columns import by_pairs
+from .records import Found, Hints, Stored
 from .words import require_8_bits
 
 _TABLE = "LUT for approximate multiplier:"
@@ -30,17 +31,19 @@ def _section(content: str, heading: str) -> Found:
             raise ValueError(f"line {row.line} has {len(row.cells)} values, not the three of 'a b value'")
     if not rows:
         raise ValueError(f"nothing follows {heading!r}; is the file cut short?")
-    return text.triples(rows)
+    return by_pairs(rows)
 
 
-def read_txt(path: Path) -> Found:
-    content = read_text(path)
-    return text.with_stamp(_section(content, _TABLE) if _TABLE in content else text.parse(content), content)
+def read_txt(path: Path, hints: Hints) -> Found:
+    content = limited_text(path)
+    return text.with_stamp(
+        _section(content, _TABLE) if _TABLE in content else text.parse(content, hints.output), content
+    )
 
 
 def read_gradients(path: Path) -> tuple[Found, list[Found]]:
     """The multiplier and its two gradient tables."""
-    content = read_text(path)
+    content = limited_text(path)
     if missing := [heading for heading in (_TABLE, *_GRADIENTS) if heading not in content]:
         raise ValueError(f"the section {missing[0]!r} is missing")
     tables = [_section(content, heading) for heading in _GRADIENTS]

@@ -1,5 +1,6 @@
 """What readers return and writers receive."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +22,16 @@ class Stored(NamedTuple):
     published: dict[str, float] | None = None
 
 
+class Hints(NamedTuple):
+    """What the user says of a file, before any transposition."""
+
+    bits: tuple[int, int] | None = None
+    top: str | None = None
+    parameters: Mapping[str, int] = {}
+    ties: Mapping[str, int] = {}
+    output: str | None = None  # the product's port, column or array
+
+
 @dataclass
 class Found:
     """A file's numbers, and what it says about them. None stands for what it leaves open."""
@@ -31,5 +42,6 @@ class Found:
     by_bit_pattern: bool = False  # whether this format usually lists a signed operand as 0, 1, ..., -2, -1
     order_is_certain: bool = False  # whether it always does
     word_bits: int | None = None  # if values are words of this width, in two's complement for a signed multiplier
+    is_own: bool = False  # amnn wrote it, so it may look nothing like a product
     body: str | None = None
     published: dict[str, float] | None = None

@@ -9,15 +9,15 @@ import numpy as np
 
 from ...storage import check_version
 from ..tables import MAX_BITS, MIN_BITS, bits_of_shape
-from .cells import Row, integers, is_number, read_text, split_rows
-from .records import Found, Stored
+from .cells import Row, integers, is_number, limited_text, split_rows
+from .columns import SIDES, by_pairs, logged, operand_columns, role
+from .records import Found, Hints, Stored
 
 TEXT_VERSION = 1
 
-_SIDES = [1 << bits for bits in range(MIN_BITS, MAX_BITS + 1)]
 _STAMP = re.compile(r"amnn\W+table\W+version\W+(\d+)(?:\W+(u?)int(\d)\W+x\W+(u?)int(\d)\W+(\d+)\W+bits)?")
 _NUMBER_LIKE = re.compile(r"\W*\d[\d\W]*")
-_OPERAND_NAMES = ("x", "w"), ("a", "b"), ("activation", "weight")
+_HEXADECIMAL = re.compile(r"[\da-fA-F]{1,8}")
 _LABEL = re.compile(r"[^-\d]*(-?\d{1,4})(?:[.,]0*)?\D*")
 
 
@@ -40,13 +40,14 @@ def with_stamp(found: Found, text: str) -> Found:
     if found.values.shape not in (shape, (shape[0] * shape[1],)):
         raise ValueError(f"its comment promises {shape[0]} x {shape[1]} values, but it holds {found.values.shape}")
     signed = not match[2], not match[4]
-    return replace(found, values=found.values.reshape(shape), signed=signed, output_bits=int(match[6]))
+    return replace(found, values=found.values.reshape(shape), signed=signed, output_bits=int(match[6]), is_own=True)
 
 
 def _holds_data(row: Row) -> bool:
     """Cells such as (32) count too: such a row must be refused by name, not passed over as a title."""
     numbers = sum(is_number(cell) or _NUMBER_LIKE.fullmatch(cell) is not None for cell in row.cells)
-    return numbers == len(row.cells) or (numbers >= 3 and 2 * numbers > len(row.cells))
+    is_hexadecimal = all(map(_HEXADECIMAL.fullmatch, row.cells)) and any(map(str.isdigit, "".join(row.cells)))
+    return numbers == len(row.cells) or is_hexadecimal or (numbers >= 3 and 2 * numbers > len(row.cells))
 
 
 def _body(rows: list[Row]) -> tuple[Row | None, list[Row]]:
@@ -54,11 +55,13 @@ def _body(rows: list[Row]) -> tuple[Row | None, list[Row]]:
     data = [position for position, row in enumerate(rows) if _holds_data(row)]
     if not data:
         raise ValueError("found no rows of numbers")
+    while data[-1] + 1 < len(rows) and all(map(_HEXADECIMAL.fullmatch, rows[data[-1] + 1].cells)):
+        data.append(data[-1] + 1)  # such as "f f ff"
     width = Counter(len(rows[position].cells) for position in reversed(data)).most_common(1)[0][0]
     while len(rows[data[0]].cells) != width and len(rows[data[0]].cells) <= 2:
         data.pop(0)  # a year in a title, or the table's size
     first, last = data[0], data[-1]
-    if width - 1 in _SIDES and len(rows[first].cells) == width - 1:
+    if width - 1 in SIDES and len(rows[first].cells) == width - 1:
         first += 1  # column labels under an empty corner
     for row in rows[first : last + 1]:
         if len(row.cells) != width:
@@ -87,69 +90,56 @@ def _in_label_order(values: np.ndarray, labels: np.ndarray | None, axis: int) ->
     return values.take(labels.argsort(), axis), True if first < 0 else None
 
 
+def _rows_are_weights(header: list[str], row_label: list[str], side: int) -> bool:
+    """By labels such as w=3 and x=0, or a corner such as `weight \\ input`."""
+    corner = re.split(r"[\\/]", header[0]) if len(header) > side else []
+    rows, columns = (
+        role("".join(own)) or role("".join(part)) for own, part in ((row_label, corner[:1]), (header[-1:], corner[1:]))
+    )
+    return rows != columns and (rows == "weight" or columns == "activation")
+
+
 def _matrix(above: Row | None, rows: list[Row]) -> Found:
     width = len(rows[0].cells)
-    side = width - 1 if width - 1 in _SIDES else width
+    side = width - 1 if width - 1 in SIDES else width
     row_labels = column_labels = None
-    if len(rows) - 1 in _SIDES and (column_labels := _labels(rows[0].cells[-side:])) is not None:
-        rows = rows[1:]
+    if len(rows) - 1 in SIDES and (column_labels := _labels(rows[0].cells[-side:])) is not None:
+        above, rows = rows[0], rows[1:]
     elif above is not None and len(above.cells) in (side, width):
         column_labels = _labels(above.cells[-side:])
-    if side not in _SIDES or len(rows) not in _SIDES:
+    if side not in SIDES or len(rows) not in SIDES:
         raise ValueError(
             f"lines {rows[0].line} to {rows[-1].line} hold {len(rows)} rows of {width} values, but a table for "
-            f"operands of {MIN_BITS} to {MAX_BITS} bits has sides from {_SIDES}; is the file cut short?"
+            f"operands of {MIN_BITS} to {MAX_BITS} bits has sides from {SIDES}; is the file cut short?"
         )
     if side != width:
         row_labels = _labels([row.cells[0] for row in rows])
     values = integers([Row(row.line, row.cells[-side:]) for row in rows])
     values, x_signed = _in_label_order(values, row_labels, 0)
     values, w_signed = _in_label_order(values, column_labels, 1)
+    if _rows_are_weights(above.cells if above and column_labels is not None else [], rows[0].cells[:-side], side):
+        return Found(values.T, (w_signed, x_signed))
     return Found(values, (x_signed, w_signed))
 
 
-def triples(rows: list[Row]) -> Found:
-    """Operands are values or, where none is negative, bit patterns."""
-    numbers = integers(rows)
-    firsts, sides = [], []
-    for codes in numbers.T[:2]:
-        needed = max(-2 * codes.min(), 2 * codes.max() + 2) if codes.min() < 0 else codes.max() + 1
-        if needed > _SIDES[-1]:
-            worst = int(np.abs(codes).argmax())
-            raise ValueError(f"line {rows[worst].line}: the operand {codes[worst]} needs more than {MAX_BITS} bits")
-        sides.append(next(side for side in _SIDES if side >= needed))
-        firsts.append(-sides[-1] // 2 if codes.min() < 0 else 0)
-    values, lines = np.zeros(sides, dtype=np.int64), np.zeros(sides, dtype=np.int64)
-    for row, (x, w, value) in zip(rows, numbers.tolist(), strict=True):
-        place = x - firsts[0], w - firsts[1]
-        if lines[place]:
-            raise ValueError(f"line {row.line} repeats the pair ({x}, {w}) of line {lines[place]}")
-        values[place], lines[place] = value, row.line
-    if not lines.all():
-        x, w = np.argwhere(lines == 0)[0] + firsts
-        raise ValueError(f"the pair ({x}, {w}) is missing, of {(lines == 0).sum()} in all, by line {rows[-1].line}")
-    return Found(values, (True if firsts[0] else None, True if firsts[1] else None), by_bit_pattern=True)
-
-
-def parse(text: str) -> Found:
+def parse(text: str, output: str | None) -> Found:
+    if log := logged(text):
+        return by_pairs(log[1], log[0], operand_columns(*log) or (0, 1), output, repeats=True)
     above, rows = _body(split_rows(text))
-    names, width = [cell.lower() for cell in above.cells] if above else [], len(rows[0].cells)
+    names, width = above.cells if above else [], len(rows[0].cells)
     if len(rows) == 1 and len(names) == width and above and any(map(is_number, above.cells)):
         integers([above])  # a row of data that is not all numbers
     if len(rows) == 1 or width == 1:
         return Found(integers(rows).flatten())
-    if width != 3:
-        return _matrix(above, rows)
-    for operands in _OPERAND_NAMES:
-        if len(names) == 3 and set(operands) < set(names):
-            order = [names.index(name) for name in (*operands, *(set(names) - set(operands)))]
-            rows = [Row(row.line, [row.cells[column] for column in order]) for row in rows]
-    return triples(rows)
+    names = ["index", *names] if len(names) == width - 1 > 2 else names if len(names) == width else []
+    if width > 2 and (operands := operand_columns(names, rows)):
+        return by_pairs(rows, names, operands, output)
+    return _matrix(above, rows)
 
 
-def read(path: Path) -> Found:
-    text = read_text(path)
-    return with_stamp(parse(text), text)
+def read(path: Path, hints: Hints) -> Found:
+    text = limited_text(path)
+    return with_stamp(parse(text, hints.output), text)
 
 
 def write_csv(path: Path, stored: Stored, delimiter: str = ",") -> None:

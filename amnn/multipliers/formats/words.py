@@ -10,9 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from ...hardware.verilog import without_comments
-from .cells import Row, integers, read_text
-from .records import Found, Stored
+from .cells import Row, in_radix, integers, limited_text, radix_of
+from .records import Found, Hints, Stored
 from .text import stamp, with_stamp
+
+FROM_C = (
+    "To get a table from a C model, compile it with `cc -shared -fPIC`, and pass its function from ctypes.CDLL to "
+    "Multiplier.from_function"
+)
 
 
 def by_pattern(stored: Stored) -> np.ndarray:
@@ -42,17 +47,7 @@ def _tokens(text: str, first_line: int = 1) -> list[Row]:
     return [Row(number, cells) for number, line in lines if (cells := line.replace(",", " ").split())]
 
 
-def _in_radix(token: str, radix: int, line: int) -> int:
-    try:
-        value = int(token, radix)
-    except ValueError:
-        raise ValueError(f"line {line}: {token[:30]!r} is not a number of radix {radix}") from None
-    if abs(value) >= 1 << 16:
-        raise ValueError(f"line {line}: {token[:30]!r} does not fit 16 bits")
-    return value
-
-
-def read_bin(path: Path) -> Found:
+def read_bin(path: Path, hints: Hints) -> Found:
     data = path.read_bytes()
     if len(data) != 2 * 256 * 256:
         raise ValueError(
@@ -68,13 +63,17 @@ def write_bin(path: Path, stored: Stored) -> None:
     path.write_bytes(stored.table.numpy().astype("<u2").tobytes())
 
 
-def read_hex(path: Path) -> Found:
-    text, values = read_text(path), list[int]()
-    for line, cells in _tokens(without_comments(text)):
+def read_hex(path: Path, hints: Hints) -> Found:
+    """Words of zeros and ones that are too long for hexadecimal are binary, as `$readmemb` takes them."""
+    text, values = limited_text(path), list[int]()
+    rows = _tokens(without_comments(text).replace("_", ""))
+    words = [cell for row in rows for cell in row.cells if not cell.startswith("@")]
+    is_binary = radix_of(words) == 2 and len(words[0]) > max(len(words).bit_length() // 2, 2 if len(words) < 64 else 4)
+    for line, cells in rows:
         for cell in cells:
             if not cell.startswith("@"):
-                values.append(_in_radix(cell, 16, line))
-            elif _in_radix(cell[1:], 16, line) != len(values):
+                values.append(in_radix(cell, 2 if is_binary else 16, line))
+            elif in_radix(cell[1:], 16, line) != len(values):
                 raise ValueError(
                     f"line {line}: the address {cell} leaves out or repeats words; expected @{len(values):x}"
                 )
@@ -89,9 +88,9 @@ def write_hex(path: Path, stored: Stored) -> None:
     path.write_text("\n".join([f"// {stamp(stored)}", *_hex_words(stored), ""]))
 
 
-def read_coe(path: Path) -> Found:
-    text = read_text(path)
-    code = without_comments(text, r"(?m)^[ \t]*;.*[A-Za-z].*").lower()
+def read_coe(path: Path, hints: Hints) -> Found:
+    text = limited_text(path)
+    code = without_comments(text, r"(?m)^[ \t]*;[^A-Za-z\n]*[A-Za-z].*").lower()
     radix = re.search(r"memory_initialization_radix\s*=\s*(2|10|16)\s*;", code)
     vector = re.search(r"memory_initialization_vector\s*=([^;]*)", code)
     if radix is None or vector is None:
@@ -100,7 +99,7 @@ def read_coe(path: Path) -> Found:
         raise ValueError(f"line {len(code.splitlines())}: the vector has no closing semicolon; is the file cut short?")
     rows = _tokens(vector[1], code.count("\n", 0, vector.start(1)) + 1)
     return _found(
-        np.array([_in_radix(cell, int(radix[1]), line) for line, cells in rows for cell in cells], dtype=np.int64), text
+        np.array([in_radix(cell, int(radix[1]), line) for line, cells in rows for cell in cells], dtype=np.int64), text
     )
 
 
@@ -109,13 +108,23 @@ def write_coe(path: Path, stored: Stored) -> None:
     path.write_text(header + ",\n".join(_hex_words(stored)) + ";\n")
 
 
-def read_header(path: Path) -> Found:
+def _array(code: str, name: str | None) -> re.Match[str]:
+    pattern = r"\[\s*(\d+)\s*\]\s*\[\s*(\d+)\s*\]\s*=\s*\{([^;]*)"
+    arrays = {
+        "".join(re.findall(r"(\w+)\s*$", code[max(m.start() - 100, 0) : m.start()])): m
+        for m in re.finditer(pattern, code)
+    }
+    if not arrays:
+        raise ValueError(f"found no C array such as lut[256][256] = {{{{...}}, ...}}. {FROM_C}")
+    if name not in arrays and (name is not None or len(arrays) > 1):
+        raise ValueError(f"it holds the arrays {list(arrays)[:8]}; name the multiplier's with output=")
+    return arrays[name or next(iter(arrays))]
+
+
+def read_header(path: Path, hints: Hints) -> Found:
     """In AdaPT's convolutions the row is the weight, so the array is transposed."""
-    text = read_text(path)
-    code = without_comments(text)
-    array = re.search(r"\[\s*(\d+)\s*\]\s*\[\s*(\d+)\s*\]\s*=\s*\{([^;]*)", code)
-    if array is None:
-        raise ValueError("found no C array such as lut[256][256] = {{...}, ...}")
+    text = limited_text(path)
+    array = _array(code := without_comments(text), hints.output)
     rows, line, position = [], code.count("\n", 0, array.start(3)) + 1, 0
     for match in re.finditer(r"\{([^{}]*)\}", array[3]):
         line, position = line + array[3].count("\n", position, match.start()), match.start()

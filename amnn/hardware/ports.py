@@ -1,0 +1,64 @@
+"""Which of a module's ports are the operands and the product. Modules are in the form of Yosys' JSON."""
+
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+MAX_OPERAND_BITS, MAX_OUTPUT_BITS = 8, 16
+
+_SPARE_BITS = 2  # above the product, such as a last adder's carry
+
+Bit = int | str  # a net, or one of "0", "1", "x" and "z"
+
+
+class Bus(NamedTuple):
+    bits: list[Bit]
+    first: int  # the number that its lowest bit is declared with
+    signed: bool
+
+
+def buses(module: dict[str, Any], direction: str) -> dict[str, Bus]:
+    """Single-bit ports such as a0, a1, ... count as one bus."""
+    parts: dict[str, list[Bus]] = {}
+    for name, port in module["ports"].items():
+        if port["direction"] == direction:
+            numbered = re.fullmatch(r"(.*?)[_[]?(\d+)[]_]?", name) if len(port["bits"]) == 1 else None
+            first = int(numbered[2]) if numbered else port.get("offset", 0)
+            parts.setdefault(numbered[1] if numbered else name, []).append(
+                Bus(port["bits"], first, bool(port.get("signed")))
+            )
+    ordered = {name: sorted(own, key=lambda bus: bus.first) for name, own in parts.items()}
+    return {name: own[0]._replace(bits=[bit for bus in own for bit in bus.bits]) for name, own in ordered.items()}
+
+
+def check_widths(module: dict[str, Any], ties: Collection[str]) -> None:
+    """Refuses a wide design before it is expanded into gates."""
+    widths = [len(bus.bits) for name, bus in buses(module, "input").items() if name not in ties]
+    if sorted([0, 0, *widths])[-2] > MAX_OPERAND_BITS or max(widths, default=0) > 2 * MAX_OPERAND_BITS:
+        names = list(module.get("parameter_default_values", ()))
+        advice = f"; set its parameters {names} with parameters=" * bool(names)
+        raise ValueError(f"its inputs have {widths} bits, but operands have at most {MAX_OPERAND_BITS} bits{advice}")
+
+
+def operands(module: dict[str, Any], bits: tuple[int, int] | None, clocks: Collection[Bit]) -> tuple[Bus, Bus]:
+    named = {name: bus for name, bus in buses(module, "input").items() if not {*bus.bits} <= {*clocks}}
+    inputs = list(named.values())
+    if len(inputs) == 1 and bits is not None and sum(bits) == len(inputs[0].bits):
+        inputs = [inputs[0]._replace(bits=part) for part in (inputs[0].bits[: bits[0]], inputs[0].bits[bits[0] :])]
+    if len(inputs) != 2:
+        spare = sorted(named, key=lambda name: len(named[name].bits))[:-2]
+        advice = f"give {spare} their values with ties=" if spare else "pass bits= to split one run of inputs"
+        raise ValueError(f"expected two inputs, found {list(named)[:8]}; {advice}")
+    if (width := max(len(bus.bits) for bus in inputs)) > MAX_OPERAND_BITS:
+        raise ValueError(f"an input has {width} bits, but operands have at most {MAX_OPERAND_BITS} bits")
+    return inputs[0], inputs[1]
+
+
+def product(module: dict[str, Any], name: str | None) -> Bus:
+    outputs = buses(module, "output")
+    if (name is None and len(outputs) != 1) or (name is not None and name not in outputs):
+        raise ValueError(f"its outputs are {list(outputs)[:8]}; name the product among them with output=")
+    bus = outputs[name or next(iter(outputs))]
+    if len(bus.bits) > MAX_OUTPUT_BITS + _SPARE_BITS:
+        raise ValueError(f"its output has {len(bus.bits)} bits, but a product has at most {MAX_OUTPUT_BITS}")
+    return bus
