@@ -52,7 +52,7 @@ class _Writer:
         if arrays:
             entry = {**entry, "arrays": f"{section}/{len(entries):03d}.npz"}
             (self.folder / section).mkdir(exist_ok=True)
-            plain = {name: x.cpu().numpy() if isinstance(x, Tensor) else x for name, x in arrays.items()}
+            plain: Any = {name: x.cpu().numpy() if isinstance(x, Tensor) else x for name, x in arrays.items()}
             np.savez_compressed(self.folder / entry["arrays"], version=EXPORT_VERSION, **plain)
         entries.append(entry)
 

@@ -44,7 +44,8 @@ def _result(model: nn.Module, graph: Traced, steps: Arithmetic, node: fx.Node, v
     if node.op == "placeholder":
         return plain(-1, 1.0)
     if operation(node) != "marked_layer":
-        arguments, options = fx.map_arg(node.args, value_of), fx.map_arg(node.kwargs, value_of)
+        arguments: Any = fx.map_arg(node.args, value_of)
+        options = fx.map_arg(node.kwargs, value_of)
         return (
             [_output(steps, x) for x in arguments[0]]
             if node.op == "output"

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .console import plain_warnings
 from .hardware.yosys import TIME_LIMIT
 from .multipliers import Multiplier, cost
 from .multipliers.formats import NAMED_WRITERS, SUFFIXES
@@ -91,6 +92,7 @@ def _info(multiplier: Multiplier, plot: str | None) -> None:
         print(f"wrote {path}")
 
 
+@plain_warnings()
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     try:

@@ -64,13 +64,14 @@ def _place_labels(axes: Any, points: Sequence[Point]) -> None:
             0, 0, point.label, fontsize=_LABEL_POINTS, ha="center", va="center", parse_math=False, zorder=4
         )
         text.set_bbox({"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0})
-        half: Any = np.array(text.get_window_extent().size) / 2 + unit / 2
+        size: Any = text.get_window_extent().size
+        half = size / 2 + unit / 2
         places = [centre + way * (distance * unit + half) for distance in _LABEL_DISTANCES for way in directions]
         boxes = [Bbox([place - half, place + half]) for place in places]
         inside = [box for box in boxes if frame.contains(*box.min) and frame.contains(*box.max)] or boxes
         taken.append(box := min(inside, key=lambda box: box.count_overlaps(taken)))
         to_data, nearest = axes.transData.inverted().transform, np.clip(centre, box.min, box.max)
-        text.set_position(to_data((box.min + box.max) / 2))
+        text.set_position(to_data(box.get_points().mean(0)))
         if np.hypot(*(nearest - centre)) > 7 * unit:
             axes.plot(*to_data([centre, nearest]).T, color="0.7", linewidth=0.4, zorder=1, scalex=False, scaley=False)
 

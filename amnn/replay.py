@@ -29,7 +29,7 @@ class _ExportedLayer:
             torch.from_numpy(arrays[name]).to(device, torch.float64)
             for name in ("weight_codes", "weight_scale", "weight_offset", "bias")
         )
-        self.row_bias = torch.from_numpy(arrays["row_bias"]).to(device) if "row_bias" in arrays else None
+        self.row_bias = torch.from_numpy(arrays["row_bias"]).float() if "row_bias" in arrays else None
         self.geometry = Geometry._make([*entry["stride"], *entry["dilation"], entry["groups"]])
 
     def _input_codes(self, x: Tensor) -> Tensor:
@@ -81,6 +81,7 @@ def checking_export(model: nn.Module, folder: Path) -> Iterator[None]:
     """
     manifest, device = json.loads((folder / "manifest.json").read_text(encoding="utf-8")), model_device(model)
     check_version(manifest["version"], EXPORT_VERSION, folder)
+    device = torch.device("cpu") if device.type == "mps" else device  # which has no float64
     tables = {t["file"]: Multiplier.load(folder / t.get("verilog", t["file"])).to(device) for t in manifest["tables"]}
     layers, exported = approximate_layers(model), {}
     for entry in manifest["layers"]:
@@ -91,8 +92,11 @@ def checking_export(model: nn.Module, folder: Path) -> Iterator[None]:
 
     def compare(name: str, call: Observed, out: Tensor) -> None:
         if name in exported and out.numel():
-            found = exported[name].output(call.x)
-            found = found if call.scales is None else layers[name].with_scales(call, found, exported[name].row_bias)
+            found = exported[name].output(call.x.to(device)).to(torch.promote_types(out.dtype, torch.float32))
+            found = found.to(out.device)
+            if call.scales is not None:
+                row_bias = exported[name].row_bias
+                found = layers[name].with_scales(call, found, None if row_bias is None else row_bias.to(out.device))
             found = found if call.residual is None else found + call.residual
             allowed = max(_TOLERANCE, torch.finfo(out.dtype).eps) * out.abs().max()
             if (difference := (found - out).abs().max()) > allowed:

@@ -115,7 +115,7 @@ def _pair_counts(x: Tensor, w: Tensor, active: Tensor | None, call: Observed, sh
     geometry, rows = call.settings.geometry, shape[0] + 1  # the last row takes the inactive taps
     x = x.long() if active is None else x.long().where(active, shape[0])
     height, width = geometry.output_size(x.shape[1:3], w.shape[1:3])
-    channels, counts = torch.arange(x.shape[3], device=x.device), x.new_zeros((rows, shape[1]), dtype=torch.float64)
+    channels, counts = torch.arange(x.shape[3], device=x.device), torch.zeros(rows, shape[1], dtype=torch.float64)
     for i in range(w.shape[1]):
         for j in range(w.shape[2]):
             seen = x[:, i * geometry.dilation_h :: geometry.stride_h, j * geometry.dilation_w :: geometry.stride_w]
@@ -123,11 +123,12 @@ def _pair_counts(x: Tensor, w: Tensor, active: Tensor | None, call: Observed, sh
             a, b = (
                 torch.bincount((values + channels * side).flatten(), minlength=len(channels) * side)
                 .view(-1, side)
+                .cpu()  # MPS has no float64
                 .double()
                 for values, side in ((seen[:, :height, :width], rows), (met, shape[1]))
             )
             counts += a.T @ b
-    return counts[:-1].long().cpu()
+    return counts[:-1].long()
 
 
 def _add_call(entry: LayerReport, layer: ApproximateLayer, call: Observed, pairs: bool) -> None:
@@ -186,6 +187,7 @@ def _counting_exact(model: nn.Module, counts: Counter[str]) -> Iterator[None]:
     with ExitStack() as cleanup:
         cleanup.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
+        backend: Any
         for backend in (torch.backends.mkldnn, torch.backends.cudnn):
             cleanup.callback(setattr, backend, "enabled", backend.enabled)
             backend.enabled = False

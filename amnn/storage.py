@@ -1,6 +1,7 @@
 """Safe reading and writing of files."""
 
 import csv
+import hashlib
 import json
 import os
 import uuid
@@ -21,6 +22,19 @@ DAMAGED_ARRAY = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, TokenErro
 def check_version(found: object, newest: int, subject: object = "the file") -> None:
     if found not in range(1, newest + 1):
         raise ValueError(f"{subject} has format version {found}, and this release reads up to {newest}; upgrade amnn")
+
+
+def fingerprint(*values: Any) -> str:
+    """Of arrays and plain values."""
+    digest = hashlib.sha256()
+    for value in values:
+        if isinstance(value, np.ndarray):
+            digest.update(repr((value.dtype.name, value.shape)).encode())
+            for part in np.array_split(np.atleast_1d(value), 16):  # a copy stays small
+                digest.update(part.tobytes())
+        else:
+            digest.update(repr(value).encode())
+    return digest.hexdigest()[:16]
 
 
 def is_hidden(relative: Path) -> bool:

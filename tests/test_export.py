@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import amnn
 from amnn.multipliers import exact, truncated
@@ -65,7 +66,13 @@ def test_each_distinct_table_once_and_a_new_export_replaces_the_old(tmp_path):
     amnn.export(model, tmp_path)
     assert [amnn.Multiplier.load(path).bits for path in sorted(tmp_path.glob("*.npz"))] == [(4, 4), (3, 3)]
     manifest = amnn.export(amnn.convert(model, exact(5)), tmp_path).read_text()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["layers", "manifest.json", "notes.txt", "table_0.npz"]
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "layers",
+        "manifest.json",
+        "norms",
+        "notes.txt",
+        "table_0.npz",
+    }
     with pytest.raises(ValueError, match="'0'.*calibrate"):
         amnn.export(amnn.convert(small_model(), exact()), tmp_path)
     assert (tmp_path / "manifest.json").read_text() == manifest
@@ -76,3 +83,16 @@ def test_a_foreign_manifest_is_not_overwritten(tmp_path):
     (tmp_path / "manifest.json").write_text("{}")
     with pytest.raises(ValueError, match="not from an amnn export"):
         amnn.export(amnn.convert(small_model(), exact()), tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("hook", [lambda m: prune.l1_unstructured(m, "weight", 0.5), torch.nn.utils.weight_norm])
+def test_weights_that_a_hook_computes_are_exported_as_trained(hook, tmp_path):
+    model, x = torch.nn.Sequential(hook(torch.nn.Linear(8, 4))), torch.randn(5, 8)
+    amnn.calibrate(amnn.convert(model, amnn.multipliers.exact()), x)
+    model(x).square().mean().backward()
+    torch.optim.SGD(model.parameters(), lr=0.5).step()
+    amnn.export(model, tmp_path / "without")
+    amnn.export(model, tmp_path / "with", x)
+    codes = [np.load(tmp_path / name / "layers/000.npz")["weight_codes"] for name in ("without", "with")]
+    assert np.array_equal(*codes)

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -110,3 +111,20 @@ def test_tables_follow_the_model_to_another_device():
     model = amnn.convert(small_model(), amnn.LearnedMultiplier(exact(4)), overrides={"6": truncated()}).to("meta")
     tensors = [value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value)]
     assert len(tensors) >= 6 and all(value.is_meta for value in [*tensors, *model.state_dict().values()])
+
+
+@pytest.mark.parametrize("way", ["to_empty", "through meta", "assign"])
+@pytest.mark.parametrize("learned", [False, True])
+def test_a_model_from_the_meta_device_takes_float_weights(way, learned):
+    def converted(layer):
+        table, quant = amnn.multipliers.truncated(4, 2), amnn.QuantConfig(scheme=("affine", "table"), ranges="learned")
+        return amnn.convert(layer, amnn.LearnedMultiplier(table, keep_zeros=True) if learned else table, quant=quant)
+
+    source, x = torch.nn.Linear(4, 3), torch.randn(6, 4)
+    state, model = source.state_dict(), converted(torch.nn.Linear(4, 3, device="meta"))
+    model = model if way == "to_empty" else model.to("meta")
+    with mock.patch("torch.empty_like", lambda x, **options: torch.full_like(x, 77, **options)):
+        model = model if way == "assign" else model.to_empty(device="cpu")
+        model.load_state_dict(state, assign=way == "assign")
+    torch.testing.assert_close(model.state_dict(), converted(source).state_dict(), rtol=0, atol=0)
+    assert torch.equal(model(x), source(x))

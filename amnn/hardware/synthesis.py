@@ -14,6 +14,12 @@ class Synthesized(NamedTuple):
     area: float | None  # in the units of a Liberty library
 
 
+def _merged(texts: tuple[str, ...]) -> str:
+    """As one library, since ABC refuses a file that holds inverters and buffers alone."""
+    bodies = [re.split(r"\blibrary\s*\([^)]*\)\s*{", text, maxsplit=1)[-1].rpartition("}")[0] for text in texts]
+    return "\n".join(["library(merged) {", *bodies, "}"])
+
+
 @lru_cache(maxsize=256)
 def synthesize(verilog: str, liberty: tuple[str, ...], time_limit: float) -> Synthesized:
     files, outputs = {"design.v": verilog}, ["gates.json", "path.txt"]
@@ -26,9 +32,9 @@ def synthesize(verilog: str, liberty: tuple[str, ...], time_limit: float) -> Syn
     ]
     commands += ["tee -q -o gates.json stat -json -tech cmos", "tee -q -o path.txt ltp -noff"]
     if liberty:
-        libraries = {f"cells{number}.lib": text for number, text in enumerate(liberty)}
-        files, outputs, flags = files | libraries, [*outputs, "area.json"], " -liberty ".join(["", *libraries])
-        commands += ["design -load generic", f"abc{flags}", "opt_clean", f"tee -q -o area.json stat -json{flags}"]
+        files["cells.lib"], flag = liberty[0] if len(liberty) == 1 else _merged(liberty), "-liberty cells.lib"
+        outputs.append("area.json")
+        commands += ["design -load generic", f"abc {flag}", "opt_clean", f"tee -q -o area.json stat -json {flag}"]
     gates, path, *mapped = yosys.run(files, commands, outputs, time_limit)
     depth = max(map(int, re.findall(r"length=(\d+)", path)), default=0)
     transistors = int(str(json.loads(gates)["design"].get("estimated_num_transistors", 0)).rstrip("+"))

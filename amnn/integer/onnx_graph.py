@@ -69,7 +69,7 @@ class _Graph:
         self, x: str, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
     ) -> tuple[str, list[int]]:
         """[N, C, tap row, tap column, H, W], and the output's size."""
-        size = []
+        size: list[int] = []
         for axis, side, k, s, d in zip((2, 4), self.shape[2:], kernel, stride, dilation, strict=True):
             starts = np.arange(0, side - d * (k - 1), s)
             x, size = self.node("Gather", x, d * np.arange(k)[:, None] + starts, axis=axis), [*size, len(starts)]
@@ -83,11 +83,11 @@ class _Graph:
         outer, self.nodes, column = self.nodes, [], self._name("weights")
         products = self.node("Gather", self._tables[step.table], self.node("Add", rows, self._as(column)))
         total = self.node("ReduceSum", products, [2], keepdims=0)
-        ports = (
+        taken, given = (
             [helper.make_tensor_value_info(*port, None)]
             for port in ((column, TensorProto.UINT8), (total, TensorProto.INT32))
         )
-        body, self.nodes = helper.make_graph(self.nodes, self._name("output_channel"), *ports), outer
+        body, self.nodes = helper.make_graph(self.nodes, self._name("output_channel"), taken, given), outer
         return self.node("Transpose", self.node("Scan", weights, body=body, num_scan_inputs=1), perm=[1, 2, 0, 3])
 
     def layer(

@@ -133,7 +133,9 @@ def synthesized(
         return synthesis.synthesize(design, texts, time_limit)
     except ValueError as error:
         name = multiplier.name or "the multiplier"
-        raise ValueError(f"cannot synthesize {name}{f' with {liberty}' * bool(liberty)}: {error}") from error
+        raise ValueError(
+            f"cannot synthesize {name}{''.join(f' with {p}' for p in liberty_paths(liberty))}: {error}"
+        ) from error
 
 
 def _in_real_units(

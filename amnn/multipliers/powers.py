@@ -47,7 +47,8 @@ def _figures(rows: list[Row]) -> dict[str, float]:
             width, rows = len(cells), rows[position + 1 :]
             columns = _columns(cells, rows)
             break
-    entries = [(row, *([*row.cells, *[""] * max(columns)][column] for column in columns)) for row in rows]
+    padded = [[*row.cells, *[""] * max(columns)] for row in rows]
+    entries = [(row, cells[columns[0]], cells[columns[1]]) for row, cells in zip(rows, padded, strict=True)]
     has_decimal_commas = any("," in value and not _GROUPED.fullmatch(value) for _, _, value in entries)
     powers: dict[str, float] = {}
     for row, name, value in entries:

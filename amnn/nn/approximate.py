@@ -16,6 +16,7 @@ from ..ops.geometry import Sliding
 from ..ops.settings import Inputs, Motion, Settings
 from ..quantization.config import QuantConfig, code_formats
 from ..quantization.ranges import ActivationRange
+from ..quantization.state import leave_meta
 from ..quantization.weights import WeightRange
 from ..storage import check_version
 from .correction import Correction
@@ -234,6 +235,8 @@ class ApproximateLayer(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         if any(key.startswith(prefix) for key in state_dict):
+            if arguments[0].get("assign_to_params_buffers"):
+                leave_meta(self)
             self.complete_float_state(state_dict, prefix)
             if f"{prefix}correction.gain" not in state_dict:
                 self.set_correction(None)

@@ -63,13 +63,13 @@ def _column_arrays(operands: Quantized, settings: Settings, bias: np.ndarray) ->
     """Under the table scheme: each column's line, and a bias that holds all that the lines add to an output."""
     (x, w, columns), form = operands, settings.table
     assert columns is not None
-    grid, codes = x.grids[0, 0].double(), torch.arange(form.columns, device=w.indices.device) + form.w_lowest
-    levels = columns.levels[: form.columns].double() + form.w_lowest
-    constants = columns.at_zero[: form.columns].double() / UNIT - levels * (grid[ZERO] + form.x_lowest)
+    grid, codes = x.grids[0, 0].cpu().double(), torch.arange(form.columns) + form.w_lowest
+    levels = columns.levels[: form.columns].cpu().double() + form.w_lowest
+    constants = columns.at_zero[: form.columns].cpu().double() / UNIT - levels * (grid[ZERO] + form.x_lowest)
     by_column = grid[OFFSET] * (levels - codes) - grid[SCALE] * constants
-    added = (by_column[w.indices.long()] * w.grids[:, None, None, :, SCALE]).sum((1, 2, 3))
+    added = (by_column[w.indices.cpu().long()] * w.grids[:, None, None, :, SCALE].cpu()).sum((1, 2, 3))
     arrays = {"column_levels": levels, "column_constants": constants}
-    return {"bias": bias + added.cpu().numpy(), **{name: values.cpu().numpy() for name, values in arrays.items()}}
+    return {"bias": bias + added.numpy(), **{name: values.numpy() for name, values in arrays.items()}}
 
 
 def without_input(call: Observed) -> Observed:

@@ -20,7 +20,7 @@ class WeightedLayer(ApproximateLayer):
     """A layer that owns its weight."""
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Any  # a tensor or None, which torch's own layers declare in different ways
 
     def as_image(self, input: Tensor) -> Tensor:
         """The layer's input as NCHW."""

@@ -77,7 +77,9 @@ class AMConvTranspose2d(WeightedLayer, nn.ConvTranspose2d):
             self.padding,
             self._output_padding(input, output_size, stride, self.padding, kernel, 2, dilation),
         )
-        out = F.pad(F.fold(taps, whole, kernel, dilation, 0, stride), (-left, extra[1] - left, -top, extra[0] - top))
+        out = F.pad(
+            F.fold(taps, tuple(whole), kernel, dilation, 0, stride), (-left, extra[1] - left, -top, extra[0] - top)
+        )
         out = out if self.bias is None else out + self.bias[:, None, None].to(out.dtype)
         return out if input.dim() == 4 else out[0]
 

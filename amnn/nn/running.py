@@ -54,7 +54,7 @@ def observing(model: nn.Module, observer: Callable[[str, Observed, Tensor], Tens
         yield
 
 
-def run_example(model: nn.Module, feed: Callable[[nn.Module], Any], listener: Callable[[str, Observed], None]) -> None:
+def run_example(model: nn.Module, feed: Any, listener: Callable[[str, Observed], None]) -> None:
     """Evaluates one batch, and tells `listener` of every approximate product."""
     with observing(model, lambda name, call, _: listener(name, call)), evaluating(model):
         feed(model)

@@ -64,7 +64,8 @@ def _used_names(owner: type) -> frozenset[str]:
 
 
 def writes_attention(module: nn.Module) -> bool:
-    names = _used_names(type(module))
+    kind: Any = type(module)
+    names = _used_names(kind)
     has_softmax = "softmax" in names or any(isinstance(child, nn.Softmax) for child in module.children())
     return "scaled_dot_product_attention" in names or (has_softmax and bool(names & _PRODUCTS))
 

@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -29,6 +30,7 @@ _ISA_FLAGS = {
     "avx2": ["-mavx2"],
     "portable": [],
 }
+_USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
 
 
 class BuildError(RuntimeError):
@@ -48,52 +50,60 @@ class Recipe(NamedTuple):
         return "".join(f"{line}\n" for _, line, _ in self.interface.layouts())
 
 
-def _find_compiler(candidates: list[str], advice: str) -> list[str]:
+def host_compiler() -> list[str]:
+    candidates = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "c++", "clang++"]
     for candidate in candidates:
         if program := shutil.which(candidate):
             return [program]
         words = shlex.split(candidate)  # such as "ccache g++"
         if words and (program := shutil.which(words[0])):
             return [program, *words[1:]]
-    raise BuildError(f"found no compiler (tried {', '.join(candidates)}); {advice}")
-
-
-def _host_compiler() -> list[str]:
-    candidates = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "c++", "clang++"]
-    return _find_compiler(candidates, "install g++, or point CXX at a C++17 compiler")
+    raise BuildError(f"found no compiler (tried {', '.join(candidates)}); install g++, or point CXX at a C++17 one")
 
 
 def cpu_recipe(isa: str) -> Recipe:
     threads = [] if sys.platform == "darwin" else ["-fopenmp"]  # Apple's clang comes without OpenMP
     flags = [*_CPU_FLAGS, *threads, *_ISA_FLAGS[isa]]
-    return Recipe(isa, _host_compiler(), flags, sorted(shipped_folder("csrc").glob("cpu/*.cpp")), records.CPU)
+    return Recipe(isa, host_compiler(), flags, sorted(shipped_folder("csrc").glob("cpu/*.cpp")), records.CPU)
 
 
 def gates_recipe(isa: str) -> Recipe:
     """The gate-level simulation and search. Their vectors have one width, so every instruction set agrees."""
     isa, sources = "portable" if isa == "portable" else "avx2", sorted(shipped_folder("csrc").glob("gates/*.cpp"))
-    return Recipe(f"gates-{isa}", _host_compiler(), [*_CPU_FLAGS, *_ISA_FLAGS[isa]], sources, records.GATES)
+    return Recipe(f"gates-{isa}", host_compiler(), [*_CPU_FLAGS, *_ISA_FLAGS[isa]], sources, records.GATES)
 
 
-def cuda_recipe(major: int, minor: int, norms: bool = False) -> Recipe:
+def cuda_compilers() -> list[Path]:
+    """Every nvcc: that of CUDA_HOME, of the path, of the usual folder, and of NVIDIA's wheels."""
+    wheels = getattr(find_spec("nvidia"), "submodule_search_locations", None) or []
+    candidates: list[Any] = [
+        *([Path(home, "bin", "nvcc")] if (home := os.environ.get("CUDA_HOME")) else []),
+        "nvcc",
+        _USUAL_NVCC,
+        *(path for folder in wheels for path in sorted(Path(folder).glob("cu*/bin/nvcc"), reverse=True)),
+    ]
+    programs = [Path(program) for candidate in candidates if (program := shutil.which(candidate))]
+    return [path for i, path in enumerate(programs) if not any(map(path.samefile, programs[:i]))]
+
+
+def cuda_recipe(compiler: Path, major: int, minor: int, norms: bool = False) -> Recipe:
     """The `norms` and the padding are a library of their own, which only their users wait for."""
-    home = os.environ.get("CUDA_HOME")
-    candidates = [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
-    compiler = _find_compiler(candidates, "install the CUDA toolkit, or point CUDA_HOME at it")
     target = f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}"
     flags = ["-O3", "-std=c++17", "-fmad=false", "-lineinfo", target, "-Xcompiler=" + ",".join(_HOST_FLAGS)]
+    if ((libraries := compiler.parents[1] / "lib") / "libcudart_static.a").exists():  # the wheels' nvcc looks in lib64
+        flags.append(f"-L{libraries}")
     folder = shipped_folder("csrc") / "cuda"
     sources = [folder / "errors.cu", *folder.glob("fused/*.cu")] if norms else folder.glob("*.cu")
     return Recipe(
         f"sm{major}{minor}{'-norms' * norms}",
-        compiler,
+        [str(compiler)],
         flags,
         sorted(sources),
         records.NORMS if norms else records.CUDA,
     )
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     if chosen := os.environ.get("AMNN_CACHE_DIR"):
         return Path(chosen).resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "amnn"
@@ -134,7 +144,7 @@ def _run_ninja(recipe: Recipe, folder: Path) -> Path:
 def build(recipe: Recipe) -> Path:
     """The path of the finished library."""
     try:
-        cache = _cache_folder()
+        cache = cache_folder()
         library = cache / f"{recipe.name}-{_fingerprint(recipe)}.so"
         if not library.exists():
             cache.mkdir(parents=True, exist_ok=True)

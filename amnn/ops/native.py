@@ -1,6 +1,7 @@
 """A built library, bound with checked types, as the backend of one device."""
 
 import ctypes
+import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -9,13 +10,18 @@ import torch
 from torch import Tensor
 
 from . import records
-from .build import BuildError, Recipe, build, cpu_recipe, cuda_recipe
+from .build import BuildError, Recipe, build, cpu_recipe, cuda_compilers, cuda_recipe
 from .choice import Machine, has_tensor_cores
 from .geometry import is_channels_last, memory_format
 from .internals import current_gpu, current_stream
 from .records import DTYPES
 
 NO_FLOATS = records.Floats()
+
+_NVCC_ADVICE = (
+    "In a clone of amnn, pip install '.[cuda]' brings an nvcc for drivers from 580 on and cards from the T4 on. "
+    "For older ones, point CUDA_HOME at a CUDA 12 toolkit"
+)
 
 
 def load(recipe: Recipe) -> Any:
@@ -89,11 +95,29 @@ class CudaBackend(NativeBackend):
     dtypes = torch.float32, torch.float16, torch.bfloat16
 
     def __init__(self, index: int, norms: bool = False) -> None:
+        if torch.version.hip:
+            raise BuildError("its GPU kernels are for NVIDIA's cards, and this torch is for ROCm")
         properties: Any = torch.cuda.get_device_properties(index)
         limits = properties.multi_processor_count, properties.shared_memory_per_block_optin
         self.index, self.machine = index, Machine("cuda", has_tensor_cores(properties.major), *limits)
-        self.library = load(cuda_recipe(properties.major, properties.minor, norms))
-        self.library.error_text.restype = ctypes.c_char_p
+        failures = []
+        for self.compiler in cuda_compilers():
+            try:
+                self.library = load(cuda_recipe(self.compiler, properties.major, properties.minor, norms))
+                self.library.error_text.restype = ctypes.c_char_p
+                return self.run("probe")
+            except (RuntimeError, OSError) as error:
+                failures.append(f"with {self.compiler}: {error}")
+        raise BuildError("\n".join([*(failures or ["found no nvcc"]), _NVCC_ADVICE]))
+
+    def give_up_tensor_cores(self, cause: Exception) -> None:
+        self.machine = self.machine._replace(int8_products=False)
+        warnings.warn(
+            "amnn runs its slab kernel in place of the tensor cores, with the same results, since Triton cannot "
+            f"compile. Triton needs a C compiler and Python.h, which Debian has in python3-dev: {cause}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
     def device(self) -> Any:
         machine = self.machine

@@ -68,7 +68,16 @@ def choose(product: Product, backend: Any) -> Choice:
     reads_planes = own.planes > 0 and (not one_hot.planes or own.planes <= one_hot.planes)
     layout = own if reads_planes else one_hot
     kernel = choose_kernel(product.work, product.per_kernel, layout, machine, product.kernel)
-    return Choice(kernel, layout, reads_planes and kernel == "factored")
+    choice = Choice(kernel, layout, reads_planes and kernel == "factored")
+    if kernel == "factored" and machine.kind == "cuda":
+        try:
+            prepare(product, choice, backend)  # Triton keeps what it has compiled
+        except torch.AcceleratorError:
+            raise
+        except Exception as error:  # of many kinds: from its C compiler, its assembler or its cache folder
+            backend.give_up_tensor_cores(error)
+            return choose(product, backend)
+    return choice
 
 
 def prepare(product: Product, choice: Choice, backend: Any) -> Any:

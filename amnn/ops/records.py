@@ -162,6 +162,7 @@ CUDA = Interface(
     (*_LAYER_STRUCTS, Region, PairOperands),
     {
         **_LAYER_COMMANDS,
+        "probe": (),
         "pair_input_gradient": (Geometry, Region, PairOperands, c_bool),
         "pair_weight_gradient": (Geometry, _AT, _AT, Floats, Table, _AT, _AT, _AT),
     },
@@ -170,6 +171,7 @@ CUDA = Interface(
 NORMS = Interface(
     (Device, Image, Padding, Norm, Parameters, Tensors, Rows),
     {
+        "probe": (),
         "channel_norm": (Norm, Parameters, Tensors, _AT),
         "channel_norm_backward": (Norm, Tensors, _AT, _AT),
         "rms_norm": (Rows, _AT, _AT, _AT, _AT),

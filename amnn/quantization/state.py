@@ -6,9 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..ops.internals import are_plain_types
+
 
 class FixedDtypeModule(nn.Module):
-    """Follows moves between devices and ignores casts: `.half()` would round tables and ranges."""
+    """Follows moves between devices and ignores casts: `.half()` would round tables and ranges.
+
+    Its values outlast `to_empty` and a stay on the meta device, since a float checkpoint could not bring them back.
+    """
 
     _constants: tuple[str, ...] = ()
 
@@ -31,7 +36,20 @@ class FixedDtypeModule(nn.Module):
             return result if result.dtype == tensor.dtype else tensor.to(result.device)
 
         with self._constants_as_buffers():
-            return super()._apply(move, recurse)
+            before = {name: x.detach() for name, x in self._own().items() if not x.is_meta}
+            before |= vars(self).pop("_before_meta", {})
+            super()._apply(move, recurse)
+            for name, x in self._own().items():
+                if (values := before.get(name)) is None:
+                    continue
+                if x.is_meta:
+                    vars(self).setdefault("_before_meta", {})[name] = values
+                elif not are_plain_types([x, values]) or x.data_ptr() != values.data_ptr():
+                    x.detach().copy_(values)
+        return self
+
+    def _own(self) -> dict[str, Tensor]:
+        return {name: x for name, x in (*self._parameters.items(), *self._buffers.items()) if x is not None}
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
         with self._constants_as_buffers():
@@ -40,7 +58,14 @@ class FixedDtypeModule(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         with self._constants_as_buffers():
             # With `assign=True`, the module would adopt a checkpoint's casts.
-            for name, own in (*self._parameters.items(), *self._buffers.items()):
-                if own is not None and isinstance(state_dict.get(prefix + name), Tensor):
+            for name, own in self._own().items():
+                if isinstance(state_dict.get(prefix + name), Tensor):
                     state_dict[prefix + name] = state_dict[prefix + name].to(own.dtype)
             super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def leave_meta(model: nn.Module) -> None:
+    """Brings the exact state that was moved to the meta device back, to the CPU."""
+    for module in model.modules():
+        if "_before_meta" in vars(module):
+            module.to_empty(device="cpu", recurse=False)

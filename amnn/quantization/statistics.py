@@ -1,6 +1,7 @@
 """From observed activations to a range: by their extremes, a percentile or the least squared error."""
 
 import math
+from statistics import median_low
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from ..ops.settings import CodeFormat
 METHODS = ("minmax", "percentile", "mse")
 
 _BINS = 1 << 14
+_FLOAT_BINS = 1 << 16  # one for each bfloat16 number
+_LEAST_BINS = 16  # if most values fill fewer, an outlier has stretched the histogram
+_FAR = 8  # a batch whose extreme is this many times the median one's is not typical
 _CANDIDATES = 100
 
 
@@ -23,15 +27,23 @@ def _rounded(values: Tensor, ranges: Tensor, codes: CodeFormat) -> tuple[Tensor,
     return indices, scale * (indices - zero) + zero_value
 
 
+def _typical(extremes: tuple[float, ...]) -> float:
+    limit = _FAR * median_low(map(abs, extremes)) or math.inf
+    kept = [extreme for extreme in extremes if abs(extreme) <= limit]
+    return sum(kept) / len(kept)
+
+
 class Statistics:
     """Extremes and, if wanted, a histogram that doubles its bins' width whenever a batch does not fit.
 
-    Exact zeros are counted apart: they are half of all values after a ReLU, and padding adds more.
+    Exact zeros are counted apart: they are half of all values after a ReLU, and padding adds more. A second histogram,
+    whose bins grow with the magnitude, takes over when an outlier leaves the first too coarse for the other values.
     """
 
     def __init__(self, histogram: bool) -> None:
         self.extremes: list[tuple[float, float]] = []
         self._counts = torch.zeros(_BINS, dtype=torch.float64) if histogram else None
+        self._float_counts = torch.zeros(_FLOAT_BINS * histogram, dtype=torch.float64)
         self._start = self._width = 0.0
         self._zeros = 0
 
@@ -42,6 +54,8 @@ class Statistics:
         low, high = (bound.item() for bound in x.aminmax())
         if not math.isfinite(high - low):
             raise ValueError("a calibration batch gives NaN or infinite activations")
+        if max(high, 0) - min(low, 0) > torch.finfo(torch.float32).max:
+            raise ValueError(f"a calibration batch gives activations from {low:.3g} to {high:.3g}, too far for float32")
         self.extremes.append((min(low, 0.0), max(high, 0.0)) if padding_zeros else (low, high))
         if self._counts is None:
             return
@@ -51,6 +65,7 @@ class Statistics:
             self._counts = self._grown(self._counts, low, high)
             bins = ((values - self._start) / self._width).long().clamp_(0, _BINS - 1)
             self._counts += torch.bincount(bins, minlength=_BINS).cpu()
+            self._float_counts += torch.bincount(values.view(torch.int32) >> 16 & 0xFFFF, minlength=_FLOAT_BINS).cpu()
 
     def _grown(self, counts: Tensor, low: float, high: float) -> Tensor:
         if self._width == 0:
@@ -66,9 +81,14 @@ class Statistics:
     def _distribution(self) -> tuple[Tensor, Tensor]:
         """Ascending values and how often each occurred."""
         assert self._counts is not None
-        centres = self._start + (torch.arange(_BINS, dtype=torch.float64) + 0.5) * self._width
+        centres = (torch.arange(_FLOAT_BINS) << 16 | 0x8000).int().view(torch.float32).double()
+        by_size = self._float_counts.view(2, -1).sum(0).cumsum(0)
+        if centres[int((by_size < 0.95 * by_size[-1]).sum())] < _LEAST_BINS * self._width:
+            found = self._float_counts
+        else:
+            centres, found = self._start + (torch.arange(_BINS, dtype=torch.float64) + 0.5) * self._width, self._counts
         values, order = torch.cat([centres, centres.new_zeros(1)]).sort()
-        counts = torch.cat([self._counts, centres.new_tensor([self._zeros])])[order]
+        counts = torch.cat([found, centres.new_tensor([self._zeros])])[order]
         return values[counts > 0], counts[counts > 0]
 
     def _percentile(self, percentile: float) -> tuple[float, float]:
@@ -105,9 +125,9 @@ class Statistics:
         if method == "minmax" or low == high or (method == "percentile" and percentile == 100):
             return (low, high), (1.0, 1.0)
         chosen = self._percentile(percentile) if method == "percentile" else self.least_error(low, high, codes)
-        if chosen[0] >= chosen[1]:  # nearly all values are equal; clipping the others would erase the signal
-            return (low, high), (1.0, 1.0)
         bounds = max(chosen[0], low), min(chosen[1], high)
-        typical = sum(lows) / len(lows), sum(highs) / len(highs)
+        if bounds[0] >= bounds[1]:  # nearly all values are equal; clipping the others would erase the signal
+            return (low, high), (1.0, 1.0)
+        typical = _typical(lows), _typical(highs)
         ratios = [min(max(b / t, 0.0), 1.0) if t else 1.0 for b, t in zip(bounds, typical, strict=True)]
         return bounds, (ratios[0], ratios[1])

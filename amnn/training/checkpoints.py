@@ -1,19 +1,35 @@
 """Checkpoints and weight files. They hold tensors and plain values only, and nothing else is ever unpickled."""
 
+import argparse
 import io
 import pickle
+import re
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ..storage import DAMAGED_ARRAY, check_version, read_arrays, replacing
+from .state_dicts import float_state
 
 CHECKPOINT_VERSION = 2
 
 State = dict[str, Tensor]
+
+# What training scripts save beside their weights: NumPy's numbers and arrays, under its old and new names, and options.
+_PLAIN_VALUES: list[Any] = [
+    *(argparse.Namespace, np.ndarray, np.dtype, *(type(np.dtype(code)) for code in "?bhilqBHILQefd")),
+    *(
+        (maker, f"numpy.{core}.multiarray.{maker.__name__}")
+        for maker in cast(Any, (np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]))
+        for core in ("core", "_core")
+    ),
+]
 
 
 def snapshot(model: nn.Module) -> State:
@@ -57,8 +73,14 @@ def read(path: Path) -> dict[str, Any]:
             if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():  # torch does not check the checksums
                 raise ValueError("a checksum is wrong")
             file.seek(0)
-            contents = torch.load(file, map_location="cpu", weights_only=True)
+            with torch.serialization.safe_globals(_PLAIN_VALUES):
+                contents = torch.load(file, map_location="cpu", weights_only=True)
         except (RuntimeError, pickle.UnpicklingError, OSError, LookupError, *DAMAGED_ARRAY) as error:
+            if refused := re.search(r"GLOBAL (\S+)", str(error)):
+                raise ValueError(
+                    f"{path} holds more than tensors and plain values: opening its {refused[1]} could run code. "
+                    "Save the weights alone, with torch.save(model.state_dict(), ...)"
+                ) from error
             raise ValueError(f"{path} is damaged, or holds more than tensors and plain values") from error
     if not isinstance(contents, dict):
         raise ValueError(f"{path} holds a {type(contents).__name__}, not a checkpoint or a state_dict")
@@ -67,22 +89,21 @@ def read(path: Path) -> dict[str, Any]:
     return contents
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
-    """Float weights from an .npz, a state_dict or a checkpoint. Any tables and ranges in it are left out."""
-    if path.suffix.lower() == ".npz":
-        try:
-            state: dict[str, Any] = {key: torch.from_numpy(value) for key, value in read_arrays(path).items()}
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{path}: {error}") from error
-    else:
-        contents = read(path)
-        state = next(
-            (contents[key] for key in ("model", "state_dict") if isinstance(contents.get(key), dict)), contents
-        )
-    prefix = "module." if all(str(key).startswith("module.") for key in state) else ""  # saved from DataParallel
-    own = {"multiplier", "activation_range", "weight_range", "correction"}
-    state = {str(key).removeprefix(prefix): value for key, value in state.items() if not own & {*str(key).split(".")}}
+def _read_weights(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() not in (".npz", ".safetensors"):
+        return read(path)
     try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        return {key: torch.from_numpy(value) for key, value in read_arrays(path).items()}
+    except (ValueError, TypeError, SafetensorError) as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def load_weights(model: nn.Module, path: Path) -> None:
+    """Float weights from an .npz, safetensors, a state_dict or a checkpoint."""
+    contents = _read_weights(path)
+    try:
+        model.load_state_dict(float_state(contents, model))
+    except (RuntimeError, ValueError) as error:
         raise ValueError(f"{path} does not fit the model: {str(error)[:600]}") from error

@@ -1,5 +1,7 @@
 """The schema of a run's configuration. configs/train.yaml holds the defaults."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -152,7 +154,13 @@ _AT_LEAST = {
 
 def validated(raw: DictConfig, schema: type[Config] = Config) -> Any:
     """Rejects unknown keys, also those added with `+` or in a file, and values of the wrong kind."""
+    if "experiment" in raw:
+        raise ValueError(
+            "an experiment file needs `# @package _global_` as its very first line, without a byte-order mark"
+        )
     try:
+        if isinstance(raw.get("output_dir"), float):
+            warnings.warn(f"output_dir is the number {raw.output_dir}; quote it to keep its spelling", stacklevel=2)
         merged = OmegaConf.merge(
             OmegaConf.structured(schema), OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
         )
@@ -173,11 +181,20 @@ def validated(raw: DictConfig, schema: type[Config] = Config) -> Any:
     return config
 
 
-def build(key: str, target: Target, *arguments: Any, **options: Any) -> Any:
-    """Calls a `_target_`. An error names the config key and the cause."""
+def factory_of(key: str, target: Target) -> Callable[..., Any]:
+    """A `_target_`, with the arguments that the configuration gives it."""
     if not isinstance(target, dict) or "_target_" not in target:
         raise ValueError(f"{key} needs a _target_, but is {target!r}")
     try:
-        return instantiate(target, _partial_=True, _convert_="all")(*arguments, **options)
-    except (InstantiationException, TypeError, ValueError, OSError) as error:
+        return instantiate(target, _partial_=True, _convert_="all")
+    except InstantiationException as error:
+        raise ValueError(f"{key}: {error.__cause__ or error}") from error
+
+
+def build(key: str, target: Target, *arguments: Any, **options: Any) -> Any:
+    """Calls a `_target_`. An error names the config key and the cause."""
+    factory = factory_of(key, target)
+    try:
+        return factory(*arguments, **options)
+    except (TypeError, ValueError, OSError) as error:
         raise ValueError(f"{key}: {error}") from error

@@ -1,5 +1,6 @@
 """The `_target_`s of configs/data."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,14 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 import torchvision
+from PIL.Image import Image
 from torch import Tensor
+from torch.utils.data import IterableDataset
 from torchvision import transforms
 
-from ..storage import read_arrays
-from .data import Data, FileSplit, ResidentSplit
+from ..storage import fingerprint, read_arrays
+from .data import Data, LoadedSplit, ResidentSplit
+from .images import ClassFolders, as_colour_tensor
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_MAX_CLASSES = 1 << 20
+_MAX_CLASSES, _MAX_COLOURS = 1 << 20, 4
+_FINGERPRINTED = 32  # samples of each part of a Dataset; their inputs may be random, so only shapes and labels count
+_WHITE = {"uint8": 255, "uint16": 65535}
 
 Channels = Sequence[float] | float | None
 
@@ -23,36 +29,71 @@ def _held_out(count: int, share: float) -> tuple[Tensor, Tensor]:
     """Positions for training and for validation; the same in every run."""
     held = max(1, round(count * share))
     if not 0 < share < 1 or held >= count:
-        raise ValueError(f"validation={share} must be a share of the {count} training images that leaves some of them")
+        raise ValueError(f"validation={share} must be a share of the {count} training inputs that leaves some of them")
     positions = torch.randperm(count, generator=torch.Generator().manual_seed(0))
     return positions[held:], positions[:held]
 
 
-def _statistics(mean: Channels, std: Channels, images: Tensor | None, device: torch.device) -> list[Tensor]:
-    """By default ImageNet's for colour images, and otherwise those of the NHWC `images`."""
-    usual: Sequence[Any] = _IMAGENET_MEAN, _IMAGENET_STD
-    if images is not None and images.shape[3] != 3:
-        sample = images[:2000].flatten(0, 2) / 255
-        usual = sample.mean(0), sample.std(0).clamp(min=1 / 255)
+def _statistics(
+    mean: Channels, std: Channels, usual: Sequence[Any], white: float, axes: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The given ones, or else the usual ones. Both are shares of `white`; `axes` follow that of the channels."""
     values = [
         torch.as_tensor(u if given is None else given).flatten() for given, u in zip((mean, std), usual, strict=True)
     ]
     channels = len(usual[0])
     if any(len(value) not in (1, channels) for value in values) or values[1].min() <= 0:
         raise ValueError(f"mean and std take one value, or one for each of {channels} channels; std must be positive")
-    return [(255.0 * value).expand(channels).to(device)[:, None, None] for value in values]
+    centre, spread = ((white * value).float().expand(channels).reshape(-1, *[1] * axes).to(device) for value in values)
+    return centre, spread
 
 
-def _checked(arrays: dict[str, np.ndarray], part: str) -> tuple[Tensor, Tensor]:
-    if not {f"x_{part}", f"y_{part}"} <= arrays.keys():
-        raise ValueError(f"expected the arrays x_train, y_train, x_test and y_test, found {list(arrays)}")
-    images, labels = arrays[f"x_{part}"], arrays[f"y_{part}"].reshape(-1)
-    images = images[..., None] if images.ndim == 3 else images
-    if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] > 4 or not images.size:
-        raise ValueError(f"x_{part} must be uint8 images, NHW or NHWC, not {images.dtype} of shape {images.shape}")
-    if labels.dtype.kind not in "iu" or len(labels) != len(images) or labels.min() < 0 or labels.max() >= _MAX_CLASSES:
-        raise ValueError(f"y_{part} must hold one class number from 0 up for each of the {len(images)} images")
-    return torch.from_numpy(np.ascontiguousarray(images)), torch.from_numpy(labels.astype(np.int64))
+def _usual_statistics(x: np.ndarray) -> Sequence[Any]:
+    """ImageNet's for 8-bit colour, and the data's own for other whole-number images. Anything else stays as it is."""
+    if x.ndim != 4 or x.dtype.name not in _WHITE:
+        return np.zeros(channels := x.shape[3 if x.ndim == 4 else 1]), np.ones(channels)
+    if x.shape[3] == 3 and x.dtype == np.uint8:
+        return _IMAGENET_MEAN, _IMAGENET_STD
+    sample, white = x[:2000], _WHITE[x.dtype.name]
+    mean = sample.mean((0, 1, 2), dtype=np.float64)
+    squares = np.einsum("nhwc,nhwc->c", sample, sample, dtype=np.float64) / sample[..., 0].size
+    return mean / white, np.sqrt((squares - mean**2).clip(min=1)) / white
+
+
+def _inputs(x: np.ndarray, name: str, images: bool | None) -> np.ndarray:
+    """Images become NHWC. `images` says whether three axes are grey images; by default unsigned ones are."""
+    if x.dtype.kind not in "iuf" or x.ndim < 2 or not x.size:
+        raise ValueError(f"{name} must hold an array of numbers for each input, not {x.dtype} of shape {x.shape}")
+    if not np.isfinite([x.min(), x.max()]).all():
+        raise ValueError(f"{name} holds NaN or infinite values")
+    if x.ndim == 3 and (x.dtype.name in _WHITE if images is None else images):
+        x = x[..., None]
+    elif x.ndim == 4 and x.shape[3] > _MAX_COLOURS:
+        if x.shape[1] > min(x.shape[2:]):
+            raise ValueError(f"{name} of shape {x.shape} is neither NCHW, nor NHWC with up to {_MAX_COLOURS} channels")
+        x = x.transpose(0, 2, 3, 1)
+    kept = x.dtype.itemsize <= 4 or x.dtype.kind == "i"
+    is_pixels = x.ndim == 4 and x.dtype.kind == "i" and x.dtype.itemsize >= 4
+    if is_pixels or (x.dtype.kind == "u" and x.dtype.name not in _WHITE):
+        raise ValueError(
+            f"{name} is {x.dtype}, which leaves the value of white open; save it as uint8, uint16 or float"
+        )
+    return x.astype(x.dtype.newbyteorder("=") if kept else np.float32, copy=False)
+
+
+def _labels(y: np.ndarray, name: str, count: int, first: int) -> np.ndarray:
+    if y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
+        return y.argmax(1)
+    y = y.reshape(-1)
+    if y.dtype.kind not in "biuf" or len(y) != count or not ((y >= first) & (y < _MAX_CLASSES) & (y % 1 == 0)).all():
+        raise ValueError(f"{name} must hold one class number from {first} up for each of the {count} inputs")
+    return y.astype(np.int64) - first
+
+
+def _class_count(labels: np.ndarray, advice: str) -> int:
+    if labels.min() > 0:
+        warnings.warn(f"the labels start at {labels.min()}, so class 0 stays empty; {advice}", stacklevel=2)
+    return int(labels.max()) + 1
 
 
 def _resident(
@@ -63,19 +104,33 @@ def _resident(
     flip: bool,
     mean: Channels = None,
     std: Channels = None,
+    images: bool | None = None,
+    first_label: int = 0,
 ) -> Data:
-    (images, labels), test = _checked(arrays, "train"), _checked(arrays, "test")
-    if images.shape[3] != test[0].shape[3]:
-        raise ValueError(f"x_train has {images.shape[3]} channels, but x_test has {test[0].shape[3]}")
+    if not {"x_train", "y_train", "x_test", "y_test"} <= arrays.keys():
+        raise ValueError(f"expected the arrays x_train, y_train, x_test and y_test, found {list(arrays)}")
+    x, x_test = (_inputs(arrays.pop(name), name, images) for name in ("x_train", "x_test"))
+    y, y_test = (_labels(arrays[n], n, len(xs), first_label) for n, xs in (("y_train", x), ("y_test", x_test)))
+    usual, channels = _usual_statistics(x), 3 if x.ndim == 4 else 1
+    if x.ndim != x_test.ndim or x.shape[channels] != x_test.shape[channels] or x.dtype != x_test.dtype:
+        raise ValueError(
+            f"x_train is {x.dtype} {x.shape} and x_test {x_test.dtype} {x_test.shape}: other types or channels"
+        )
     if shift < 0:
         raise ValueError(f"shift must not be negative, but is {shift}")
-    kept, held = _held_out(len(labels), validation)
+
+    def split(inputs: np.ndarray, labels: np.ndarray, *augmentation: Any) -> ResidentSplit:
+        return ResidentSplit(torch.from_numpy(inputs).to(device), torch.from_numpy(labels).to(device), *augmentation)
+
+    kept, held = (positions.numpy() for positions in _held_out(len(y), validation))
+    digest, white = fingerprint(x, y, x_test, y_test), _WHITE.get(x.dtype.name, 1) if x.ndim == 4 else 1
     return Data(
-        ResidentSplit(images[kept].to(device), labels[kept].to(device), shift, flip),
-        ResidentSplit(images[held].to(device), labels[held].to(device)),
-        ResidentSplit(test[0].to(device), test[1].to(device)),
-        int(max(labels.max(), test[1].max())) + 1,
-        *_statistics(mean, std, images, device),
+        split(x[kept], y[kept], shift, flip),
+        split(x[held], y[held]),
+        split(np.ascontiguousarray(x_test), y_test),
+        _class_count(np.concatenate([y, y_test]), "data.first_label=1 counts from 1"),
+        *_statistics(mean, std, usual, white, x.ndim - 2, device),
+        digest,
     )
 
 
@@ -101,6 +156,15 @@ def from_torchvision(name: str, root: str, download: bool, **options: Any) -> Da
     return _resident(arrays, **options)
 
 
+def _loaded(train: Any, test: Any, validation: float, *reading: Any) -> tuple[LoadedSplit, LoadedSplit, LoadedSplit]:
+    kept, held = _held_out(len(train), validation)
+    return (
+        LoadedSplit(train, kept.tolist(), *reading),
+        LoadedSplit(train, held.tolist(), *reading),
+        LoadedSplit(test, list(range(len(test))), *reading),
+    )
+
+
 def from_folder(
     path: str, device: torch.device, size: int, validation: float, workers: int, mean: Channels, std: Channels
 ) -> Data:
@@ -109,23 +173,54 @@ def from_folder(
     test_folder = root / "test" if (root / "test").is_dir() else root / "val"
     if not ((root / "train").is_dir() and test_folder.is_dir()):
         raise ValueError(f"{path} must hold the folders train/ and test/ (or val/), each with a folder per class")
-    train, test = (torchvision.datasets.ImageFolder(folder) for folder in (root / "train", test_folder))
+    train, test = ClassFolders(root / "train"), ClassFolders(test_folder)
     if train.classes != test.classes:
         raise ValueError(
             f"train/ and {test_folder.name}/ differ in the classes {sorted({*train.classes} ^ {*test.classes})}"
         )
-    plain = transforms.Compose(
-        [transforms.Resize(size * 8 // 7), transforms.CenterCrop(size), transforms.PILToTensor()]
-    )
+    plain = transforms.Compose([transforms.Resize(size * 8 // 7), transforms.CenterCrop(size), as_colour_tensor])
     augment = transforms.Compose(
-        [transforms.RandomResizedCrop(size, (0.25, 1)), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
+        [transforms.RandomResizedCrop(size, (0.25, 1)), transforms.RandomHorizontalFlip(), as_colour_tensor]
     )
-    kept, held = _held_out(len(train), validation)
-    reading = plain, augment, workers, device
     return Data(
-        FileSplit(train, kept.tolist(), *reading),
-        FileSplit(train, held.tolist(), *reading),
-        FileSplit(test, list(range(len(test))), *reading),
+        *_loaded(train, test, validation, plain, augment, workers, device),
         len(train.classes),
-        *_statistics(mean, std, None, device),
+        *_statistics(mean, std, (_IMAGENET_MEAN, _IMAGENET_STD), 255, 2, device),
+        fingerprint(train.listing(), test.listing()),
+    )
+
+
+def _as_tensor(x: Any) -> Tensor:
+    return transforms.ToTensor()(x) if isinstance(x, Image) else torch.as_tensor(x)
+
+
+def _indexable(source: Any, name: str) -> Any:
+    source = list(source) if isinstance(source, IterableDataset) else source
+    if not (hasattr(source, "__getitem__") and hasattr(source, "__len__") and len(source)):
+        raise ValueError(f"data.{name} must give a torch Dataset that is not empty, not {source!r:.200}")
+    try:
+        _as_tensor(source[0][0]), int(source[0][1])
+    except (TypeError, LookupError, RuntimeError, ValueError) as error:
+        raise ValueError(
+            f"data.{name} must hold pairs of an input and a class number, not {source[0]!r:.200}"
+        ) from error
+    return source
+
+
+def from_datasets(
+    train: Any, test: Any, device: torch.device, validation: float, workers: int, classes: int | None
+) -> Data:
+    """The user's own torch Datasets of (input, label). The model gets their inputs as they are."""
+    train, test = _indexable(train, "train"), _indexable(test, "test")
+    if classes is None:
+        labels = np.array([int(source[i][1]) for source in (train, test) for i in range(len(source))])
+        classes = _class_count(_labels(labels, "the data", len(labels), 0), "count them from 0")
+    splits = _loaded(train, test, validation, _as_tensor, _as_tensor, workers, device)
+    samples = [split[i, None] for split in splits for i in range(min(len(split), _FINGERPRINTED))]
+    channels, *others = samples[0][0].shape or (1,)
+    return Data(
+        *splits,
+        classes,
+        *_statistics(None, None, (np.zeros(channels), np.ones(channels)), 1, len(others), device),
+        fingerprint(len(train), len(test), [(x.shape, label) for x, label in samples]),
     )

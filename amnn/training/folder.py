@@ -1,15 +1,21 @@
 """A run's folder: new, overwritten on request, or resumed."""
 
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import MISSING, asdict, fields, is_dataclass
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
+from torch import nn
 
-from ..storage import replacing
+from ..storage import fingerprint, replacing
 from . import checkpoints, ranks
-from .config import Config
+from .config import Config, Target, build
+from .data import Data
 
 # These do not change what is learned, so a resumed run may differ in them.
 _FREE_KEYS = (
@@ -23,6 +29,7 @@ _FREE_KEYS = (
     "hardware",
 )
 _RESULTS = "metrics.json", "last.pt", "best.pt", "train.log", "events.out.tfevents.*"
+_REWRITTEN = "float.pt", "last.pt", "best.pt", "luts", "integer", "circuits"
 
 
 def _differences(saved: Any, now: Any, key: str = "") -> list[str]:
@@ -54,7 +61,40 @@ def _keep_recipe(config: Config, saved: dict[str, Any]) -> None:
         setattr(reduce(getattr, sections, config), name, value)
 
 
-def checkpoint_to_resume(config: Config) -> dict[str, Any] | None:
+def _multiplier_files(config: Config) -> dict[str, Target]:
+    targets = {
+        "multiplier": config.multiplier,
+        **{f"convert.overrides.{k}": t for k, t in config.convert.overrides.items()},
+    }
+    return {key: target for key, target in targets.items() if isinstance(target, dict) and "path" in target}
+
+
+def fingerprints(config: Config, data: Data, model: nn.Module) -> dict[str, str]:
+    """Of what the run has read from files, by config key. `model` is the float one, before any training."""
+    found = {key: fingerprint(build(key, target).identity()) for key, target in _multiplier_files(config).items()}
+    if config.model.get("weights"):
+        found["model.weights"] = fingerprint(*(p.detach().float().cpu().numpy() for p in model.parameters()))
+    return {"data": data.fingerprint, **found}
+
+
+def _endangered(config: Config) -> Iterator[tuple[Target, str, Path]]:
+    """The input files that this run would write over: where the configuration names each, and a safe place for it."""
+    folder = Path(config.output_dir)
+    for target, key in [(config.model, "weights"), *((t, "path") for t in _multiplier_files(config).values())]:
+        if isinstance(target.get(key), str) and (path := Path(target[key]).resolve()).is_relative_to(folder.resolve()):
+            inside = path.relative_to(folder.resolve())
+            if inside.parts[:1] and inside.parts[0] in _REWRITTEN:
+                yield target, key, folder / "inputs" / inside
+
+
+def use_kept_inputs(config: Config, always: bool) -> None:
+    """Points the configuration at the copies in inputs/: `always`, or else where the original is gone."""
+    for target, key, kept in _endangered(config):
+        if kept.exists() and (always or not Path(target[key]).exists()):
+            target[key] = str(kept)
+
+
+def checkpoint_to_resume(config: Config, inputs: dict[str, str]) -> dict[str, Any] | None:
     """A run goes on as it began, so this may change keys of `config` that are newer than the checkpoint."""
     path = Path(config.output_dir) / "last.pt"
     if not (config.resume and path.exists()):
@@ -68,18 +108,44 @@ def checkpoint_to_resume(config: Config) -> dict[str, Any] | None:
         found.append(f"the number of processes was {len(saved['random'])} and is {ranks.count()}")
     if found:
         raise ValueError(f"the configuration does not match {path}: {'; '.join(found[:5])}")
+    if changed := [key for key, before in saved.get("inputs", {}).items() if inputs.get(key) != before]:
+        raise ValueError(
+            f"the files of {' and '.join(changed)} have changed since {path} was written; "
+            "put them back, or begin again with resume=false overwrite=true"
+        )
     return saved
 
 
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The lock is the operating system's, so it ends with its holder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock", timeout=0).acquire()
+    except Timeout:
+        raise ValueError(f"another run is using {folder}; wait for it, or choose another output_dir") from None
+    with lock:
+        yield
+
+
 def claim(config: Config) -> None:
+    """Makes the locked folder ready. Input files that the run would write over are copied to inputs/."""
     folder = Path(config.output_dir)
     if not (config.overwrite or config.resume) and any((folder / name).exists() for name in _RESULTS[:3]):
         raise ValueError(
             f"{folder} holds an earlier run; choose another output_dir, or pass resume=true or overwrite=true"
         )
-    folder.mkdir(parents=True, exist_ok=True)
+    inputs = [Path(target[key]).resolve() for target, key, _ in _endangered(config)]
+    if not (config.resume and (folder / "last.pt").exists()):
+        for target, key, kept in _endangered(config):
+            with replacing(kept) as temporary:
+                shutil.copyfile(target[key], temporary)
     for pattern in (".*.partial*", *(_RESULTS if config.overwrite and not config.resume else ())):
         for path in folder.glob(pattern):
-            path.unlink()
-    with replacing(folder / "config.yaml") as temporary:
+            if path.name == "last.pt" or path.resolve() not in inputs:  # an earlier run's last.pt could be resumed
+                path.unlink()
+
+
+def save_config(config: Config) -> None:
+    with replacing(Path(config.output_dir) / "config.yaml") as temporary:
         OmegaConf.save(asdict(config), temporary)

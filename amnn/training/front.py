@@ -16,6 +16,7 @@ from ..plots import Point, scatter
 from ..storage import write_csv, write_json
 from . import setup
 from .config import Config, FrontConfig
+from .folder import locked
 from .run import run
 
 FRONT_VERSION = 1
@@ -135,9 +136,7 @@ def _check(config: FrontConfig) -> None:
         raise ValueError(f"the cell library gives no delay or energy, since {lacks}")
 
 
-def front(config: FrontConfig) -> dict[float, _Result | None]:
-    """Each contender is a run in a folder of its own, and all start from the first one's float model."""
-    _check(config)
+def _compete(config: FrontConfig) -> dict[float, _Result | None]:
     budgets, results, float_weights = sorted(set(config.front.budgets)), list[_Result](), None
     contenders = dict.fromkeys(contender for budget in budgets for contender in _contenders(config, budget))
     winners: dict[float, _Result | None] = dict.fromkeys(budgets)
@@ -150,6 +149,14 @@ def front(config: FrontConfig) -> dict[float, _Result | None]:
         except NoCircuit as error:
             print(f"warning: {error}")
         float_weights = float_weights or Path(own.output_dir) / "float.pt"
+    return winners
+
+
+def front(config: FrontConfig) -> dict[float, _Result | None]:
+    """Each contender is a run in a folder of its own, and all start from the first one's float model."""
+    _check(config)
+    with locked(Path(config.output_dir)):
+        winners = _compete(config)
     print()
     for budget, winner in winners.items():
         if winner is None:

@@ -17,7 +17,7 @@ from . import checkpoints, ranks, signals
 from .config import Config
 from .data import Data, Split, in_order, shuffled
 from .monitor import Monitor
-from .step import Loss, Step, resolve_execution
+from .step import Loss, Step, logits, resolve_execution
 
 _SEEDED_PHASES = "pretrain", "circuit", "retrain"
 
@@ -35,7 +35,7 @@ def mean_loss(model: nn.Module, data: Data, split: Split, batch_size: int) -> fl
     total = torch.zeros((), device=data.mean.device)
     with evaluating(model):
         for images, labels in split.batches(in_order(split, batch_size)):
-            total += nn.functional.cross_entropy(model(data.normalized(images)), labels, reduction="sum")
+            total += nn.functional.cross_entropy(logits(model(data.normalized(images))), labels, reduction="sum")
     return total.item() / len(split)
 
 
@@ -44,7 +44,7 @@ def accuracy(model: nn.Module, data: Data, split: Split, batch_size: int) -> flo
     correct = torch.zeros((), device=data.mean.device)
     with evaluating(model):
         for images, labels in split.batches(in_order(split, batch_size)[ranks.own() :: ranks.count()]):
-            scores = model(data.normalized(images))
+            scores = logits(model(data.normalized(images)))
             correct += (scores.argmax(1) == labels).sum() + (scores * 0).sum()
     if not ranks.summed(correct).isfinite():
         raise FloatingPointError("the model's outputs are NaN or infinite")
@@ -75,12 +75,17 @@ class Progress:
 
 
 class Trainer:
-    """Runs the phases of one run and writes their checkpoints. `resumed` is the checkpoint to go on from."""
+    """Runs the phases of one run and writes their checkpoints.
 
-    def __init__(self, config: Config, data: Data, monitor: Monitor, resumed: dict[str, Any] | None) -> None:
+    `resumed` is the checkpoint to go on from, and `inputs` are the fingerprints of what the run has read.
+    """
+
+    def __init__(
+        self, config: Config, data: Data, monitor: Monitor, resumed: dict[str, Any] | None, inputs: dict[str, str]
+    ) -> None:
         self.config, self.data, self.monitor, self._resumed = config, data, monitor, resumed
         self.scores: dict[str, float] = dict(resumed["accuracy"]) if resumed else {}
-        self._kept = resumed["kept"] if resumed else {}
+        self._origin = {"kept": resumed["kept"] if resumed else {}, "inputs": inputs}
         self._device = data.mean.device
 
     def accuracy(self, model: nn.Module, split: Split) -> float:
@@ -94,7 +99,7 @@ class Trainer:
             )
         with ranks.failing_together():
             if ranks.own() == 0:
-                record = {"config": asdict(self.config), "kept": self._kept, "accuracy": self.scores, "model": state}
+                record = {"config": asdict(self.config), **self._origin, "accuracy": self.scores, "model": state}
                 checkpoints.save(Path(self.config.output_dir) / name, record | contents)
 
     def _checkpoint(self, model: nn.Module, optimizers: Sequence[Optimizer], progress: Progress) -> None:

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Iterable
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,8 @@ from ..ops.backends import backend_for
 from ..realize_tables import circuits_for, count_tables, replace_tables
 from ..replay import checking_export
 from ..report import Report, report
-from . import checkpoints, folder, ranks, results, setup, signals
+from . import folder, ranks, results, setup, signals
+from .checkpoints import load_weights
 from .config import Config, Hardware, build
 from .data import Data
 from .loop import Trainer, distinct_multipliers, mean_loss, phases
@@ -166,7 +167,7 @@ class _Run:
             self.trainer.save("float.pt", model)
         if config.retrain.distillation:
             self.teacher = config.retrain.distillation, copy.deepcopy(model).eval()
-            checkpoints.load_weights(self.teacher[1], Path(config.output_dir) / "float.pt")
+            load_weights(self.teacher[1], Path(config.output_dir) / "float.pt")
         multipliers = distinct_multipliers(setup.approximate(model, config))
         starts = {name: (m.table, next(m.parameters(), None) is not None) for name, m in multipliers.items()}
         if fresh:
@@ -190,25 +191,32 @@ class _Run:
         return starts
 
 
-def _run(config: Config, device: torch.device) -> dict[str, Any]:
+def _run(config: Config, device: torch.device, held: ExitStack) -> dict[str, Any]:
     started, config.output_dir = time.monotonic(), ranks.gathered(config.output_dir)[0]
     out, execution = Path(config.output_dir), resolve_execution(config.execution, device)
+    setup.check_bf16(config, device)
+    folder.use_kept_inputs(config, always=config.resume)
     torch.manual_seed(config.seed)
     with ranks.failing_together():  # one rank downloads
         first = build("data", config.data, device=device) if ranks.own() == 0 else None
     data: Data = first or build("data", config.data, device=device)
-    model, resumed = setup.float_model(config, data), folder.checkpoint_to_resume(config)
+    model = setup.float_model(config, data)
+    resumed = folder.checkpoint_to_resume(config, inputs := folder.fingerprints(config, data, model))
     _rehearse(model, config, data)
     with ranks.failing_together():
         if ranks.own() == 0:
+            held.enter_context(folder.locked(out))
             folder.claim(config)
+    folder.use_kept_inputs(config, always=True)
+    if ranks.own() == 0:
+        folder.save_config(config)
     torch.manual_seed(config.seed + ranks.own())
 
     with closing(Monitor(out if ranks.own() == 0 else None)) as monitor, signals.handled():
         backend = backend_for(device).name
         monitor.say(f"device {device}, backend {backend}, execution {execution}, {ranks.count()} process(es)")
-        monitor.say(f"{len(data.train)} training, {len(data.validation)} validation and {len(data.test)} test images")
-        state = _Run(Trainer(config, data, monitor, resumed), model)
+        monitor.say(f"{len(data.train)} training, {len(data.validation)} validation and {len(data.test)} test inputs")
+        state = _Run(Trainer(config, data, monitor, resumed, inputs), model)
         starts = state.train(resumed["phase"] if resumed else None)
 
         example, products = data.example(), Report()
@@ -237,12 +245,12 @@ def _run(config: Config, device: torch.device) -> dict[str, Any]:
         }
         if ranks.own() == 0:
             results.write_metrics(out, metrics)
-        monitor.say(f"\nFor one image:\n{products}\n{results.summary(metrics, out)}")
+        monitor.say(f"\nFor one input:\n{products}\n{results.summary(metrics, out)}")
     return metrics
 
 
 def run(config: Config) -> dict[str, Any]:
     """Returns what it writes to metrics.json."""
     device = setup.choose_device(config.device)
-    with ranks.joined(device):
-        return _run(config, device)
+    with ranks.joined(device), ExitStack() as held:
+        return _run(config, device, held)

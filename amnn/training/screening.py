@@ -18,43 +18,25 @@ from tqdm import tqdm
 from ..assign import Assignment, assign, sensitivity
 from ..multipliers import Multiplier
 from ..multipliers.costing import liberty_paths, synthesized
-from ..multipliers.formats import SUFFIXES
-from ..multipliers.powers import read_powers
+from ..multipliers.folders import load_all
+from ..multipliers.powers import matched, read_powers
 from ..nn.approximate import approximate_layers
 from ..plots import Point, scatter
 from ..screen import Screened, Trial
 from ..screen import screen as screen_model
-from ..storage import read_arrays, replacing, write_csv
+from ..storage import replacing, write_csv
 from . import setup
 from .config import Config, ScreenConfig, build
 from .data import Data
+from .folder import locked
 from .loop import accuracy, mean_loss
-
-_MAX_ARCHIVE_BYTES = 1 << 30
-
-
-def _load_all(path: Path) -> dict[str, Multiplier]:
-    if path.is_dir():
-        files = sorted(file for file in path.iterdir() if file.suffix.lower() in SUFFIXES)
-        if not files:
-            raise ValueError(f"{path} holds no multiplier files; the formats are {', '.join(SUFFIXES)}")
-        stems = [file.stem for file in files]
-        return {file.stem if stems.count(file.stem) == 1 else file.name: Multiplier.load(file) for file in files}
-    found = {}
-    try:
-        for name, table in read_arrays(path, _MAX_ARCHIVE_BYTES).items():
-            found[name] = Multiplier(table, signed=bool(table.min(initial=0) < 0))
-    except ValueError as error:
-        raise ValueError(f"{path}, after {len(found)} tables: {error}") from error
-    return found
 
 
 def _costs(multipliers: dict[str, Multiplier], config: Config) -> tuple[str, dict[str, float]]:
     """In one unit for all: the user's power, Yosys' estimate if that is asked for, or published power."""
     hardware = config.hardware
     if hardware.power:
-        powers = read_powers(Path(hardware.power), needs_exact=False)
-        return "power (your figures)", {name: powers[name] for name in multipliers if name in powers}
+        return "power (your figures)", matched(Path(hardware.power), multipliers)
     if not (hardware.cost or hardware.liberty):
         return "published power, mW", {
             n: m.published["power_mw"] for n, m in multipliers.items() if "power_mw" in m.published
@@ -138,14 +120,12 @@ def _write_results(
     return rows
 
 
-def screen(config: ScreenConfig) -> list[dict[str, Any]]:
-    """Returns the rows of screen.csv."""
+def _screen(config: ScreenConfig) -> list[dict[str, Any]]:
     started, folder, budget = time.monotonic(), Path(config.output_dir), config.screen.budget
-    if not setup.comes_with_weights(config):
-        raise ValueError("screening needs a trained model; pass model.weights=FILE, such as a run's float.pt")
     if (folder / "screen.csv").exists() and not config.overwrite:
         raise ValueError(f"{folder} holds an earlier screening; choose another output_dir, or pass overwrite=true")
-    multipliers = _load_all(Path(config.screen.multipliers))
+    others = [Path(path).resolve() for path in (folder, config.hardware.power, config.model.get("weights")) if path]
+    multipliers = load_all(Path(config.screen.multipliers), others)
     unit, costs = _costs(multipliers, config)
     if budget is not None and not any(costs.values()):
         raise ValueError("screen.budget needs costs; pass hardware.power=FILE.csv or hardware.cost=true")
@@ -183,3 +163,14 @@ def screen(config: ScreenConfig) -> list[dict[str, Any]]:
         folder / "sensitivity.csv", ["layer", *multipliers], [[layer, *row.values()] for layer, row in damage.items()]
     )
     return rows
+
+
+def screen(config: ScreenConfig) -> list[dict[str, Any]]:
+    """Returns the rows of screen.csv."""
+    if config.pretrain.epochs and not setup.comes_with_weights(config):
+        raise ValueError(
+            "screening needs a trained model; pass model.weights=FILE, such as a run's float.pt, "
+            "or pretrain.epochs=0 if your factory loads the weights itself"
+        )
+    with locked(Path(config.output_dir)):
+        return _screen(config)

@@ -2,14 +2,15 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from hydra.utils import get_object
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -20,13 +21,15 @@ from ..multipliers import LearnedMultiplier, TrainableMultiplier
 from ..multipliers.base import BaseMultiplier
 from ..multipliers.families import finer
 from ..nn.approximate import approximate_layers
+from ..nn.running import evaluating
 from ..param_groups import param_groups
 from ..quantization.config import QuantConfig, operand_pair
 from ..quantization.quantizer import Quantizer
 from ..trainables import freeze, penalty, trainable_multipliers
 from .checkpoints import load_weights
-from .config import Config, Target, build
+from .config import Config, Target, build, factory_of
 from .data import Data, shuffled
+from .step import logits
 
 
 def choose_device(name: str) -> torch.device:
@@ -42,18 +45,57 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+def check_bf16(config: Config, device: torch.device) -> None:
+    if config.bf16 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        warnings.warn("this GPU only emulates bfloat16, which is slow; pass bf16=false", stacklevel=2)
+
+
+def _built_model(target: Target, data: Data) -> Any:
+    """A factory gets the data's `channels` and `classes` if it takes them."""
+    sizes = {"channels": len(data.mean), "classes": data.classes}
+    parameters = inspect.signature(factory_of("model", target)).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        with suppress(ValueError):  # such as timm's, which hands them to a class that refuses them
+            return build("model", target, **sizes)
+    return build("model", target, **{name: size for name, size in sizes.items() if name in parameters})
+
+
+def _check_scores(model: nn.Module, data: Data) -> None:
+    example = data.example(2)
+    try:
+        with evaluating(model):
+            scores = logits(model(example))
+    except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
+        batch = f"{example.dtype} of shape {[*example.shape]}"
+        raise ValueError(f"the model cannot run on this data, of which two inputs are {batch}: {error}") from error
+    if not isinstance(scores, Tensor) or scores.dim() != 2 or scores.shape[1] < data.classes:
+        found = f"the shape {[*scores.shape]}" if isinstance(scores, Tensor) else type(scores).__name__
+        raise ValueError(f"the model must give a score for each of {data.classes} classes, but gives {found}")
+
+
 def float_model(config: Config, data: Data) -> nn.Module:
+    """Also settles `data.layout`: channels last, unless the model cannot run that way, as with most uses of `view`."""
     options = dict(config.model)
     weights = options.pop("weights", None)
-    model = build("model", options, channels=len(data.mean), classes=data.classes)
+    if not isinstance(model := _built_model(options, data), nn.Module):
+        raise ValueError(f"model: {options['_target_']} gives a {type(model).__name__}, not a torch module")
     if weights is not None:
         load_weights(model, Path(weights))
-    model = fuse(model) if config.fuse else model
-    return model.to(data.mean.device, memory_format=torch.channels_last)
+    model = (fuse(model) if config.fuse else model).to(data.mean.device)
+    try:
+        _check_scores(model.to(memory_format=data.layout), data)
+    except (ValueError, RuntimeError):
+        data.layout = torch.contiguous_format
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone(memory_format=data.layout)
+        _check_scores(model, data)
+    return model
 
 
 def comes_with_weights(config: Config) -> bool:
-    return bool(config.model.get("weights") or config.model.get("pretrained"))
+    """By the keys that amnn, timm and Hugging Face have for that."""
+    keys = "weights", "pretrained", "checkpoint_path", "pretrained_model_name_or_path"
+    return any(config.model.get(key) for key in keys)
 
 
 def is_circuit(multiplier: nn.Module) -> bool:
@@ -157,7 +199,7 @@ def optimizers(
     fused: dict[str, Any] = {"fused": True} if next(model.parameters()).is_cuda else {}
     result = []
     if weights:
-        takes_fused = "fused" in inspect.signature(get_object(target["_target_"])).parameters
+        takes_fused = "fused" in inspect.signature(factory_of(key, target)).parameters
         result.append(build(key, {**fused, **target} if takes_fused else target, weights))
     if groups := [group for group in param_groups(model, range_lr, table_lr=table_lr) if group["params"][0] in own]:
         result.append(torch.optim.Adam(groups, eps=1e-15, **fused))

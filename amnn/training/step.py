@@ -1,6 +1,7 @@
 """One training step: eager, replayed from a CUDA graph, or compiled."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +15,9 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 _TEMPERATURE = 4.0
 
 
-def logits(output: Tensor | tuple[Tensor, ...]) -> Tensor:
-    """Some models add auxiliary outputs in training."""
-    return output[0] if isinstance(output, tuple) else output
+def logits(output: Any) -> Tensor:
+    """Some models add auxiliary outputs in training, and Hugging Face's return a record."""
+    return output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
 
 
 def classification_loss(
@@ -34,7 +35,7 @@ def classification_loss(
             total = nn.functional.cross_entropy(scores, labels)
             if teacher is not None:
                 with torch.no_grad():
-                    wanted = (teacher[1](inputs).float() / _TEMPERATURE).log_softmax(1)
+                    wanted = (logits(teacher[1](inputs)).float() / _TEMPERATURE).log_softmax(1)
                 found = (scores / _TEMPERATURE).log_softmax(1)
                 distance = nn.functional.kl_div(found, wanted, reduction="batchmean", log_target=True)
                 total = (1 - teacher[0]) * total + teacher[0] * _TEMPERATURE**2 * distance

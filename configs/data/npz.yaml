@@ -5,3 +5,5 @@ shift: 4
 flip: true
 mean: null
 std: null
+images: null # whether an array of three axes holds grey images; null: if it is uint8 or uint16
+first_label: 0

@@ -158,7 +158,7 @@ def test_copies_and_stored_models():
     )
     stored, x, expected = torch.load(ROOT / "tests/fixtures/integer_v1.pt", weights_only=False)
     assert torch.equal(stored(x), expected) and torch.equal(
-        by_onnx_runtime(ROOT / "tests/fixtures/export_v2", x), expected
+        by_onnx_runtime(ROOT / "tests/fixtures/export_v2/integer", x), expected
     )
     with pytest.raises(ValueError, match="integerized for inputs of shape"):
         stored(x[..., 1:])

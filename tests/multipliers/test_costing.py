@@ -1,10 +1,13 @@
+import gzip
+from dataclasses import astuple
+
 import pytest
 import torch
 
 import amnn
 from amnn import lut
 from amnn.hardware import yosys
-from amnn.multipliers import cost, exact, truncated
+from amnn.multipliers import cost, exact, inverting, mitchell, truncated
 from tests.cases import small_model
 
 pytest.importorskip("pyosys")
@@ -19,15 +22,16 @@ def test_cost_and_its_weighting_by_products():
     amnn.calibrate(model, [x])
     report = amnn.report(model, x, costs=True)
     assert report.relative_cost == pytest.approx((13824 * narrow.ratio + 4648) / (13824 + 4648))
-    assert report.baseline_cost == pytest.approx(
-        report.relative_cost * narrow.exact_transistors / cost(exact()).transistors
-    )
-    assert amnn.report(model, x, costs={"baseline": exact(4)}).baseline_cost == report.relative_cost
+    lanes = (13824 * narrow.lane_area_um2 + 4648 * cost(exact(4)).lane_area_um2) / (13824 + 4648)
+    assert report.baseline_cost == pytest.approx(lanes / cost(exact()).lane_area_um2)
+    own = amnn.report(model, x, pairs=True, costs={"baseline": exact(4)})
+    assert own.baseline_cost == pytest.approx(lanes / cost(exact(4)).lane_area_um2)
+    assert own.energy_fj == sum(layer.products * layer.cost.lane_energy_fj for layer in own.layers.values())
     assert "truncated(bits=4, columns=3)" in str(report)
     assert str(report).count("estimated") == 2
 
 
-def test_liberty(tmp_path):
+def test_a_library_without_units_still_gives_an_area(tmp_path):
     cells = [
         f"cell({name}) {{ area: {area}; "
         + "".join(f"pin({p}) {{ direction: input; }} " for p in pins)
@@ -35,8 +39,61 @@ def test_liberty(tmp_path):
         for name, (area, pins, function) in CELLS.items()
     ]
     (tmp_path / "my cells.lib").write_text("library(demo) {\n" + "\n".join(cells) + "\n}")
-    found = cost(truncated(4, 3), liberty=tmp_path / "my cells.lib")
+    with pytest.warns(UserWarning, match="no cost in real units"):
+        found = cost(truncated(4, 3), liberty=tmp_path / "my cells.lib")
     assert 0.3 * found.transistors < found.area < 0.8 * found.transistors and found.ratio < 1
+
+
+def liberty(names, time_unit="1ps", time=10):
+    """Every cell takes `time`, and no energy of its own."""
+
+    def table(kind, value):
+        return f'{kind}(scalar) {{ values("{value}"); }} '
+
+    delays = "".join(table(kind, time) for kind in ("cell_rise", "cell_fall", "rise_transition", "fall_transition"))
+    energies = table("rise_power", 0) + table("fall_power", 0)
+    cells = [
+        f"cell({name}) {{ area: {area}; "
+        + "".join(f"pin({p}) {{ direction: input; capacitance: 1; }} " for p in pins)
+        + f'pin(Y) {{ direction: output; function: "{function}"; '
+        + "".join(
+            f'timing() {{ related_pin: "{p}"; {delays}}} internal_power() {{ related_pin: "{p}"; {energies}}} '
+            for p in pins
+        )
+        + "} }"
+        for name, (area, pins, function) in CELLS.items()
+        if name in names
+    ]
+    units = f'time_unit: "{time_unit}"; voltage_unit: "1V"; capacitive_load_unit(1, ff); nom_voltage: 1;'
+    return "\n".join([f"library(demo) {{ {units}", *cells, "}"])
+
+
+def test_a_library_in_other_units_and_several_files(tmp_path):
+    (tmp_path / "whole.lib").write_text(liberty(CELLS))
+    (tmp_path / "a.lib").write_text(liberty(["INV", "BUF"], "1ns", 0.01))
+    (tmp_path / "b.lib.gz").write_bytes(gzip.compress(liberty(["NAND", "NOR"], "1ns", 0.01).encode()))
+    whole, split = (
+        cost(exact(2), liberty=f, baseline=exact(2)) for f in (tmp_path / "whole.lib", sorted(tmp_path.glob("?.*")))
+    )
+    assert whole.delay_ps in range(20, 100, 10) and whole.area_um2 % 1 == 0 and whole.energy_fj > 0
+    assert astuple(split) == pytest.approx(astuple(whole))
+    with pytest.raises(ValueError, match="a.lib"):
+        cost(exact(2), liberty=tmp_path / "a.lib")
+
+
+def test_real_units_follow_the_circuit_and_its_operands():
+    small, large = (cost(m, baseline=exact(4)) for m in (inverting((4, 2)), exact(4)))
+    for field in ("area_um2", "delay_ps", "energy_fj", "luts", "lane_area_um2", "lane_energy_fj"):
+        assert 0 < getattr(small, field) < getattr(large, field), field
+    assert large.area_um2 < large.lane_area_um2 and large.baseline_ratio == 1
+    still = torch.zeros(16, 16).index_put_((torch.tensor(5), torch.tensor(9)), torch.tensor(1.0))
+    assert cost(exact(4), baseline=exact(4), weights=still).energy_fj == 0
+
+
+@pytest.mark.parametrize("multiplier", [exact(4, True), amnn.Multiplier(mitchell(3).table)], ids=["gates", "table"])
+def test_a_trip_through_verilog_keeps_the_cost(multiplier, tmp_path):
+    multiplier.save(tmp_path / "m.v")
+    assert cost(amnn.Multiplier.load(tmp_path / "m.v"), baseline=exact(4)) == cost(multiplier, baseline=exact(4))
 
 
 def test_own_power_figures_replace_the_estimate(tmp_path):

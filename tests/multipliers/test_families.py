@@ -25,8 +25,14 @@ def test_sign_magnitude():
     inner = truncated((7, 3), 2)
     m = sign_magnitude(inner)
     assert m.bits == (8, 4) and m.table[128 - 77, 8 + 5] == -inner.table[77, 5] and m.table[0, 0] == inner.table[127, 7]
-    with pytest.raises(ValueError, match="at most 7 bits"):
-        sign_magnitude(exact(8))
+    assert torch.equal(sign_magnitude(exact(8)).table, exact(8, True).table)
+
+
+def test_inverting():
+    m = amnn.multipliers.inverting((4, 3))
+    assert m.table.tolist() == [[(15 - x if w & 4 else x) * (w & 3) for w in range(8)] for x in range(16)]
+    with pytest.warns(UserWarning, match="table"):
+        amnn.convert(torch.nn.Linear(2, 2), m)
 
 
 def test_constraints_hold_while_a_table_learns(device):

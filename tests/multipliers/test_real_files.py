@@ -93,9 +93,18 @@ PARAMETER = (
 NETLISTS = {
     "beside it": ({"t.v": HOLDER, "parts.v": DESIGN, "other.v": "not Verilog"}, {}),
     "include": ({"t.v": '`include "parts.vh"\n' + HOLDER, "parts.vh": DESIGN}, {}),
-    "bench": ({"t.v": DESIGN + 'module tb(); reg [7:0] r[0:1]; initial begin $readmemh("f", r); $finish; end endmodule'}, {},),
-    "systemverilog": ({"t.v": f"module m(input logic [3:0] x, w, output logic [7:0] y); always_comb y = {PRODUCT}; endmodule"}, {},),
-    "gate array": ({"t.v": f"module m({PORTS}); wire [3:0] k; and g[3:0](k, w, 4'he); assign y = x * k; endmodule"}, {}),
+    "bench": (
+        {"t.v": DESIGN + 'module tb(); reg [7:0] r[0:1]; initial begin $readmemh("f", r); #1 $finish; end endmodule'},
+        {},
+    ),
+    "systemverilog": (
+        {"t.v": f"module m(input logic [3:0] x, w, output logic [7:0] y); always_comb y = {PRODUCT}; endmodule"},
+        {},
+    ),
+    "gate array": (
+        {"t.v": f"module m({PORTS}); wire [3:0] k; and g[3:0](k, w, 4'he); assign y = x * k; endmodule"},
+        {},
+    ),
     "array port": (
         {"t.sv": "module p(input [3:0] a[2], output [7:0] y); assign y = a[0] * a[1]; endmodule\n"
          f"module m({PORTS}); wire [3:0] a[2]; assign a[0] = x; assign a[1] = w & 14; p p(a, y); endmodule"},

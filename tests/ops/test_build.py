@@ -1,6 +1,5 @@
 import ctypes
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -56,9 +55,11 @@ def test_unknown_backend():
     assert backends.backend_for(torch.device("meta")) is reference
 
 
-@pytest.mark.skipif(not shutil.which("nvcc") or torch.cuda.is_available(), reason="for machines with nvcc and no GPU")
+@pytest.mark.skipif(not build.cuda_compilers() or torch.cuda.is_available(), reason="for nvcc without a GPU")
 def test_cuda_sources_compile_and_their_structs_match():
-    assert native.load(build.cuda_recipe(9, 0)).forward and native.load(build.cuda_recipe(9, 0, norms=True)).rms_norm
+    for norms in (False, True):
+        library = native.load(build.cuda_recipe(build.cuda_compilers()[0], 9, 0, norms))
+        assert library.probe(records.Device()) != 0  # there is no driver
 
 
 def test_a_record_that_differs_from_its_struct_is_refused():

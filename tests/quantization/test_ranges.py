@@ -109,3 +109,24 @@ def test_failed_calibration_keeps_the_ranges():
 def test_bad_config(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         QuantConfig(**options)
+
+
+@pytest.mark.parametrize("outlier", [3e4, -1e9, 1e30])
+def test_a_percentile_drops_an_outlier_however_far_out(outlier):
+    layer, x = amnn.convert(torch.nn.Linear(4, 3), amnn.multipliers.exact()), torch.linspace(0, 1, 20000).view(-1, 4)
+    spiked = x.clone()
+    spiked[0, 0] = outlier
+    amnn.calibrate(layer, [x, spiked, x], method="percentile")
+    for _ in range(2):
+        assert layer.activation_range.bounds.tolist() == pytest.approx([0, 1], abs=0.01)
+        for _ in range(50):  # it must not collapse when training goes on without the outlier
+            layer(x)
+
+
+@pytest.mark.parametrize("method", ["minmax", "percentile", "mse"])
+def test_ranges_at_the_ends_of_float32(method):
+    layer, x = amnn.convert(torch.nn.Linear(4, 3), amnn.multipliers.exact()), torch.linspace(-1, 1, 64).view(-1, 4)
+    with pytest.raises(ValueError, match="too far for float32"):
+        amnn.calibrate(layer, 3e38 * x, method=method)
+    amnn.calibrate(layer, 1e-40 * x, method=method)
+    assert layer.eval()(1e-40 * x).isfinite().all()

@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 
+from omegaconf import OmegaConf
+
 import amnn
 from amnn import lut
 from tests.training.runs import ROOT, configure
@@ -44,7 +46,8 @@ def config_keys():
     found = {"": sorted(_keys(dataclasses.asdict(configure())))}
     for path in sorted(ROOT.glob("configs/*/*.yaml")):
         choice, group = f"{path.parent.name}={path.stem}", path.parent.name
-        config = configure(choice, *[f"{group}.path=somewhere"] * ("path: ???" in path.read_text()))
+        required = OmegaConf.missing_keys(OmegaConf.load(path))
+        config = configure(choice, *[f"{group}.{key}=somewhere" for key in required])
         found[choice] = sorted({*_keys(dataclasses.asdict(config))} - {*found[""]})
     return found
 

@@ -1,10 +1,11 @@
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 from hydra import compose, initialize_config_dir
 
-from amnn.training import checkpoints
+from amnn.training import app, checkpoints
 from amnn.training.config import validated
 from amnn.training.run import run
 
@@ -34,3 +35,11 @@ def assert_same_end(first, second):
         torch.testing.assert_close(
             *(checkpoints.read(folder / name)["model"] for folder in (first, second)), rtol=0, atol=0
         )
+
+
+def command(*arguments, main=app.main):
+    """Runs a command in this process, on `small_data` in the working folder. A failure raises SystemExit."""
+    common = "pretrain.epochs=1", "retrain.epochs=1", "calibration.batches=1", "device=cpu"
+    own_data = any(word.startswith("data=") for word in arguments)
+    with mock.patch("sys.argv", ["amnn", *([] if own_data else small_data(Path())), *common, *arguments]):
+        main()

@@ -11,6 +11,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from amnn.training import checkpoints, models
+from amnn.training.checkpoints import load_weights
 from amnn.training.config import build
 from amnn.training.run import run
 from tests.replay import check_sums
@@ -60,7 +61,7 @@ def test_weights_from_a_file_and_a_table_that_does_not_change(tmp_path, capsys):
 
 def test_stored_checkpoint_opens():
     model, path = models.small_cnn(1, 10, width=4), ROOT / "tests/fixtures/checkpoint_v1.pt"
-    checkpoints.load_weights(model, path)
+    load_weights(model, path)
     assert torch.equal(model.classifier.weight, checkpoints.read(path)["model"]["classifier.weight"])
 
 

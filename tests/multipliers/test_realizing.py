@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+import amnn
+from amnn.multipliers import cost, exact, realize, truncated
+
+pytest.importorskip("pyosys")
+
+
+def area(multiplier):
+    return cost(multiplier, baseline=exact(3)).area_um2
+
+
+def error(circuit, target, weights=1):
+    return ((circuit.table - target.table).square() * weights).sum()
+
+
+def test_a_table_becomes_a_circuit_within_the_budget_whatever_the_threads(tmp_path):
+    target = amnn.Multiplier((exact(3).table + torch.randint(-1, 2, (8, 8))).clamp(min=0))
+    budget, threads, found = area(rival := truncated(3, 2)), torch.get_num_threads(), []
+    for count in (3, 1):
+        torch.set_num_threads(count)
+        found.append(realize(target, budget, effort=0.02))
+    torch.set_num_threads(threads)
+    assert torch.equal(found[0].table, found[1].table) and error(found[0], target) < error(rival, target)
+    for suffix in ("v", "npz"):
+        found[0].save(tmp_path / f"c.{suffix}")
+        loaded = amnn.Multiplier.load(tmp_path / f"c.{suffix}")
+        assert torch.equal(loaded.table, found[0].table) and area(loaded) <= budget
+
+
+def test_pairs_that_never_occur_cost_nothing():
+    target, weights = exact(3, True), torch.zeros(8, 8)
+    weights[4:6] = 1  # the activation is 0 or 1
+    assert error(realize(target, 0.3 * area(target), weights=weights, effort=0.02), target, weights) == 0
+
+
+def test_budgets_and_time_limits():
+    with pytest.raises(ValueError, match="no circuit within 0.001 µm² as a lane.*Raise area_um2"):
+        realize(exact(3), 0.001, lane=True, effort=0.005)
+    with pytest.raises(ValueError, match="area_um2 must be a positive"):
+        realize(exact(3), float("nan"))
+    with pytest.warns(UserWarning, match="best circuit so far"):
+        assert area(realize(exact(3), 1.2, effort=1000, time_limit=0.2)) <= 1.2
