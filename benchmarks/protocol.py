@@ -4,9 +4,12 @@ The recipe is that of `experiment=resnet20_narrow`. On a GPU each copy has a str
 does not fill the device, and copies with the same seed share their batches and their teacher's outputs.
 """
 
+import argparse
 import copy
+import statistics
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +17,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import amnn
+from amnn.multipliers.families import finer
+from amnn.training.checkpoints import load_weights
 from amnn.training.data import Data, in_order, shuffled
+from amnn.training.datasets import from_npz
 from amnn.training.loop import accuracy, rate_factor
+from amnn.training.models import resnet20
 
 BATCH, TEMPERATURE, DISTILLATION = 128, 4.0, 0.9
 
@@ -109,3 +116,37 @@ def retrain(teacher: nn.Module, data: Data, contenders: Mapping[Any, Contender],
         name: Result(s.model, accuracy(s.model, data, data.test, 500), _divergence(s.model, teacher, data))
         for name, s in students.items()
     }
+
+
+def _multiplier(name: str) -> Any:
+    kind, _, bits = name.partition(":")
+    if kind not in ("exact", "inverting", "learned"):
+        return amnn.Multiplier.load(name)
+    widths: Any = tuple(map(int, bits.split("x")))
+    fixed = (amnn.multipliers.inverting if kind == "inverting" else amnn.multipliers.exact)(widths)
+    return amnn.LearnedMultiplier(finer(fixed, max(8 - fixed.output_bits, 0))) if kind == "learned" else fixed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.protocol", description=__doc__)
+    parser.add_argument("data", help="CIFAR-10 as an .npz")
+    parser.add_argument("weights", type=Path, help="of the float ResNet-20")
+    parser.add_argument("multipliers", nargs="+", help="files, or names such as exact:3x3, inverting:4x2, learned:2x2")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=Recipe().epochs)
+    options, device = parser.parse_args(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    data, teacher = from_npz(options.data, device=device, validation=0.02, shift=4, flip=True), resnet20(3, 10)
+    load_weights(teacher, options.weights)
+    seeds = range(options.seeds)
+    contenders = {(name, seed): Contender(_multiplier(name), seed) for name in options.multipliers for seed in seeds}
+    results = retrain(teacher.to(device, memory_format=data.layout), data, contenders, Recipe(epochs=options.epochs))
+    for name in options.multipliers:
+        scores = [results[name, seed].test for seed in seeds]
+        divergence = statistics.mean(results[name, seed].divergence for seed in seeds)
+        print(
+            f"{name}: {statistics.mean(scores):.2f}% from {[round(s, 2) for s in scores]}, divergence {divergence:.4f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

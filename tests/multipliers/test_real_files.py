@@ -35,6 +35,8 @@ def braces(table):
 TWO_ARRAYS = f"int good[16][16] = {{{braces(exact(4).table.numpy())}}};\nint lut[16][16] = {{{braces(TABLE)}}};"
 TABLES = {
     "weight first.csv": ["Weight,Input,Product", *(f"{w},{x},{p}" for x, w, p in PAIRS)],
+    "units.csv": ["w,x,p", "-,-,LSB", *(f"{w},{x},{p}" for x, w, p in PAIRS)],
+    "remarks.csv": ["w,x,exact,approx,remarks", *(f"{w},{x},{x * w},{p},fine" for x, w, p in PAIRS)],
     "product first.csv": ["p,in_b,in_a", *(f"{p},{w},{x}" for x, w, p in PAIRS)],
     "dump.csv": ["a,b,exact,approx,rel. error", *(f"{x},{w},{x * w},{p},0.25" for x, w, p in PAIRS)],
     "dump without names.txt": [f"{x} {w} {p} {x * w}" for x, w, p in PAIRS],
@@ -155,6 +157,7 @@ def test_what_is_no_product_gets_a_warning(files, tmp_path):
 @pytest.mark.parametrize(
     "files, hints, message",
     [
+        ({"t.csv": ["w,x,exact,approx", *(f"{w},{x},{x * w}," for x, w, _ in PAIRS)]}, {}, "only 3 values"),
         ({"t.v": PARAMETER}, {}, r"\['N'\] with parameters="),
         ({"t.v": PARAMETER}, {"parameters": {"M": 4}}, "not M"),
         ({"t.v": PARAMETER}, {"parameters": {"N 4; shell": 4}}, "plain names"),

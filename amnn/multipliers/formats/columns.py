@@ -75,6 +75,7 @@ def _product_column(names: Sequence[str], rows: Sequence[Row], operands: tuple[i
         others = [i for i in others if names and names[i].lower() == output.lower()]
     elif len(others) > 1 and names:
         others = [i for i in others if role(names[i]) != "other"]
+        others = [i for i in others if "approx" in names[i].lower()] or others
     elif len(others) > 1:
         exact = _column(rows, operands[0]) * _column(rows, operands[1])
         others = [i for i in others if i > operands[0] and (_column(rows, i) != exact).any()]

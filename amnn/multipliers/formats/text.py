@@ -50,8 +50,13 @@ def _holds_data(row: Row) -> bool:
     return numbers == len(row.cells) or is_hexadecimal or (numbers >= 3 and 2 * numbers > len(row.cells))
 
 
+def _names_operands(row: Row) -> bool:
+    roles = [role(cell) for cell in row.cells]
+    return roles.count("activation") == roles.count("weight") == 1
+
+
 def _body(rows: list[Row]) -> tuple[Row | None, list[Row]]:
-    """The row just above the data, and the data: equally long rows, between any title and any closing words."""
+    """The heading of the data, and the data: equally long rows, between any title and any closing words."""
     data = [position for position, row in enumerate(rows) if _holds_data(row)]
     if not data:
         raise ValueError("found no rows of numbers")
@@ -66,7 +71,11 @@ def _body(rows: list[Row]) -> tuple[Row | None, list[Row]]:
     for row in rows[first : last + 1]:
         if len(row.cells) != width:
             raise ValueError(f"line {row.line} has {len(row.cells)} values, but most lines have {width}")
-    return rows[first - 1] if first else None, rows[first : last + 1]
+    above = rows[max(first - 2, 0) : first]  # a row of units may stand under the names
+    return next(
+        (row for row in above[::-1] if 2 < width <= len(row.cells) and _names_operands(row)),
+        above[-1] if above else None,
+    ), rows[first : last + 1]
 
 
 def _labels(cells: list[str]) -> np.ndarray | None:
@@ -131,6 +140,13 @@ def parse(text: str, output: str | None) -> Found:
         integers([above])  # a row of data that is not all numbers
     if len(rows) == 1 or width == 1:
         return Found(integers(rows).flatten())
+    if (
+        above
+        and width == 3 < len(names) <= 8
+        and _names_operands(above)
+        and all(" " not in name and role(name) for name in names[:2])
+    ):
+        raise ValueError(f"line {above.line} names the columns {names}, but the rows have only {width} values")
     names = ["index", *names] if len(names) == width - 1 > 2 else names if len(names) == width else []
     if width > 2 and (operands := operand_columns(names, rows)):
         return by_pairs(rows, names, operands, output)
