@@ -18,7 +18,7 @@ from .nn.approximate import ApproximateLayer, Observed, approximate_layers
 from .nn.batches import Forward, example_feed
 from .nn.derived import OwnForward
 from .nn.running import run_example
-from .ops.internals import TorchDispatchMode
+from .ops.internals import TRILINEAR, TorchDispatchMode
 from .ops.masked import active_taps
 
 
@@ -153,7 +153,7 @@ _OTHER_PRODUCTS: dict[Any, Any] = {
     **dict.fromkeys([torch.ops.aten.mv, torch.ops.aten.dot, torch.ops.aten.vdot], lambda a, *_: a.numel()),
     torch.ops.aten.addmv: lambda _, matrix, *__: matrix.numel(),
     torch.ops.aten.addbmm: lambda _, a, b, *__: a.numel() * b.shape[-1],
-    torch.ops.aten._trilinear: lambda a, weight, *_: len(a) * weight.numel(),
+    TRILINEAR: lambda a, weight, *_: len(a) * weight.numel(),
 }
 
 

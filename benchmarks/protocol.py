@@ -139,7 +139,7 @@ def main() -> None:
     load_weights(teacher, options.weights)
     seeds = range(options.seeds)
     contenders = {(name, seed): Contender(_multiplier(name), seed) for name in options.multipliers for seed in seeds}
-    results = retrain(teacher.to(device, memory_format=data.layout), data, contenders, Recipe(epochs=options.epochs))
+    results = retrain(teacher.to(device).to(memory_format=data.layout), data, contenders, Recipe(epochs=options.epochs))
     for name in options.multipliers:
         scores = [results[name, seed].test for seed in seeds]
         divergence = statistics.mean(results[name, seed].divergence for seed in seeds)

@@ -128,7 +128,7 @@ def test_encoder_takes_no_exact_shortcut_and_what_stays_exact_is_named():
             amnn.calibrate(amnn.convert(encoder, exact(3)), [x])
         assert relative_error(encoder(x), expected) > 0.02
     assert amnn.report(encoder, x).exact == {"layers.0.self_attn": 2 * 2 * 5 * 5 * 16}
-    with pytest.warns(UserWarning, match=r"1 \(ConvTranspose2d\)"):
+    with pytest.warns(UserWarning, match=r"stay exact: 1; add 'conv_transpose'"):
         amnn.convert(nn.Sequential(nn.Conv2d(1, 1, 1), nn.ConvTranspose2d(1, 1, 1)), exact())
 
 

@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
+TRILINEAR = torch.ops.aten._trilinear  # the operator behind nn.Bilinear
+
 _PLAIN = frozenset([Tensor, nn.Parameter, type(None), bool, int, float, str, list, tuple, torch.dtype])
 
 

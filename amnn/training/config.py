@@ -1,8 +1,10 @@
 """The schema of a run's configuration. configs/train.yaml holds the defaults."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from inspect import Parameter, signature
 from typing import Any, cast
 
 from hydra.errors import InstantiationException
@@ -181,7 +183,7 @@ def validated(raw: DictConfig, schema: type[Config] = Config) -> Any:
     return config
 
 
-def factory_of(key: str, target: Target) -> Callable[..., Any]:
+def _factory_of(key: str, target: Target) -> partial[Any]:
     """A `_target_`, with the arguments that the configuration gives it."""
     if not isinstance(target, dict) or "_target_" not in target:
         raise ValueError(f"{key} needs a _target_, but is {target!r}")
@@ -191,9 +193,13 @@ def factory_of(key: str, target: Target) -> Callable[..., Any]:
         raise ValueError(f"{key}: {error.__cause__ or error}") from error
 
 
+def parameters_of(key: str, target: Target) -> Mapping[str, Parameter]:
+    return signature(_factory_of(key, target).func).parameters
+
+
 def build(key: str, target: Target, *arguments: Any, **options: Any) -> Any:
     """Calls a `_target_`. An error names the config key and the cause."""
-    factory = factory_of(key, target)
+    factory = _factory_of(key, target)
     try:
         return factory(*arguments, **options)
     except (TypeError, ValueError, OSError) as error:

@@ -1,6 +1,5 @@
 """From a configuration to the objects of a run."""
 
-import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -27,7 +26,7 @@ from ..quantization.config import QuantConfig, operand_pair
 from ..quantization.quantizer import Quantizer
 from ..trainables import freeze, penalty, trainable_multipliers
 from .checkpoints import load_weights
-from .config import Config, Target, build, factory_of
+from .config import Config, Target, build, parameters_of
 from .data import Data, shuffled
 from .step import logits
 
@@ -53,7 +52,7 @@ def check_bf16(config: Config, device: torch.device) -> None:
 def _built_model(target: Target, data: Data) -> Any:
     """A factory gets the data's `channels` and `classes` if it takes them."""
     sizes = {"channels": len(data.mean), "classes": data.classes}
-    parameters = inspect.signature(factory_of("model", target)).parameters
+    parameters = parameters_of("model", target)
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         with suppress(ValueError):  # such as timm's, which hands them to a class that refuses them
             return build("model", target, **sizes)
@@ -199,7 +198,7 @@ def optimizers(
     fused: dict[str, Any] = {"fused": True} if next(model.parameters()).is_cuda else {}
     result = []
     if weights:
-        takes_fused = "fused" in inspect.signature(factory_of(key, target)).parameters
+        takes_fused = "fused" in parameters_of(key, target)
         result.append(build(key, {**fused, **target} if takes_fused else target, weights))
     if groups := [group for group in param_groups(model, range_lr, table_lr=table_lr) if group["params"][0] in own]:
         result.append(torch.optim.Adam(groups, eps=1e-15, **fused))

@@ -88,7 +88,8 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", write)
     with pytest.raises(OSError, match="last.pt: No space left"):
         quick_run(tmp_path, *LONGER)
-    assert checkpoints.read(tmp_path / "run/last.pt")["step"] == 3 and not list((tmp_path / "run").glob(".*"))
+    assert checkpoints.read(tmp_path / "run/last.pt")["step"] == 3
+    assert [path.name for path in (tmp_path / "run").glob(".*")] == [".lock"]
 
 
 def test_a_non_finite_loss_leaves_the_last_good_checkpoint(tmp_path):

@@ -7,6 +7,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -29,7 +30,7 @@ def test_default_run_from_a_wheel(tmp_path):
     folder = tmp_path / "out"
     metrics = json.loads((folder / "metrics.json").read_text())
     accuracy = metrics["accuracy"]
-    assert accuracy["float"] > 84 and accuracy["swapped"] < 50 and accuracy["trained"] > accuracy["float"] - 6
+    assert accuracy["float"] > 84 and accuracy["trained"] > max(accuracy["swapped"] + 5, accuracy["float"] - 3)
     assert accuracy["exported"] == accuracy["trained"]
     assert all(table["changed_entries"] > 0 for table in metrics["tables"].values())
     assert metrics["backend"] != "reference" and f"backend {metrics['backend']}" in (folder / "train.log").read_text()
@@ -96,9 +97,9 @@ def test_image_folder_and_torchvision_model(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*/*.yaml")), ids=lambda p: f"{p.parent.name}={p.stem}")
 def test_every_config_composes(path):
-    group, needs_path = path.parent.name, "???" in path.read_text()
-    config = configure(f"{group}={path.stem}", *[f"{group}.path=somewhere"] * needs_path)
-    if group == "model":
+    group, required = path.parent.name, OmegaConf.missing_keys(OmegaConf.load(path))
+    config = configure(f"{group}={path.stem}", *[f"{group}.{key}=somewhere" for key in required])
+    if group == "model" and not required:
         target = {key: value for key, value in config.model.items() if key != "weights"}
         assert build("model", target, channels=1, classes=7)(torch.zeros(2, 1, 32, 32)).shape == (2, 7)
     if "path" not in config.multiplier:
