@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .bypassed import bypassed
 from .nn.approximate import ApproximateLayer, Observed, approximate_layers
 from .nn.batches import Feed, Forward, each_feed
+from .nn.compensation import Inputs, nudge_for
 from .nn.correction import Correction
 from .nn.running import evaluating, observing
 
@@ -34,7 +35,7 @@ def _correction(layer: ApproximateLayer, own: _Moments, wanted: _Moments) -> Cor
     """Weights with one scale for the whole tensor get one gain, so that they keep one scale."""
     variances = [m.variance.mean() if layer.quant.granularity == "tensor" else m.variance for m in (own, wanted)]
     gain = (variances[1] / variances[0]).sqrt().nan_to_num(1, 1).clamp(1 / _LARGEST_GAIN, _LARGEST_GAIN)
-    correction = Correction(len(own.mean), own.mean.device)
+    correction = Correction(len(own.mean), own.mean.device, getattr(layer.correction, "nudge", None))
     correction.gain.copy_(gain)
     correction.shift.copy_(wanted.mean - gain * own.mean)
     return correction
@@ -70,7 +71,24 @@ def _measure(model: nn.Module, layers: dict[str, ApproximateLayer], feeds: Itera
     return found
 
 
-def adapt_layers(model: nn.Module, names: Collection[str], feeds: Iterable[Feed]) -> None:
+def _compensate(model: nn.Module, layers: dict[str, ApproximateLayer], feeds: Iterable[Feed]) -> None:
+    inputs: dict[str, Inputs] = {}
+
+    def observe(name: str, call: Observed, _: Tensor) -> None:
+        if name in layers and call.x.numel():
+            inputs[name] = inputs.get(name) or Inputs(call)
+            inputs[name].add(call)
+
+    with evaluating(model), bypassed(model), observing(model, observe):
+        for feed in feeds:
+            feed(model)
+    with evaluating(model):
+        for name, seen in inputs.items():
+            nudge = nudge_for(layers[name], seen)
+            layers[name].set_correction(Correction(len(nudge), nudge.device, nudge))
+
+
+def adapt_layers(model: nn.Module, names: Collection[str], feeds: Iterable[Feed], compensate: bool = False) -> None:
     """`adapt` for some layers. The others keep their corrections."""
     layers = {name: layer for name, layer in approximate_layers(model).items() if name in names and layer.outputs()}
     corrections = {name: layer.correction for name, layer in layers.items()}
@@ -78,13 +96,17 @@ def adapt_layers(model: nn.Module, names: Collection[str], feeds: Iterable[Feed]
         for layer in layers.values():
             layer.set_correction(None)
         with torch.inference_mode(False):  # later training saves the corrections for its backward pass
+            if compensate:
+                _compensate(model, layers, feeds := list(feeds))
             corrections |= _measure(model, layers, feeds) if layers else {}
     finally:
         for name, layer in layers.items():
             layer.set_correction(corrections[name])
 
 
-def adapt(model: nn.Module, batches: Iterable[Any], *, forward: Forward | None = None) -> None:
+def adapt(
+    model: nn.Module, batches: Iterable[Any], *, forward: Forward | None = None, compensate: bool = False
+) -> None:
     """Gives each output of a calibrated model's layers the mean and the deviation that it has in the float model.
 
     It takes forward passes alone. The correction is a gain on the weights' scale and a shift of the bias, so it costs
@@ -92,5 +114,7 @@ def adapt(model: nn.Module, batches: Iterable[Any], *, forward: Forward | None =
 
     Args:
         batches: as for `calibrate`, like `forward`. A few hundred images are enough.
+        compensate: first chooses the weights' codes against each layer's inputs, so that their errors cancel. That is
+            more accurate. It takes memory for each layer's taps squared, and stores a second copy of the weights.
     """
-    adapt_layers(model, approximate_layers(model), each_feed(model, batches, forward))
+    adapt_layers(model, approximate_layers(model), each_feed(model, batches, forward), compensate)

@@ -91,6 +91,7 @@ def screen(
     method: str = "percentile",
     percentile: float = 99.9,
     forward: Forward | None = None,
+    compensate: bool = False,
 ) -> dict[str, Screened]:
     """Scores a trained model with each multiplier, as swapped in and as adapted, without a gradient step.
 
@@ -102,6 +103,7 @@ def screen(
         metric: gets a model in eval mode and returns its score.
         keep: patterns for layers that keep the multiplier they have.
         method: as for `calibrate`, like `percentile` and `forward`.
+        compensate: as for `adapt`.
     """
     trial, results = Trial(model, batches, keep, method, percentile, forward), {}
     for name, given in tqdm(multipliers.items(), desc="screening", leave=False, disable=None):
@@ -112,7 +114,7 @@ def screen(
         swapped = trial.score(metric)
         if is_usable(given, name):
             trial.use(everywhere, fitted=True)
-            adapt(trial.model, trial.inputs)
+            adapt(trial.model, trial.inputs, compensate=compensate)
             adapted = trial.score(metric)
         results[name] = Screened(swapped, adapted)
     return results

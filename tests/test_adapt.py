@@ -117,3 +117,29 @@ def test_labels_of_crowded_points_do_not_collide():
     boxes = [text.get_window_extent() for text in chart({"": points}, 91.7, True).texts]
     assert len(boxes) == 53 and all(box.count_overlaps(boxes) == 1 for box in boxes)
     assert pareto_front([Point("", 1, 1), Point("", 2, 0), Point("", 3, 2)]) == [Point("", 1, 1), Point("", 3, 2)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"scheme": (None, "table"), "ranges": "learned"}, {"granularity": "tensor"}, {"granularity": "kernel"}],
+    ids=["table scheme", "tensor", "kernel"],
+)
+def test_compensation_cancels_the_weights_errors_and_is_state(options, tmp_path, device):
+    def converted():
+        return amnn.convert(copy.deepcopy(plain), exact((8, 3)), quant=amnn.QuantConfig(**options)).eval()
+
+    plain = nn.Sequential(nn.Conv2d(32, 12, 3, 2, 1, groups=2, padding_mode="replicate")).to(device)
+    x, unseen = nn.functional.interpolate(torch.rand(128, 32, 2, 2, device=device), 12, mode="bilinear").chunk(2)
+    model, fresh, errors = converted(), converted(), []
+    amnn.calibrate(model, x)
+    for compensate in (False, True):
+        amnn.adapt(model, iter(x.chunk(2)), compensate=compensate)
+        errors.append(relative_error(model(unseen), plain(unseen)))
+        fresh.load_state_dict(model.state_dict())
+        assert torch.equal(fresh(x), model(x)) and torch.equal(model[0].weight, plain[0].weight)
+    assert errors[1] < 0.6 * errors[0]
+    with checking_export(model, amnn.export(model, tmp_path).parent):
+        before = model(x)
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        amnn.adapt(model, [x / 0], compensate=True)
+    assert torch.equal(model(x), before)

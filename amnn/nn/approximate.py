@@ -238,10 +238,13 @@ class ApproximateLayer(nn.Module):
             if arguments[0].get("assign_to_params_buffers"):
                 leave_meta(self)
             self.complete_float_state(state_dict, prefix)
+            nudge = state_dict.get(f"{prefix}correction.nudge")
             if f"{prefix}correction.gain" not in state_dict:
                 self.set_correction(None)
-            elif self.correction is None:
-                self.set_correction(Correction(self.outputs(), self.activation_range.bounds.device))
+            elif self.correction is None or (self.correction.nudge is None) != (nudge is None):
+                device = self.activation_range.bounds.device
+                room = None if nudge is None else torch.empty_like(nudge, dtype=torch.float32, device=device)
+                self.set_correction(Correction(self.outputs(), device, room))
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def __getstate__(self) -> dict[str, Any]:

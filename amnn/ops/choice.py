@@ -35,6 +35,7 @@ class Machine(NamedTuple):
     int8_products: bool = False  # tensor cores, or VNNI
     multiprocessors: int = 1
     shared_bytes: int = 0
+    major: int = 0  # of the compute capability
 
 
 class Tiling(NamedTuple):
@@ -69,7 +70,8 @@ def choose_tiling(work: Work, widths: tuple[int, ...], machine: Machine) -> Tili
     tiles = ceil(work.pixels / pixels) * ceil(work.outputs / outputs) * work.groups
     parts = max(1, min(2 * machine.multiprocessors // max(tiles, 1), work.taps * sum(chunks) // 16, 16))
     stages = max(2, min(3, machine.shared_bytes // ((pixels + outputs) * chunk)))
-    return Tiling(pixels, outputs, chunk, chunks, parts, 4, stages)
+    warps = 8 if machine.major == 8 and pixels == outputs == 128 else 4  # with 4, that tile spills registers there
+    return Tiling(pixels, outputs, chunk, chunks, parts, warps, stages)
 
 
 def _factored_is_faster(work: Work, widths: tuple[int, ...], machine: Machine) -> bool:

@@ -98,7 +98,7 @@ class CudaBackend(NativeBackend):
         if torch.version.hip:
             raise BuildError("its GPU kernels are for NVIDIA's cards, and this torch is for ROCm")
         properties: Any = torch.cuda.get_device_properties(index)
-        limits = properties.multi_processor_count, properties.shared_memory_per_block_optin
+        limits = properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major
         self.index, self.machine = index, Machine("cuda", has_tensor_cores(properties.major), *limits)
         failures = []
         for self.compiler in cuda_compilers():
