@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,14 @@ def _load(folder: Path, shape: tuple[int, ...], dtype: str) -> None:
         from_npz(str(folder / "data.npz"), device=torch.device("cpu"), validation=0.05, shift=4, flip=True)
 
 
+def _refusal_time(path: Path) -> float:
+    start = time.monotonic()
+    with suppress(ValueError):
+        amnn.Multiplier.load(path)
+        raise AssertionError(f"{path} was not refused")
+    return time.monotonic() - start
+
+
 def _refuse(folder: Path) -> None:
     texts = {".h": ["/* ", "{", "1,"], ".csv": ["1\n", "1,", '"', "a"], ".txt": ["1 2 3\n", " "], ".hex": ["0\n"]}
     texts |= {".coe": ["0,"], ".log": ["a=1 b=1 p=1\n"], ".npz": ["0"], ".npy": ["0"], ".bin": ["0"]}
@@ -62,14 +70,11 @@ def _refuse(folder: Path) -> None:
         worst = 0.0
         for piece, size in ((piece, size) for piece in pieces for size in (15 * _MIB, 17 * _MIB)):
             (path := folder / f"table{suffix}").write_text(piece * (size // len(piece)))
-            start = time.monotonic()
-            try:
-                amnn.Multiplier.load(path)
-            except ValueError:
-                worst = max(worst, time.monotonic() - start)
-            else:
-                raise AssertionError(f"{path} of {piece!r} was not refused")
+            worst = max(worst, _refusal_time(path))
         print(f"{f'refuse 15 or 17 MiB of {suffix}':<44}{worst:6.2f} s", flush=True)
+    for line in ("{} {} {}\n", "a={} b={} p={}\n"):
+        (path := folder / "wide.txt").write_text("".join(line.format(x, w, x * w) for x, w in np.ndindex(512, 512)))
+        print(f"{f'refuse 9 x 9 bits as {line!r}':<44}{_refusal_time(path):6.2f} s")
 
 
 _ARRAYS = [((1500, 384, 384), "uint8"), ((1500, 256, 256), "uint16"), ((1500, 3, 96, 96), "float32")]

@@ -66,6 +66,7 @@ def _check_scores(model: nn.Module, data: Data) -> None:
             scores = logits(model(example))
     except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
         batch = f"{example.dtype} of shape {[*example.shape]}"
+        batch += " (for an .npz of grey images, pass data.images=true)" * (example.dim() == 3)
         raise ValueError(f"the model cannot run on this data, of which two inputs are {batch}: {error}") from error
     if not isinstance(scores, Tensor) or scores.dim() != 2 or scores.shape[1] < data.classes:
         found = f"the shape {[*scores.shape]}" if isinstance(scores, Tensor) else type(scores).__name__

@@ -271,3 +271,14 @@ def test_a_library_of_multipliers(tmp_path):
         assert list(load_all(tmp_path)) == ["a", "b"]
     np.savez(tmp_path / "many.npz", patterns=np.roll(SIGNED, (8, 8), (0, 1)), plain=TABLE)
     assert [m.table.tolist() for m in load_all(tmp_path / "many.npz").values()] == [SIGNED.tolist(), TABLE.tolist()]
+
+
+@pytest.mark.parametrize("line", ["{0} {1} {2}", "t={3} a={0} b={1} p={2}", "{0:09b} {1:05b} {2:014b}", "{2},{0},{1}"])
+def test_long_lists_are_read_up_to_8_bits_and_refused_beyond(line, tmp_path):
+    def lines(bits):
+        heading = ["p,x,w"] * ("," in line)
+        return [*heading, *(line.format(x, w, x * w, 1000 + n) for n, (x, w) in enumerate(np.ndindex(1 << bits, 32)))]
+
+    assert torch.equal(loaded(tmp_path, {"t.txt": lines(8)}).table, exact((8, 5)).table)
+    with pytest.raises(ValueError, match="more than 8 bits"):
+        loaded(tmp_path, {"t.txt": lines(9)})

@@ -18,6 +18,8 @@ _WORDS = {
     "other": "exact accurate true golden ideal ref reference expected "
     "err error diff difference ed red time t index idx",
 }
+_SAMPLED_LINES = 500
+_VALUE = re.compile(r"\b\w+\b(?<![A-Za-z_]\b(?=\s*[=:]))")
 _FIELD = re.compile(r"\b([A-Za-z_]\w{0,40})\s*[=:]\s*(-?\w{1,40})")
 _EQUATION = re.compile(r"(-?\w{1,40})\s*[*x\N{MULTIPLICATION SIGN}]\s*(-?\w{1,40})\s*=\s*(-?\w{1,40})\s*$")
 
@@ -27,6 +29,20 @@ def role(name: str) -> str | None:
     words = sorted(re.findall("[a-z]+", name.lower()), key=lambda word: word not in ("input", "inputs"))
     found = [key for word in words for key, known in _WORDS.items() if word in known.split()]
     return "other" if "other" in found else found[-1] if found else None
+
+
+def check_operands(text: str) -> None:
+    """Refuses a long list of pairs that are too wide by a sample of its lines, since reading all takes seconds."""
+
+    def is_too_wide(line: str) -> bool:
+        values = _VALUE.findall(line[:200])
+        large = [v for v in values if v.isdecimal() and int(v) >= SIDES[-1] and not {*v} <= {"0", "1"}]
+        return len(values) >= 3 and len(values) - len(large) < 2
+
+    lines = text.splitlines()
+    sample = lines[:: len(lines) // _SAMPLED_LINES | 1] if len(lines) > 16 * _SAMPLED_LINES else []
+    if 5 * len(wide := list(filter(is_too_wide, sample))) > len(sample):
+        raise ValueError(f"lines such as {wide[-1][:60]!r} have an operand that needs more than {MAX_BITS} bits")
 
 
 def logged(text: str) -> tuple[list[str], list[Row]] | None:

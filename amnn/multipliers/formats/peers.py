@@ -9,7 +9,7 @@ import numpy as np
 from ..tables import bits_of_shape, operand_codes
 from . import text
 from .cells import limited_text, split_rows
-from .columns import by_pairs
+from .columns import by_pairs, check_operands
 from .records import Found, Hints, Stored
 from .words import require_8_bits
 
@@ -21,6 +21,7 @@ GRADIENT_GAIN = 16  # AppMult stores gradients times this
 
 
 def _section(content: str, heading: str) -> Found:
+    check_operands(content)
     start = content.index(heading) + len(heading)
     following = re.search("LUT for ", content[start:])
     rows = split_rows(

@@ -10,7 +10,7 @@ import numpy as np
 from ...storage import check_version
 from ..tables import MAX_BITS, MIN_BITS, bits_of_shape
 from .cells import Row, integers, is_number, limited_text, split_rows
-from .columns import SIDES, by_pairs, logged, operand_columns, role
+from .columns import SIDES, by_pairs, check_operands, logged, operand_columns, role
 from .records import Found, Hints, Stored
 
 TEXT_VERSION = 1
@@ -132,6 +132,7 @@ def _matrix(above: Row | None, rows: list[Row]) -> Found:
 
 
 def parse(text: str, output: str | None) -> Found:
+    check_operands(text)
     if log := logged(text):
         return by_pairs(log[1], log[0], operand_columns(*log) or (0, 1), output, repeats=True)
     above, rows = _body(split_rows(text))
