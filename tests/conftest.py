@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -33,7 +35,9 @@ def gpu(full_precision):
 
 @pytest.fixture(params=[*cpu_backends(), CUDA])
 def backend_device(request, full_precision):
-    """Runs a test on every backend of this machine, and gives it the device to use."""
+    """Runs a test on every backend of this machine, with several threads, and gives it the device to use."""
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
     device = "cuda" if request.param == "cuda" else "cpu"
     with forced_backend("auto" if device == "cuda" else request.param):
         assert (backend_for(torch.device(device)) is reference) == (request.param == "reference")
