@@ -79,10 +79,10 @@ def _compensate(model: nn.Module, layers: dict[str, ApproximateLayer], feeds: It
             inputs[name] = inputs.get(name) or Inputs(call)
             inputs[name].add(call)
 
-    with evaluating(model), bypassed(model), observing(model, observe):
-        for feed in feeds:
-            feed(model)
     with evaluating(model):
+        with bypassed(model), observing(model, observe):
+            for feed in feeds:
+                feed(model)
         for name, seen in inputs.items():
             nudge = nudge_for(layers[name], seen)
             layers[name].set_correction(Correction(len(nudge), nudge.device, nudge))

@@ -12,7 +12,7 @@ from .integer.arithmetic import INT32, Arithmetic, Value, plain
 from .integer.model import IntegerModel
 from .integer.operations import Rules, applied
 from .integer.tracing import Traced, operation, place, sources, traced
-from .nn.approximate import approximate_layers
+from .nn.approximate import ApproximateLayer, approximate_layers
 from .nn.batches import each_feed, structure
 from .nn.running import model_device
 
@@ -37,7 +37,9 @@ def _output(steps: Arithmetic, value: Any) -> int:
     return steps.add("dequantize", value.step, scale=float(value.scale.float()))
 
 
-def _result(model: nn.Module, graph: Traced, steps: Arithmetic, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+def _result(
+    layers: dict[str, ApproximateLayer], graph: Traced, steps: Arithmetic, node: fx.Node, values: dict[fx.Node, Any]
+) -> Any:
     def value_of(source: Any) -> Any:
         return values[source] if source in values else graph.constant(source)
 
@@ -53,7 +55,7 @@ def _result(model: nn.Module, graph: Traced, steps: Arithmetic, node: fx.Node, v
         )
     x, _, residual, number = node.args
     steps.name, call = graph.calls[int(str(number))]
-    out = steps.layer(value_of(x), approximate_layers(model)[steps.name], call)
+    out = steps.layer(value_of(x), layers[steps.name], call)
     return out if residual is None else Rules(steps, node).add(out, value_of(residual))
 
 
@@ -78,12 +80,12 @@ def integerize(
     device, inputs = model_device(model), _inputs(model, batches)
     model = model if device.type == "cpu" else copy.deepcopy(model).cpu()
     graph, steps = traced(model, inputs[0]), Arithmetic(inputs, activation_bits, accumulator_bits)
-    nodes, values = graph.needed(), dict[fx.Node, Any]()
+    layers, nodes, values = approximate_layers(model), graph.needed(), dict[fx.Node, Any]()
     uses = Counter(source for node in nodes for source in sources(node))
     for node in nodes:
         steps.name = place(node)
         try:
-            result = _result(model, graph, steps, node, values)
+            result = _result(layers, graph, steps, node, values)
             values[node] = steps.settled(result) if uses[node] > 1 and isinstance(result, Value) else result
         except ValueError as error:
             raise ValueError(f"cannot integerize {steps.name or 'the forward of the model'}: {error}") from error

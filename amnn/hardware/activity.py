@@ -6,9 +6,10 @@ import numpy as np
 
 from ..ops.records import Simulation
 from . import gates_library
+from .cells import MAX_INPUTS
 from .timing import Node, Timed
 
-_MAX_INPUTS, _TICKS_PER_PS = 6, 100
+_TICKS_PER_PS = 100
 
 
 class Activity(NamedTuple):
@@ -26,7 +27,7 @@ def simulated(circuit: Timed, stimulus: np.ndarray) -> Activity:
     """`stimulus` is [step, input], of zeros and ones. A pulse that is shorter than a cell's delay does not pass it."""
     nets, nodes = ["0", "1", *circuit.mapped.inputs, *(node.net for node in circuit.nodes)], circuit.nodes
     number = {net: position for position, net in enumerate(nets)}
-    sources = [[number[net] for net in node.inputs] + [-1] * (_MAX_INPUTS - len(node.inputs)) for node in nodes]
+    sources = [[number[net] for net in node.inputs] + [-1] * (MAX_INPUTS - len(node.inputs)) for node in nodes]
     counts = np.zeros((2, len(nets)), np.int64)
     arrays: tuple[np.ndarray, ...] = (
         np.array(sources, np.int32),

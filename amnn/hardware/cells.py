@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 RISE, FALL = 0, 1
 INVERTER = 0b01  # as a truth table
+MAX_INPUTS = 6  # of a cell, so that the simulation holds its truth table in 64 bits
 
 Figure = Callable[[float, float], float]  # of an input's transition time and an output's load
 

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .cells import FALL, INVERTER, RISE, Arc, Cell, Figure, Input, Library, Lookup, Output, truth_of
+from .cells import FALL, INVERTER, MAX_INPUTS, RISE, Arc, Cell, Figure, Input, Library, Lookup, Output, truth_of
 
-_MAX_INPUTS = 6
 _TOKEN = re.compile(r'/\*.*?\*/|//[^\n]*|("[^"]*"|[(){}:;]|[^\s(){}:;",\\]+)', re.DOTALL)
 _PREFIXES = {"f": 1e-15, "p": 1e-12, "n": 1e-9, "u": 1e-6, "m": 1e-3, "": 1.0}
 _EDGES = {"rise": RISE, "fall": FALL}
@@ -114,11 +113,11 @@ class _Reader:
             return None
         try:
             truths = {
-                name: truth_of(pin.values["function"], list(inputs)[:_MAX_INPUTS]) for name, pin in outputs.items()
+                name: truth_of(pin.values["function"], list(inputs)[:MAX_INPUTS]) for name, pin in outputs.items()
             }
         except (KeyError, IndexError):  # no function of the inputs alone, as in a flip-flop
             return None
-        if not (inputs and 1 <= len(outputs) <= 2 and len(inputs) <= _MAX_INPUTS and float(cell.values.get("area", 0))):
+        if not (inputs and 1 <= len(outputs) <= 2 and len(inputs) <= MAX_INPUTS and float(cell.values.get("area", 0))):
             return None
         grounds = {pin.names[0] for pin in cell.all("pg_pin") if "ground" in pin.values.get("pg_type", "")}
         made = {n: Output(truths[n], list(self._arcs(p)), self._energies(p, grounds)) for n, p in outputs.items()}

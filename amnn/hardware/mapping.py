@@ -36,15 +36,6 @@ class Mapped(NamedTuple):
     def area(self) -> float:
         return sum(placed.cell.area for placed in self.cells)
 
-    def logic(self) -> Logic:
-        logic = Logic(len(self.inputs))
-        literals = {"0": 0, "1": 1, **dict(zip(self.inputs, logic.inputs, strict=True))}
-        for cell, nets in self.cells:
-            inputs = [literals[nets[pin]] for pin in cell.inputs]
-            literals |= {nets[pin]: logic.function(output.truth, inputs) for pin, output in cell.outputs.items()}
-        logic.outputs = [literals[net] for net in self.outputs]
-        return logic
-
 
 def _genlib(library: Library) -> str:
     """Cells and pins go by number. ABC takes two gates of one name for a cell with two outputs."""

@@ -6,12 +6,12 @@ into one requantization.
 
 import copy
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from ..multipliers import Multiplier
+from ..multipliers import Multiplier, TrainableMultiplier
 from ..multipliers.base import BaseMultiplier
 from ..nn.approximate import ApproximateLayer, Observed
 from ..nn.description import bits_for, described
@@ -130,11 +130,13 @@ class Arithmetic:
         return Value(value.step, value.scale * gain, value.offset * gain + shift)
 
     def _table(self, multiplier: BaseMultiplier) -> Multiplier:
-        if multiplier not in self._tables and isinstance(multiplier, Multiplier):
-            self._tables[multiplier] = copy.deepcopy(multiplier)
-        elif multiplier not in self._tables:
-            fixed = Multiplier(multiplier.table, multiplier.signed, output_bits=multiplier.output_bits)
-            self._tables[multiplier], fixed._origin = fixed, multiplier.label
+        if multiplier not in self._tables:
+            # A subclass's own `freeze` may give another table than the one that the layers were trained with.
+            self._tables[multiplier] = (
+                TrainableMultiplier.freeze(multiplier)
+                if isinstance(multiplier, TrainableMultiplier)
+                else copy.deepcopy(cast(Multiplier, multiplier))
+            )
         return self._tables[multiplier]
 
     def _input_codes(self, value: Value, activation: dict[str, Any], call: Observed) -> int:

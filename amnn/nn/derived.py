@@ -77,13 +77,13 @@ class _Redirect(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        own = self._conv2d if func is torch.conv2d else self._conv1d if func is torch.conv1d else self._linear
         if self.inside or not (func is torch.conv2d or func is torch.conv1d or func is nn.functional.linear):
             return func(*args, **kwargs)
         weight = args[1] if len(args) > 1 else kwargs["weight"]
         if self.approximate or weight.shape != self.layer.weight.shape:
             self.exact += 1
             return func(*args, **kwargs)
+        own = self._conv2d if func is torch.conv2d else self._conv1d if func is torch.conv1d else self._linear
         return own(*args, **kwargs)
 
 

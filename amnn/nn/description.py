@@ -117,11 +117,9 @@ def described(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], 
     }
     settings_after, after = layer.after_product()
     if layer.activation_range.per_row:  # the bias comes after each row's scale
-        entry["activation"]["per_row"], after, bias = (
-            True,
-            {**after, **({} if bias is None else {"row_bias": bias})},
-            None,
-        )
+        entry["activation"]["per_row"] = True
+        if bias is not None:
+            after, bias = {**after, "row_bias": bias}, None
     arrays |= {name: values.detach().float().cpu().numpy() for name, values in after.items()}
     arrays["bias"] = bias.detach().float().cpu().numpy() if isinstance(bias, Tensor) else np.zeros(len(weight), "f")
     columns = _column_arrays(operands, settings, arrays["bias"]) if settings.chooses_columns else {}

@@ -23,10 +23,6 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def read_text(path: Path) -> str:
-    return text_of(path.read_bytes())
-
-
 def text_of(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = data.decode("utf-16")
@@ -52,7 +48,7 @@ def check_size(path: Path) -> None:
 def limited_text(path: Path, counts: bool = True) -> str:
     """Refuses at once what is far too long for a table. Without `counts` only the bytes are limited."""
     check_size(path)
-    text = read_text(path)
+    text = text_of(path.read_bytes())
     if counts and text.count("\n") > _MAX_LINES:
         raise ValueError(f"the limit for a table is {_MAX_LINES:,} lines")
     if counts and len(text.translate(dict.fromkeys(b",;|", 32)).split(None, _MAX_WORDS)) > _MAX_WORDS:
