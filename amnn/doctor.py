@@ -18,7 +18,6 @@ from .report import report
 
 _PACKAGES = {
     "torch": "",
-    "triton": "a GPU then runs the slab kernel, not its tensor cores",
     "pyosys": "netlists and costs need the extra `hardware`",
     "onnx": "the export of an integer model needs the extra `onnx`",
 }

@@ -15,6 +15,7 @@ from .nn.approximate import Observed, approximate_layers
 from .nn.running import model_device, observing
 from .ops.geometry import PAD_MODES, Geometry, Padding
 from .ops.product import integer_sums
+from .ops.rows import scaled
 from .ops.settings import TableFormat
 from .storage import check_version, read_arrays
 
@@ -94,9 +95,8 @@ def checking_export(model: nn.Module, folder: Path) -> Iterator[None]:
         if name in exported and out.numel():
             found = exported[name].output(call.x.to(device)).to(torch.promote_types(out.dtype, torch.float32))
             found = found.to(out.device)
-            if call.scales is not None:
-                row_bias = exported[name].row_bias
-                found = layers[name].with_scales(call, found, None if row_bias is None else row_bias.to(out.device))
+            found, row_bias = scaled(found, call.scales), exported[name].row_bias
+            found = found if row_bias is None else found + row_bias.to(out.device)[:, None, None]
             found = found if call.residual is None else found + call.residual
             allowed = max(_TOLERANCE, torch.finfo(out.dtype).eps) * out.abs().max()
             if (difference := (found - out).abs().max()) > allowed:

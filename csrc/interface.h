@@ -116,12 +116,28 @@ struct Grids {
   }
 };
 
+// Under token ranges, each row of the activation is divided by its largest magnitude. A row is an image or, with
+// `groups`, one group's channels at one pixel.
+struct RowScales {
+  float* data;
+  int groups;
+
+  AMNN_INLINE float at(int64_t image, int64_t pixel, int group) const {
+    return !data ? 1.f : data[groups ? pixel * groups + group : image];
+  }
+  // For a channel of the layer's input or output.
+  AMNN_INLINE float of(const Image& image, int64_t pixel, int channel) const {
+    return groups ? at(0, pixel, channel / (image.channels / groups)) : at(pixel / image.plane(), 0, 0);
+  }
+};
+
 // Entries [rows][columns], int32 or float32. They are used rounded and clamped to [low, high].
 struct Table {
   const void* entries;
   int dtype, rows, columns;
   int x_lowest, w_lowest, low, high;
   int skip_zeros;
+  int by_bits;  // whether it can only change linearly in the bits of the activation's index
 };
 
 // A table's columns as lines in the activation; columns.h makes it. Levels count from the lowest weight code, so a
@@ -152,33 +168,16 @@ struct Epilogue {
   const Grid* x_grid;
   Grids w_grids;
   const ColumnSums* column_sums;  // under the table scheme, [output][grid of that output]
+  RowScales scales;
 };
 
-// The int8 planes of amnn/ops/factorization.py, [operand][plane / 4][256] words of four planes each. Without planes,
-// the table's narrower operand is one-hot and the other one holds the entries.
-constexpr int kLevels = 4;
-
-struct Factors {
-  const uint32_t* planes;
-  int widths[kLevels];       // planes, highest level first
-  int level_words[kLevels];  // on a GPU, of one run of features
-};
-
-// The compiled kernel of amnn/ops/tensor_cores.py.
-constexpr int kMaxCoreArguments = 19;
-
-struct TensorCores {
-  void *driver_launch, *function;
-  int blocks, parts, threads, shared_bytes;
-  int argument_count, arguments[kMaxCoreArguments];
-};
+constexpr int kLevels = 4;  // of the factors of amnn/ops/factorization.py
 
 // A table convolution of given shapes, with everything worked out but the addresses.
 struct Product {
   Geometry shape;
   Table table;
-  Factors factors;
-  TensorCores cores;
+  int widths[kLevels];  // planes, highest level first
   int kernel, per_kernel;
 };
 
@@ -188,7 +187,8 @@ struct Operand {
   Padding padding;
   CodeFormat codes;
   int grid_images, grid_channels;
-  int64_t indices, clipped, grids;
+  int rows, row_groups;  // of its `RowScales`; without rows it has none
+  int64_t indices, clipped, grids, scales;
 };
 
 struct Layer {
@@ -232,7 +232,8 @@ struct Backward {
   const float *x_levels, *w_levels;
   float* table_grad;
   char *saved, *workspace;
-  int crops;  // whether `x_values` leaves the padding away
+  int crops;   // whether `x_values` leaves the padding away
+  int coarse;  // as for `table_gradient`
 };
 
 // The last three are for a learned range.

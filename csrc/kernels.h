@@ -30,6 +30,7 @@ struct Coded {
   Padding padding;
   CodeFormat format;
   const Columns* columns;  // under the table scheme
+  RowScales scales;
 };
 
 // `crop` is the border of the indices that `out` leaves away. `levels` is null or has a stand-in for each index.
@@ -39,6 +40,7 @@ struct Dequantization {
   Padding crop;
   const float* levels;
   Image out;
+  RowScales scales;
 };
 
 struct Clipped {
@@ -56,6 +58,7 @@ struct StretchGradient {
 
 // `pairs` is workspace for 2 * kMaxParts values.
 int fit_grids(const Device& device, const Values& values, int64_t rows, float* pairs, const FitGrid& fit);
+int find_row_scales(const Device& device, const Values& values, int64_t rows, float* pairs, const StoreScale& store);
 int move_range(const Device& device, const Values& values, float* pairs, const MoveRange& move);
 
 int quantize(const Device& device, const Image& values, const Coded& out);
@@ -73,14 +76,17 @@ int sum_columns(const Device& device, const Geometry& shape, bool per_kernel, co
 // Takes from a table's gradient what would only move the columns' constants.
 int centre_gradient(const Device& device, const Table& table, const Columns* columns, float* grad);
 
+// `planes` are int8 [operand][plane / 4][256][4]. Without them, a GPU factors a narrow table by itself: the narrower
+// operand is one-hot, and the other one holds the entries.
 int multiply(const Device& device, const Product& product, const uint8_t* x, const uint8_t* w, const Table& table,
              const void* planes, const Epilogue& epilogue, char* memory);
 AMNN_EXPORT int64_t product_bytes(const Device& device, const Product& product);
 
-// `grad` is NHWC. Missing grids count as a scale of 1.
+// `grad` is NHWC. Missing grids count as a scale of 1. With `coarse`, the error may be 1e-3 of the norm instead of
+// 1e-4.
 AMNN_EXPORT int table_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
                                const Floats& grad, const Table& table, const Grid* x_grid, const Grids& w_grids,
-                               char* memory, float* out);
+                               bool coarse, char* memory, float* out);
 AMNN_EXPORT int64_t table_gradient_bytes(const Device& device, const Geometry& shape, const Table& table);
 
 }  // namespace amnn

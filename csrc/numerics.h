@@ -92,7 +92,8 @@ AMNN_INLINE float output_bias(const Epilogue& epilogue, int output) {
 // The table gradient is summed in integers, so its order does not matter. Over a span of pixels, each
 // output's gradient is scaled to an L1 norm of kFixedOne: no int32 bin can overflow. A bin is then weighted
 // by its column's share of `bound`, the largest norm times weight scale, and joins an int64 total.
-constexpr double kFixedOne = 1 << 30;
+constexpr int kFixedBits = 30;
+constexpr double kFixedOne = 1 << kFixedBits;
 
 AMNN_INLINE double fixed_point_gain(double norm) { return norm > 0 ? kFixedOne / norm : 0; }
 

@@ -29,7 +29,8 @@ Coded coded(const Operand& operand, char* saved, const Columns* columns = nullpt
   const Grids grids{reinterpret_cast<Grid*>(saved + operand.grids), operand.grid_images > 1 ? operand.grid_channels : 0,
                     operand.grid_channels > 1};
   uint8_t* bytes = reinterpret_cast<uint8_t*>(saved);
-  return {bytes + operand.indices, bytes + operand.clipped, grids, operand.padding, operand.codes, columns};
+  const RowScales scales{operand.rows ? reinterpret_cast<float*>(saved + operand.scales) : nullptr, operand.row_groups};
+  return {bytes + operand.indices, bytes + operand.clipped, grids, operand.padding, operand.codes, columns, scales};
 }
 
 Table table_of(const Product& product, const Entries& entries) {
@@ -90,6 +91,8 @@ AMNN_EXPORT int forward(const Device& device, const Layer& layer, const Forward&
   const FitGrid fit_x{x.grids.data, x.format, call.x_stretch, 1, nullptr};
   AMNN_TRY(call.motion.seen ? move_range(device, values_of(call.x, layer.x), memory.pairs, {call.motion, fit_x})
                             : fit_grids(device, {call.motion.bounds, 2, kFloat32}, 1, memory.pairs, fit_x));
+  if (x.scales.data)
+    AMNN_TRY(find_row_scales(device, values_of(call.x, layer.x), layer.x.rows, memory.pairs, {x.scales.data}));
   if (layer.x.batch) AMNN_TRY(quantize(device, image_of(call.x, layer.x), x));
 
   if (columns) AMNN_TRY(fit_columns(device, table, x.grids.data, call.shares, columns));
@@ -102,7 +105,8 @@ AMNN_EXPORT int forward(const Device& device, const Layer& layer, const Forward&
                           call.check,
                           x.grids.data,
                           w.grids,
-                          memory.column_sums};
+                          memory.column_sums,
+                          x.scales};
   return multiply(device, layer.product, x.indices, w.indices, table, call.planes, epilogue,
                   call.workspace + workspace.bytes);
 }
@@ -114,12 +118,13 @@ AMNN_EXPORT int start_backward(const Device& device, const Layer& layer, const B
   Image x_values = image_of(call.x_values, layer.x);
   if (!call.crops) x_values.height = layer.product.shape.height, x_values.width = layer.product.shape.width;
   const float* w_levels = call.w_levels || !columns ? call.w_levels : columns->levels;
-  AMNN_TRY(dequantize(device, {x.indices, x.grids, call.crops ? x.padding : Padding{}, call.x_levels, x_values},
+  AMNN_TRY(dequantize(device,
+                      {x.indices, x.grids, call.crops ? x.padding : Padding{}, call.x_levels, x_values, x.scales},
                       {w.indices, w.grids, Padding{}, w_levels, image_of(call.w_values, layer.w)}));
   if (!call.table_grad) return 0;
   const Product& product = layer.product;
   AMNN_TRY(table_gradient(device, product.shape, x.indices, w.indices, call.grad, product.table, x.grids.data, w.grids,
-                          call.workspace, call.table_grad));
+                          call.coarse, call.workspace, call.table_grad));
   return columns ? centre_gradient(device, product.table, columns, call.table_grad) : 0;
 }
 

@@ -1,5 +1,7 @@
-// What is made of a row's extremes: its quantization grid, or the next state of a moving range.
+// What is made of a row's extremes: its quantization grid, its scale, or the next state of a moving range.
 #pragma once
+#include <cfloat>
+
 #include "columns.h"
 
 namespace amnn {
@@ -54,6 +56,15 @@ struct FitGrid {
     zero = lesser(greater(zero, 0.f), levels);
     const float zero_value = scale * (zero + lowest), offset = format.scheme == kOffset ? base : -zero_value;
     grids[row] = {scale, zero, offset, zero_value + offset + e.poison};
+  }
+};
+
+// That of a row under token ranges.
+struct StoreScale {
+  float* scales;
+
+  AMNN_INLINE void operator()(int64_t row, const Extremes& e) const {
+    scales[row] = fmaxf(fmaxf(-e.low, e.high), FLT_MIN) + e.poison;
   }
 };
 

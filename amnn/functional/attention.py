@@ -38,9 +38,29 @@ def as_convolution(
 
 
 def as_matrices(out: Tensor, batch: int) -> Tensor:
-    """That convolution's output as [batch, L, S]. It is no view, so it can change in place."""
-    matrices = out.permute(0, 2, 3, 1).reshape(out.shape[2], batch, -1).transpose(0, 1)
-    return matrices.clone(memory_format=torch.contiguous_format)
+    """A view of that convolution's output as [batch, L, S], in which L is the outermost dimension."""
+    return out.permute(0, 2, 3, 1).reshape(out.shape[2], batch, -1).transpose(0, 1)
+
+
+def flat_columns(x: Tensor, batch: Sequence[int]) -> Tensor:
+    """Matrices with these dimensions in front, as [batch, S, K]."""
+    return x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:])
+
+
+def flat_rows(x: Tensor, batch: Sequence[int]) -> Tensor:
+    """The same with the rows outermost in memory, as the convolution takes them."""
+    length, width = x.shape[-2:]
+    return x.expand(*batch, -1, -1).movedim(-2, 0).reshape(length, math.prod(batch), width).transpose(0, 1)
+
+
+def own_copy(x: Tensor) -> Tensor:
+    """Contiguous and no view, so that a model's own code can change it in place."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _softmax(scores: Tensor, like: Tensor) -> Tensor:
+    """Leaves the rows outermost, and does not let autocast widen a result that would be narrowed again."""
+    return scores.movedim(-2, 0).softmax(-1, like.dtype if scores.dtype == like.dtype else None).movedim(0, -2)
 
 
 def _split_mask(
@@ -71,26 +91,25 @@ def attend(
     scale: Tensor | float | None = None,
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the probabilities. `bias` is added to the scores and masks nothing."""
+    """The output and the probabilities, neither contiguous. `bias` is added to the scores and masks nothing."""
     batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
     shape = *batch, query.shape[-2], key.shape[-2]
     active, added = _split_mask(mask, causal, shape, query.device)
-
-    def flat(x: Tensor) -> Tensor:
-        return x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:])
-
     if active is not None:  # keys that no query sees must not widen a range
         key, value = (x.where(active.any(-2)[..., None], 0) for x in (key, value))
-    scores = products[0](flat(query), flat(key), None).view(shape)
+    scores = products[0](flat_rows(query, batch), flat_columns(key, batch), None).view(shape)
     scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
     for term in (added, bias):
         scores = scores if term is None else scores + term
     if active is None:
-        probabilities = scores.softmax(-1)
+        probabilities = _softmax(scores, value)
     else:  # a query that sees no key gets zeros
-        probabilities = scores.where(active, torch.finfo(scores.dtype).min).softmax(-1) * active
-    probabilities = torch.nn.functional.dropout(probabilities.to(value.dtype), dropout)
-    out = products[1](flat(probabilities), flat(value).mT, None if active is None else flat(active))
+        probabilities = _softmax(scores.where(active, torch.finfo(scores.dtype).min), value) * active
+    probabilities = probabilities.to(value.dtype)
+    if dropout:  # its mask follows the order in memory
+        probabilities = torch.nn.functional.dropout(probabilities.contiguous(), dropout)
+    taps = None if active is None else flat_rows(active, batch)
+    out = products[1](flat_rows(probabilities, batch), flat_columns(value.mT, batch), taps)
     return out.view(*batch, query.shape[-2], value.shape[-1]), probabilities
 
 
@@ -166,6 +185,5 @@ def scaled_dot_product_attention(
 
         return multiply
 
-    return attend(
-        query, key, value, [product(*bounds[:2]), product(*bounds[2:])], attn_mask, dropout_p, is_causal, scale
-    )[0]
+    products = [product(*bounds[:2]), product(*bounds[2:])]
+    return own_copy(attend(query, key, value, products, attn_mask, dropout_p, is_causal, scale)[0])

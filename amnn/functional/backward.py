@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops import masked, pairs
+from ..ops import masked, pairs, rows
 from ..ops.geometry import PAD_MODES, Geometry, Padding, memory_format
 from ..ops.internals import is_plain
 from ..ops.plan import Output, Plan, Unfinished, Wanted
@@ -68,7 +68,12 @@ def _float_backward(
         if for_x and groups == length == 1:
             grad_x = (rows @ w.flatten(1)).view(x.shape)
         elif for_x:
-            grad_x = (rows @ w.reshape(groups, -1, w.shape[1])).transpose(0, 1)
+            weights = w.reshape(groups, -1, w.shape[1])
+            if is_plain(rows, weights):  # written straight into its place
+                grad_x = rows.new_empty(batch * length, groups, w.shape[1])
+                torch.bmm(rows, weights, out=grad_x.transpose(0, 1))
+            else:
+                grad_x = (rows @ weights).transpose(0, 1)
             grad_x = grad_x.reshape(batch, length, 1, channels).permute(0, 3, 1, 2)
         grad_w = (rows.mT @ matrices(x)).view(w.shape) if for_w else None
         return grad_x, grad_w, grad.sum((0, 2, 3)) if for_bias else None
@@ -112,9 +117,9 @@ def _stand_ins(plan: Plan, saved: Tensor, by_x: Tensor, by_w: Tensor) -> tuple[T
 
 
 def _pair_gradients(
-    plan: Plan, saved: Tensor, grad: Tensor, wanted: Wanted, by_x: Tensor, by_w: Tensor
+    plan: Plan, saved: Tensor, grad: Tensor, weighted: Tensor, wanted: Wanted, by_x: Tensor, by_w: Tensor
 ) -> tuple[Tensor | None, Tensor | None]:
-    """From a value of dT/dx and dT/dw for each pair."""
+    """From a value of dT/dx and dT/dw for each pair. `weighted` is `grad` times the scales of token ranges."""
     x, w, settings = plan.layout.x.within(saved), plan.layout.w.within(saved), plan.settings
     operands, geometry, grid = (x.indices, w.indices, grad), list(settings.geometry), x.grids[0, 0]
     grad_x = grad_w = None
@@ -125,7 +130,7 @@ def _pair_gradients(
     if wanted.x:
         values = by_w.expand(settings.table.shape) * grid[SCALE] + grid[OFFSET]
         values = values.index_fill(0, grid[None, ZERO].long(), 0) if settings.table.skip_zeros else values
-        grad_w = pairs.pair_weight_gradient(*operands, values, geometry).permute(0, 3, 1, 2)
+        grad_w = pairs.pair_weight_gradient(x.indices, w.indices, weighted, values, geometry).permute(0, 3, 1, 2)
     return grad_x, grad_w
 
 
@@ -139,6 +144,14 @@ def _convolution_gradients(
     if w is None:
         w = grad.new_empty(1).expand(plan.shapes.w)
     return _float_backward(grad, x, w, plan.settings.geometry, [padding.top, padding.left] if crops else [0, 0], needs)
+
+
+def _allows_tf32(plan: Plan, grad: Tensor) -> bool:
+    """Whether torch's own gradient of such a layer would be no more precise than that."""
+    if not grad.is_cuda or torch.compiler.is_compiling():
+        return grad.dtype.itemsize < 4
+    library: Any = torch.backends.cuda.matmul if plan.shapes.x[3] == 1 else torch.backends.cudnn.conv
+    return grad.dtype.itemsize < 4 or library.fp32_precision == "tf32"
 
 
 def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -155,9 +168,11 @@ def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | N
         x_levels, w_levels = (None, None) if by_pairs else _stand_ins(plan, saved, by_x, by_w)
     crops = pad.mode == 0 if by_pairs else estimator is None and plan.pads_like_torch
 
-    wanted = Wanted(for_w, for_x, for_table and active is None, output.channels_last, crops)
+    weighted = rows.scaled(grad, plan.layout.x.scales(saved)).to(grad.dtype) if for_table or by_pairs else grad
+    coarse = for_table and _allows_tf32(plan, grad)
+    wanted = Wanted(for_w, for_x, for_table and active is None, output.channels_last, crops, coarse)
     started = plan.start_backward(
-        saved, grad, wanted._replace(x=False, w=False) if by_pairs else wanted, x_levels, w_levels
+        saved, weighted, wanted._replace(x=False, w=False) if by_pairs else wanted, x_levels, w_levels
     )
     x_values, w_values, grad_table = started
     if active is not None:
@@ -165,12 +180,12 @@ def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | N
         active = masked.active_taps(operands[0], active, settings)
         assert active is not None
         x_values = None if x_values is None else x_values * active.permute(0, 3, 1, 2)
-        grad_table = masked.gradient(*operands, active, grad, settings) if for_table else None
+        grad_table = masked.gradient(*operands, active, weighted, settings) if for_table else None
     elif x_values is not None and plan.skips_inexact_zero:
         x_values = x_values - plan.skipped_values(saved).to(grad.dtype)
 
     if by_pairs or not (for_x or for_w):
-        grad_x, grad_w = _pair_gradients(plan, saved, grad, wanted, by_x, by_w) if by_pairs else (None, None)
+        grad_x, grad_w = _pair_gradients(plan, saved, grad, weighted, wanted, by_x, by_w) if by_pairs else (None, None)
         grad_bias = grad.sum((0, 2, 3)) if for_bias else None
     else:
         grad_x, grad_w, grad_bias = _convolution_gradients(plan, grad, x_values, w_values, crops, for_bias)

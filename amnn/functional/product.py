@@ -29,13 +29,18 @@ _MAX_KNOWN_CALLS = 4096
 
 
 def settings_for(
-    multiplier: BaseMultiplier, quant: QuantConfig, kernel: str, sliding: Sequence[Any], weight: Tensor
+    multiplier: BaseMultiplier,
+    quant: QuantConfig,
+    kernel: str,
+    sliding: Sequence[Any],
+    weight: Tensor,
+    rows: str = "none",
 ) -> Settings:
-    """`sliding` has the fields of `Sliding`."""
+    """`sliding` has the fields of `Sliding`, and `rows` is one of `ROWS`."""
     (geometry, padding), table = resolve(weight.shape[2:], Sliding(*sliding)), multiplier.table_format
     (x_codes, w_codes), granularity = code_formats(quant, table), weight_granularity(quant, weight.shape)
     table = table._replace(skip_zeros=int(quant.skip_zeros))
-    return Settings(geometry, padding, x_codes, w_codes, table, multiplier.factor_layout, granularity, kernel)
+    return Settings(geometry, padding, x_codes, w_codes, table, multiplier.factor_layout, granularity, kernel, rows)
 
 
 def _real_plan(x: Tensor, weight: Tensor, settings: Settings) -> Plan:
@@ -66,17 +71,23 @@ def new_call(x: Tensor, weight: Tensor, settings: Settings) -> Call:
 
 
 def call_for(
-    x: Tensor, weight: Tensor, multiplier: BaseMultiplier, quant: QuantConfig, kernel: str, sliding: Sequence[Any]
+    x: Tensor,
+    weight: Tensor,
+    multiplier: BaseMultiplier,
+    quant: QuantConfig,
+    kernel: str,
+    sliding: Sequence[Any],
+    rows: str,
 ) -> Call:
     """Checks the shapes and finds the plan, or remembers both from an earlier call of the same kind."""
     if not is_plain(x, weight):
-        return new_call(x, weight, settings_for(multiplier, quant, kernel, sliding, weight))
+        return new_call(x, weight, settings_for(multiplier, quant, kernel, sliding, weight, rows))
     tensors = x.shape, x.stride(), x.dtype, x.device, weight.shape, weight.stride(), _autocast_dtype(x)
-    key = tensors, multiplier.table_format, multiplier.factor_layout, quant, kernel, sliding, forced()
+    key = tensors, multiplier.table_format, multiplier.factor_layout, quant, kernel, sliding, rows, forced()
     if (call := _known_calls.get(key)) is None:
         if len(_known_calls) >= _MAX_KNOWN_CALLS:
             _known_calls.clear()
-        call = _known_calls[key] = new_call(x, weight, settings_for(multiplier, quant, kernel, sliding, weight))
+        call = _known_calls[key] = new_call(x, weight, settings_for(multiplier, quant, kernel, sliding, weight, rows))
     return call
 
 

@@ -97,6 +97,7 @@ class LearnedCircuit(TrainableMultiplier):
 
     def _describe_table(self) -> None:
         super()._describe_table()
+        self.table_format = self.table_format._replace(by_bits=1)
         self.factor_layout = FactorLayout(1 << 17, (0, 0, self.bits[0] + 1, self.bits[0] + 1))
 
     @torch.no_grad()

@@ -13,6 +13,7 @@ from ..functional.product import Quantized, call_for, float_product, quantized, 
 from ..multipliers.base import BaseMultiplier
 from ..ops.choice import check_kernel
 from ..ops.geometry import Sliding
+from ..ops.rows import divided, scales_of
 from ..ops.settings import Inputs, Motion, Settings
 from ..quantization.config import QuantConfig, code_formats
 from ..quantization.ranges import ActivationRange
@@ -37,6 +38,12 @@ class Observed(NamedTuple):
     active: Tensor | None  # for attention, the NHWC taps that are not masked
     settings: Settings
     scales: Tensor | None = None  # with token ranges, what each row of `x` has been divided by
+
+
+def _with_divided_rows(call: Observed) -> Observed:
+    """What hooks see under token ranges: a product with one range, whose rows are then multiplied by their scales."""
+    scales = scales_of(call.x, call.settings)
+    return call._replace(x=divided(call.x, scales), settings=call.settings._replace(rows="none"), scales=scales)
 
 
 ProductHook = Callable[["ApproximateLayer", Observed, Tensor], Tensor | None]
@@ -71,6 +78,7 @@ class ApproximateLayer(nn.Module):
     label = ""  # its name in the converted model, for error messages
     is_bypassed = False
     export_kind = "linear"
+    token_rows = "image"  # what has a scale of its own under token ranges
     may_be_unused = False  # since it was added on a guess about the model's code
 
     def configure(
@@ -150,21 +158,6 @@ class ApproximateLayer(nn.Module):
         """For the export: the settings and arrays of what else the layer does."""
         return {}, {}
 
-    def by_rows(self, x: Tensor, groups: int) -> tuple[Tensor, tuple[int, ...]]:
-        """A view of the product's input or output, and the dimensions along which a token's values lie."""
-        return x, (1, 2, 3)
-
-    def with_scales(self, call: Observed, out: Tensor, bias: Tensor | None) -> Tensor:
-        """The output for rows that were divided by `call.scales`."""
-        assert call.scales is not None
-        out = (self.by_rows(out, call.settings.geometry.groups)[0] * call.scales).flatten(1, -3).to(out.dtype)
-        return out if bias is None else out + bias[:, None, None].to(out.dtype)
-
-    def _per_row(self, call: Observed) -> Observed:
-        rows, within = self.by_rows(call.x, call.settings.geometry.groups)
-        scales = rows.detach().abs().amax(within, keepdim=True).clamp(min=torch.finfo(rows.dtype).tiny)
-        return call._replace(x=(rows / scales).flatten(1, -3), scales=scales)
-
     def error(self, cause: object) -> ValueError:
         return ValueError(f"{type(self).__name__}{f' {self.label!r}' if self.label else ''}: {cause}")
 
@@ -201,18 +194,15 @@ class ApproximateLayer(nn.Module):
             if self.correction is not None and not self.is_bypassed:
                 weight, bias = self.correction(weight, bias)
             multiplier: Any = self._modules["multiplier"]
-            call = call_for(x, weight, multiplier, self.quant, self.kernel, sliding or self.sliding())
+            rows = self.token_rows if self.quant.ranges == "token" else "none"
+            call = call_for(x, weight, multiplier, self.quant, self.kernel, sliding or self.sliding(), rows)
             observed = Observed(x, weight, bias, residual, active, call.plan.settings)
-            if self.quant.ranges == "token":
-                observed = self._per_row(observed)
             if self.is_bypassed:
                 out = float_product(x, weight, bias, residual, observed.settings)
-            elif observed.scales is None:
-                out = table_product(call, *self._inputs(observed, True), self._estimator)
             else:
-                inputs = self._inputs(observed._replace(bias=None, residual=None), False)
-                out = self.with_scales(observed, table_product(call, *inputs, self._estimator), bias)
-                out = out if residual is None else out + residual
+                out = table_product(call, *self._inputs(observed, rows == "none"), self._estimator)
+            if self._hooks and rows != "none":
+                observed = _with_divided_rows(observed)
             for hook in self._hooks.values():
                 replacement = hook(self, observed, out)
                 out = out if replacement is None else replacement

@@ -18,9 +18,7 @@ class AMProduct(ApproximateLayer):
     """One of attention's two products. Rows have a range like any activation; columns are quantized per call."""
 
     export_kind = "attention"
-
-    def by_rows(self, x: Tensor, groups: int) -> tuple[Tensor, tuple[int, ...]]:
-        return x.unflatten(1, (groups, -1)), (2,)
+    token_rows = "group"
 
     def forward(self, rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
         if rows.numel() == 0 or columns.numel() == 0 or (self.is_bypassed and not self._hooks):
@@ -121,10 +119,11 @@ class AMMultiheadAttention(AttentionBlock, nn.MultiheadAttention):
         options = mask, self.dropout * self.training, is_causal and attn_mask is None
         out, weights = attend(q, k, v, self._products(), *options)
         out = self.out_proj(out.transpose(1, 2).flatten(2))
-        weights = weights.mean(1) if average_attn_weights else weights
-        if not batched:
-            return out[0], weights[0] if need_weights else None
-        return out if self.batch_first else out.transpose(0, 1), weights if need_weights else None
+        out = out[0] if not batched else out if self.batch_first else out.transpose(0, 1)
+        if not need_weights:
+            return out, None
+        weights = (weights.mean(1) if average_attn_weights else weights).contiguous()
+        return out, weights if batched else weights[0]
 
 
 class WindowAttention(AttentionBlock):

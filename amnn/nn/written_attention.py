@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..functional.attention import MASKED_BELOW, Product, attend
+from ..functional.attention import MASKED_BELOW, Product, attend, flat_columns, flat_rows, own_copy
 from ..ops.internals import is_parameter_view
 from .attention import AttentionBlock
 
@@ -73,13 +73,11 @@ def writes_attention(module: nn.Module) -> bool:
 def _batched(product: Product, a: Tensor, b: Tensor, active: Tensor | None) -> Tensor:
     """`a @ b`."""
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-
-    def flat(x: Tensor) -> Tensor:
-        return x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:])
-
     if active is not None:  # values that no query sees must not widen a range
-        b, active = b.where(active.any(-2)[..., None], 0), flat(active)
-    return product(flat(a), flat(b).mT, active).view(*batch, a.shape[-2], b.shape[-1])
+        b, active = b.where(active.any(-2)[..., None], 0), flat_rows(active, batch)
+    return own_copy(product(flat_rows(a, batch), flat_columns(b.mT, batch), active)).view(
+        *batch, a.shape[-2], b.shape[-1]
+    )
 
 
 def _einsum(product: Product, equation: str, a: Tensor, b: Tensor, active: Tensor | None) -> Tensor | None:
@@ -131,7 +129,7 @@ class _Watcher(TorchFunctionMode):
     ) -> Tensor:
         if enable_gqa:
             key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-        return attend(query, key, value, self.products, attn_mask, dropout_p, is_causal, scale)[0]
+        return own_copy(attend(query, key, value, self.products, attn_mask, dropout_p, is_causal, scale)[0])
 
     def _product(self, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """None leaves the call to torch."""

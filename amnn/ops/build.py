@@ -88,7 +88,8 @@ def cuda_compilers() -> list[Path]:
 
 def cuda_recipe(compiler: Path, major: int, minor: int, norms: bool = False) -> Recipe:
     """The `norms` and the padding are a library of their own, which only their users wait for."""
-    target = f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}"
+    card = "90a" if (major, minor) == (9, 0) else f"{major}{minor}"  # with Hopper's own instructions
+    target = f"-gencode=arch=compute_{card},code=sm_{card}"
     flags = ["-O3", "-std=c++17", "-fmad=false", "-lineinfo", target, "-Xcompiler=" + ",".join(_HOST_FLAGS)]
     if ((libraries := compiler.parents[1] / "lib") / "libcudart_static.a").exists():  # the wheels' nvcc looks in lib64
         flags.append(f"-L{libraries}")

@@ -1,4 +1,4 @@
-"""Every use of torch's and Triton's private interfaces. tests/ops/test_internals.py checks each of them."""
+"""Every use of torch's private interfaces. tests/ops/test_internals.py checks each of them."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -90,9 +90,3 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
-
-
-def triton_function(compiled: Any) -> int:
-    """Loads a compiled Triton kernel onto the current GPU, and returns the driver's handle."""
-    compiled._init_handles()
-    return compiled.function

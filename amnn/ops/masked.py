@@ -6,6 +6,7 @@ from torch import Tensor
 from .geometry import Geometry
 from .product import integer_sums, table_gradient
 from .reference import tap_values
+from .rows import scaled
 from .saved import Operand
 from .settings import ZERO, Inputs, Settings, TableFormat
 
@@ -52,7 +53,7 @@ def values(x: Operand, w: Operand, inputs: Inputs, settings: Settings) -> Tensor
     grids = w.grids[:, 0].expand(len(w.indices), 4).unflatten(0, (geometry.groups, -1))
     out = tap_values(entry_sums, x_sums, w_sums, depth, settings.table, x.grids[0, 0], grids)
     out = out if inputs.check is None else out + inputs.check * 0
-    return out.view(1, length, 1, -1).permute(0, 3, 1, 2)
+    return scaled(out.view(1, length, 1, -1).permute(0, 3, 1, 2), x.scales)
 
 
 def gradient(x: Operand, w: Operand, active: Tensor, grad: Tensor, settings: Settings) -> Tensor:

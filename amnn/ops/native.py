@@ -1,7 +1,6 @@
 """A built library, bound with checked types, as the backend of one device."""
 
 import ctypes
-import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from . import records
 from .build import BuildError, Recipe, build, cpu_recipe, cuda_compilers, cuda_recipe
-from .choice import Machine, has_tensor_cores
+from .choice import Machine
 from .geometry import is_channels_last, memory_format
 from .internals import current_gpu, current_stream
 from .records import DTYPES
@@ -98,8 +97,8 @@ class CudaBackend(NativeBackend):
         if torch.version.hip:
             raise BuildError("its GPU kernels are for NVIDIA's cards, and this torch is for ROCm")
         properties: Any = torch.cuda.get_device_properties(index)
-        limits = properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major
-        self.index, self.machine = index, Machine("cuda", has_tensor_cores(properties.major), *limits)
+        limits = properties.multi_processor_count, properties.shared_memory_per_block_optin
+        self.index, self.machine = index, Machine("cuda", properties.major >= 8, *limits)
         failures = []
         for self.compiler in cuda_compilers():
             try:
@@ -109,15 +108,6 @@ class CudaBackend(NativeBackend):
             except (RuntimeError, OSError) as error:
                 failures.append(f"with {self.compiler}: {error}")
         raise BuildError("\n".join([*(failures or ["found no nvcc"]), _NVCC_ADVICE]))
-
-    def give_up_tensor_cores(self, cause: Exception) -> None:
-        self.machine = self.machine._replace(int8_products=False)
-        warnings.warn(
-            "amnn runs its slab kernel in place of the tensor cores, with the same results, since Triton cannot "
-            f"compile. Triton needs a C compiler and Python.h, which Debian has in python3-dev: {cause}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
 
     def device(self) -> Any:
         machine = self.machine

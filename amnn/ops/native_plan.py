@@ -27,7 +27,7 @@ class NativePlan(Plan):
     @cached_property
     def _forward_bytes(self) -> int:
         """Also adds the kernel to the record, which a plan that only quantizes never needs."""
-        self._record.product = prepare(self.product, self.choice, self.backend)
+        self._record.product = prepare(self.product, self.choice)
         return self.backend.ask("forward_bytes", self._record, True)
 
     @cached_property
@@ -40,7 +40,7 @@ class NativePlan(Plan):
         backend = self.backend
         size = backend.ask("forward_bytes", self._record, False) if out is None else self._forward_bytes
         workspace = saved.new_empty(size)
-        x = backend.dense(inputs.x)
+        x = channels_last_floats(inputs.x, backend) if self.settings.rows == "group" else backend.dense(inputs.x)
         weight = backend.dense(inputs.weight.contiguous() if self.product.per_kernel else inputs.weight)
         entries = checked_entries(inputs.entries, self.settings.table.shape)
         planes = None if out is None else checked_planes(inputs.planes, self.choice)
@@ -97,7 +97,9 @@ class NativePlan(Plan):
         if x_levels is not None or w_levels is not None:
             x_levels, w_levels = _whole_levels(x_levels), _whole_levels(w_levels)
         addresses = address(x_levels), address(w_levels), address(table_grad), saved.data_ptr(), address(workspace)
-        call = records.Backward(floats_of(binned), floats_of(x_values), floats_of(w_values), *addresses, wanted.crops)
+        call = records.Backward(
+            floats_of(binned), floats_of(x_values), floats_of(w_values), *addresses, wanted.crops, wanted.coarse
+        )
         backend.run("start_backward", self._record, call)
         if wanted.table and table_grad is None:
             table_grad = grad.new_zeros(self.settings.table.shape, dtype=torch.float32)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import masked, reference
+from . import masked, reference, rows
 from .geometry import checked_output_shape
 from .product import Choice, Product, choose
 from .saved import SavedLayout
@@ -38,6 +38,7 @@ class Wanted(NamedTuple):
     table: bool
     channels_last: bool
     crops: bool  # whether the input's values leave the padding away
+    coarse: bool = False  # whether the table's gradient may be off by 1e-3, like a float product in TF32
 
 
 class Started(NamedTuple):
@@ -120,7 +121,7 @@ class Plan:
     def skipped_values(self, saved: Tensor) -> Tensor:
         """The padded input's values where they have the code of 0.0, and 0 elsewhere."""
         x = self.layout.x.within(saved)
-        return (x.indices == x.grids[0, 0, ZERO]).permute(0, 3, 1, 2) * x.grids[0, 0, ZERO_VALUE]
+        return rows.scaled((x.indices == x.grids[0, 0, ZERO]).permute(0, 3, 1, 2) * x.grids[0, 0, ZERO_VALUE], x.scales)
 
     def _skipped_products(self, saved: Tensor) -> Tensor:
         skipped, geometry = self.skipped_values(saved), self.settings.geometry
@@ -134,6 +135,8 @@ class Plan:
         if motion is not None:
             reference.track_range(inputs.x, inputs.x_bounds, motion)
         reference.fit_grids(inputs.x_bounds[:2], settings.x_codes, x.grids, inputs.x_stretch)
+        if x.scales is not None:
+            x.scales.copy_(rows.scales_of(inputs.x, settings))
         reference.quantize(inputs.x, settings.padding, settings.x_codes, x)
         if (columns := self.layout.columns(saved)) is not None:
             reference.fit_columns(inputs.entries, settings.table, x.grids, inputs.shares, columns)
@@ -148,7 +151,9 @@ class Plan:
         if out.numel() and self.choice.kernel == "reference":  # the choice raises if another kernel was asked for
             bias = None if inputs.bias is None else inputs.bias.float()
             residual = None if inputs.residual is None else inputs.residual.to(output.dtype)
-            epilogue = reference.Epilogue(x.grids, w.grids, bias, residual, inputs.check, self.layout.columns(saved))
+            epilogue = reference.Epilogue(
+                x.grids, w.grids, bias, residual, inputs.check, self.layout.columns(saved), x.scales
+            )
             table = inputs.entries, self.settings.geometry, self.settings.table
             reference.table_conv(x.indices, w.indices, *table, epilogue, out)
         return out
@@ -156,7 +161,10 @@ class Plan:
     def start_backward(
         self, saved: Tensor, grad: Tensor, wanted: Wanted, x_levels: Tensor | None, w_levels: Tensor | None
     ) -> Started:
-        """Values have the type of `grad`. An operand's levels, if given, stand in for its indices."""
+        """Values have the type of `grad`. An operand's levels, if given, stand in for its indices.
+
+        For the table's gradient under token ranges, the caller has multiplied `grad` by the rows' scales.
+        """
         x, w, columns = self.layout.x.within(saved), self.layout.w.within(saved), self.layout.columns(saved)
         (x_values, w_values), settings, table_grad = self.new_values(grad, wanted, grad.dtype), self.settings, None
         if x_values is not None:

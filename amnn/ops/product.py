@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import records, reference
 from .backends import backend_for
-from .choice import Work, choose_kernel, choose_tiling
+from .choice import Work, choose_kernel
 from .factorization import one_hot_layout
 from .geometry import Geometry, IndexShape, memory_format
 from .native import NativeBackend, address, checked_entries, floats_of, grids_of
@@ -68,33 +68,13 @@ def choose(product: Product, backend: Any) -> Choice:
     reads_planes = own.planes > 0 and (not one_hot.planes or own.planes <= one_hot.planes)
     layout = own if reads_planes else one_hot
     kernel = choose_kernel(product.work, product.per_kernel, layout, machine, product.kernel)
-    choice = Choice(kernel, layout, reads_planes and kernel == "factored")
-    if kernel == "factored" and machine.kind == "cuda":
-        try:
-            prepare(product, choice, backend)  # Triton keeps what it has compiled
-        except torch.AcceleratorError:
-            raise
-        except Exception as error:  # of many kinds: from its C compiler, its assembler or its cache folder
-            backend.give_up_tensor_cores(error)
-            return choose(product, backend)
-    return choice
+    return Choice(kernel, layout, reads_planes and kernel == "factored")
 
 
-def prepare(product: Product, choice: Choice, backend: Any) -> Any:
+def prepare(product: Product, choice: Choice) -> Any:
     """The whole record, for a native kernel."""
     record = product.record()
-    record.kernel, record.factors.widths = KERNELS.index(choice.kernel), choice.layout.widths
-    if choice.kernel == "factored" and backend.machine.kind == "cuda":
-        from .tensor_cores import compiled  # Triton is slow to import, and not everywhere
-
-        work, low = product.work, product.table.low
-        tiling = choose_tiling(work, choice.layout.widths, backend.machine)
-        # One-hot planes hold the entries less the centre of one byte, or of two.
-        centre = 128 + (low if choice.layout.widths[-2] == 0 else 0 if low < 0 else 32768)
-        constant = 0 if choice.reads_planes else centre * work.taps * work.channels
-        record.factors.level_words = tuple(chunks * tiling.chunk // 4 for chunks in tiling.chunks)
-        with torch.cuda.device(backend.index):
-            record.cores = compiled(work, record.shape, tiling, constant)
+    record.kernel, record.widths = KERNELS.index(choice.kernel), choice.layout.widths
     return record
 
 
@@ -111,7 +91,7 @@ def _plan(product: Product, backend: Any) -> tuple[Choice, Any, int]:
     choice = choose(product, backend)
     if choice.kernel == "reference":
         return choice, None, 0
-    record = prepare(product, choice, backend)
+    record = prepare(product, choice)
     return choice, record, backend.ask("product_bytes", record)
 
 
@@ -198,5 +178,5 @@ def table_gradient(
     record, grad = product.record(), channels_last_floats(grad, backend)
     workspace = x.new_empty(backend.ask("table_gradient_bytes", record.shape, record.table))
     operands = x.data_ptr(), w.data_ptr(), floats_of(grad), record.table, address(x_grid), grids_of(w_grids)
-    backend.run("table_gradient", record.shape, *operands, workspace.data_ptr(), out.data_ptr())
+    backend.run("table_gradient", record.shape, *operands, False, workspace.data_ptr(), out.data_ptr())
     return out

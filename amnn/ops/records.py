@@ -11,7 +11,7 @@ from .settings import LEVELS, TABLE_SIDE
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.int64: 4}
 MAX_PARTS = 1024  # kMaxParts of ranges.h
-MAX_CHOICES, MAX_CORE_ARGUMENTS = 4080, 19
+MAX_CHOICES = 4080
 
 
 def _struct(name: str, *runs: tuple[str, Any]) -> Any:
@@ -30,7 +30,9 @@ Geometry = _struct(
 )
 CodeFormat = _struct("CodeFormat", ("lowest highest scheme", c_int))
 Grids = _struct("Grids", ("data", c_void_p), ("image_stride channel_stride", c_int))
-Table = _struct("Table", ("entries", c_void_p), ("dtype rows columns x_lowest w_lowest low high skip_zeros", c_int))
+Table = _struct(
+    "Table", ("entries", c_void_p), ("dtype rows columns x_lowest w_lowest low high skip_zeros by_bits", c_int)
+)
 Columns = _struct(
     "Columns",
     ("levels noise", c_float * TABLE_SIDE),
@@ -39,19 +41,11 @@ Columns = _struct(
     ("centre half", c_float),
     ("choices", c_uint8 * MAX_CHOICES),
 )
-Factors = _struct("Factors", ("planes", c_void_p), ("widths level_words", c_int * LEVELS))
-TensorCores = _struct(
-    "TensorCores",
-    ("driver_launch function", c_void_p),
-    ("blocks parts threads shared_bytes argument_count", c_int),
-    ("arguments", c_int * MAX_CORE_ARGUMENTS),
-)
 Product = _struct(
     "Product",
     ("shape", Geometry),
     ("table", Table),
-    ("factors", Factors),
-    ("cores", TensorCores),
+    ("widths", c_int * LEVELS),
     ("kernel per_kernel", c_int),
 )
 Operand = _struct(
@@ -59,8 +53,8 @@ Operand = _struct(
     ("batch channels height width", c_int),
     ("padding", Padding),
     ("codes", CodeFormat),
-    ("grid_images grid_channels", c_int),
-    ("indices clipped grids", c_int64),
+    ("grid_images grid_channels rows row_groups", c_int),
+    ("indices clipped grids scales", c_int64),
 )
 Layer = _struct("Layer", ("product", Product), ("x w", Operand), ("columns", c_int64))
 Floats = _struct("Floats", ("data", c_void_p), ("dtype channels_last", c_int))
@@ -77,7 +71,7 @@ Backward = _struct(
     "Backward",
     ("grad x_values w_values", Floats),
     ("x_levels w_levels table_grad saved workspace", c_void_p),
-    ("crops", c_int),
+    ("crops coarse", c_int),
 )
 OperandGradient = _struct("OperandGradient", ("grad values", Floats), ("stretch stretch_grad", c_void_p))
 
@@ -132,7 +126,7 @@ class Interface(NamedTuple):
 
 _AT = c_void_p
 _LAYER_STRUCTS = (
-    *(Device, Padding, Geometry, CodeFormat, Grids, Table, Columns, Factors, TensorCores, Product, Operand, Layer),
+    *(Device, Padding, Geometry, CodeFormat, Grids, Table, Columns, Product, Operand, Layer),
     *(Floats, Entries, Motion, Forward, Backward, OperandGradient),
 )
 _LAYER_COMMANDS: dict[str, Sequence[Any]] = {
@@ -141,7 +135,7 @@ _LAYER_COMMANDS: dict[str, Sequence[Any]] = {
     "finish_backward": (Layer, _AT, OperandGradient, OperandGradient, _AT),
     "track_range": (Floats, c_int64, Motion, _AT),
     "integer_sums": (Product, _AT, _AT, Entries, _AT, Floats, _AT),
-    "table_gradient": (Geometry, _AT, _AT, Floats, Table, _AT, Grids, _AT, _AT),
+    "table_gradient": (Geometry, _AT, _AT, Floats, Table, _AT, Grids, c_bool, _AT, _AT),
 }
 _LAYER_QUESTIONS: dict[str, Sequence[Any]] = {
     "forward_bytes": (Layer, c_bool),

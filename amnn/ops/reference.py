@@ -12,6 +12,7 @@ from torch import Tensor
 from . import columns as table_scheme
 from .choice import Machine
 from .geometry import Geometry, Padding
+from .rows import divided, scaled
 from .saved import Columns, Operand
 from .settings import OFFSET, SCALE, ZERO, CodeFormat, Motion, TableFormat
 
@@ -30,6 +31,7 @@ class Epilogue(NamedTuple):
     residual: Tensor | None
     check: Tensor | None
     columns: Columns | None
+    scales: Tensor | None
 
 
 def gain_of(stretch: Tensor) -> Tensor:
@@ -92,9 +94,9 @@ def _bit_values(device: torch.device) -> Tensor:
 
 
 def quantize(x: Tensor, padding: Padding, codes: CodeFormat, out: Operand, columns: Columns | None = None) -> None:
-    """`out` comes with its grids. Its `clipped` gets one bit per unpadded value, eight channels to a byte."""
+    """`out` comes with its grids and scales. `clipped` gets one bit per unpadded value, eight channels to a byte."""
     scale, zero, offset, zero_value = out.grids[:, :, None, None].unbind(-1)
-    padded = padding.apply(x.float())
+    padded = padding.apply(divided(x.float(), out.scales))
     if columns is not None:
         index, clipped = table_scheme.choose(padded, scale, columns, codes)
     else:
@@ -118,7 +120,7 @@ def dequantize(operand: Operand, crop: Padding | None, levels: Tensor | None) ->
     index = (operand.indices if levels is None else levels.float()[operand.indices.long()]).permute(0, 3, 1, 2)
     if crop is not None:
         index = index[:, :, crop.top : index.shape[2] - crop.bottom, crop.left : index.shape[3] - crop.right]
-    return scale * (index - zero) + zero_value
+    return scaled(scale * (index - zero) + zero_value, operand.scales)
 
 
 def finish_gradient(
@@ -245,6 +247,8 @@ def table_conv(
                 sums = _Sums(*map(torch.add, sums, part))
         total = total if per_kernel else values(sums, w[0].numel(), 0)
         total = total.view(-1, *out.shape[2:], len(w))
+        if epilogue and epilogue.scales is not None:
+            total = scaled(total.permute(0, 3, 1, 2), epilogue.scales[batch]).permute(0, 2, 3, 1)
         if epilogue and epilogue.bias is not None:
             total = total + epilogue.bias
         if epilogue and epilogue.check is not None:

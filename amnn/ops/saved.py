@@ -16,11 +16,15 @@ _ALIGNMENT = 256
 
 
 class Operand(NamedTuple):
-    """Padded NHWC indices, a bit for each unpadded value that was clipped, and the grids."""
+    """Padded NHWC indices, a bit for each unpadded value that was clipped, and the grids.
+
+    Under token ranges, `scales` is NCHW with one channel for each group, or with one value for each image.
+    """
 
     indices: Tensor
     clipped: Tensor
     grids: Tensor
+    scales: Tensor | None = None
 
 
 class Columns(NamedTuple):
@@ -48,9 +52,20 @@ def _aligned(size: int) -> int:
 
 
 class OperandLayout:
-    """Where the parts of one operand lie, from `start` to `end`. `shape` is NCHW or OIHW."""
+    """Where the parts of one operand lie, from `start` to `end`. `shape` is NCHW or OIHW.
 
-    def __init__(self, shape: Sequence[int], padding: Padding, codes: CodeFormat, granularity: str, start: int) -> None:
+    Rows have scales if `row_groups` is given: 0 for whole images, or else the number of groups at each pixel.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        padding: Padding,
+        codes: CodeFormat,
+        granularity: str,
+        start: int,
+        row_groups: int | None = None,
+    ) -> None:
         images, channels, height, width = shape
         self.shape, self.padding, self.codes = (images, channels, height, width), padding, codes
         self.index_shape = IndexShape(images, *padding.padded(height, width), channels)
@@ -60,18 +75,25 @@ class OperandLayout:
         self._grids = start
         self._indices = self._grids + _aligned(16 * self.grid_images * self.grid_channels)
         self._clipped = self._indices + _aligned(prod(self.index_shape))
-        self.end = self._clipped + _aligned(prod(self.clipped_shape))
+        self._scales, self._row_groups = self._clipped + _aligned(prod(self.clipped_shape)), row_groups or 0
+        self._scales_shape = (images, height, width, row_groups) if row_groups else (images, 1, 1, 1)
+        self._rows = None if row_groups is None else prod(self._scales_shape)
+        self.end = self._scales + _aligned(4 * (self._rows or 0))
 
     def record(self) -> Any:
-        grids, places = (self.grid_images, self.grid_channels), (self._indices, self._clipped, self._grids)
-        return records.Operand(*self.shape, self.padding, self.codes, *grids, *places)
+        counts = self.grid_images, self.grid_channels, self._rows or 0, self._row_groups
+        places = self._indices, self._clipped, self._grids, self._scales
+        return records.Operand(*self.shape, self.padding, self.codes, *counts, *places)
 
-    def new(self, like: Tensor) -> Operand:
-        """Empty tensors of their own."""
-        indices, clipped = (
-            like.new_empty(shape, dtype=torch.uint8) for shape in (self.index_shape, self.clipped_shape)
+    def scales(self, saved: Tensor) -> Tensor | None:
+        if self._rows is None:
+            return None
+        return (
+            saved.narrow(0, self._scales, 4 * self._rows)
+            .view(torch.float32)
+            .view(self._scales_shape)
+            .permute(0, 3, 1, 2)
         )
-        return Operand(indices, clipped, like.new_empty((self.grid_images, self.grid_channels, 4), dtype=torch.float32))
 
     def within(self, saved: Tensor) -> Operand:
         grids = saved.narrow(0, self._grids, 16 * self.grid_images * self.grid_channels).view(torch.float32)
@@ -79,6 +101,7 @@ class OperandLayout:
             saved.narrow(0, self._indices, prod(self.index_shape)).view(*self.index_shape),
             saved.narrow(0, self._clipped, prod(self.clipped_shape)).view(self.clipped_shape),
             grids.view(self.grid_images, self.grid_channels, 4),
+            self.scales(saved),
         )
 
 
@@ -88,7 +111,8 @@ class SavedLayout:
     def __init__(self, x_shape: Sequence[int], w_shape: Sequence[int], settings: Settings) -> None:
         start = _aligned(_COLUMN_BYTES) if settings.chooses_columns else 0
         self.w = OperandLayout(w_shape, Padding(), settings.w_codes, settings.granularity, start)
-        self.x = OperandLayout(x_shape, settings.padding, settings.x_codes, "tensor", self.w.end)
+        row_groups = {"none": None, "image": 0, "group": settings.geometry.groups}[settings.rows]
+        self.x = OperandLayout(x_shape, settings.padding, settings.x_codes, "tensor", self.w.end, row_groups)
         self.size, self._has_columns = self.x.end, settings.chooses_columns
 
     def columns(self, saved: Tensor) -> Columns | None:

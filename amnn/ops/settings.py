@@ -10,6 +10,7 @@ from .geometry import Geometry, Padding
 
 SCHEMES = ("affine", "symmetric", "offset", "table")
 GRANULARITIES = ("tensor", "channel", "kernel")
+ROWS = ("none", "image", "group")  # what has a scale of its own under token ranges; a group is one at one pixel
 KERNELS = ("factored", "slab", "direct", "reference", "auto")
 
 # A grid is four float32 values, with value = scale * (index - zero) + zero_value. `zero` is the index of 0.0, and
@@ -51,6 +52,7 @@ class TableFormat(NamedTuple):
     low: int = 0
     high: int = 0
     skip_zeros: int = 0
+    by_bits: int = 0  # whether training can only change it linearly in the bits of the activation's index
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -82,6 +84,7 @@ class Settings(NamedTuple):
     factors: FactorLayout
     granularity: str
     kernel: str
+    rows: str = "none"
 
     @property
     def zero_is_exact(self) -> bool:
@@ -99,7 +102,7 @@ class Settings(NamedTuple):
     def encoded(self) -> list[int]:
         """As an operator's argument."""
         records = *self.geometry, *self.padding, *self.x_codes, *self.w_codes, *self.table
-        names = GRANULARITIES.index(self.granularity), KERNELS.index(self.kernel)
+        names = GRANULARITIES.index(self.granularity), KERNELS.index(self.kernel), ROWS.index(self.rows)
         return [*records, self.factors.reach, *names, *self.factors.widths]
 
 
@@ -108,9 +111,10 @@ def decoded(numbers: Sequence[int]) -> Settings:
     geometry, padding, x_codes, w_codes, table = (
         kind._make(islice(rest, len(kind._fields))) for kind in (Geometry, Padding, CodeFormat, CodeFormat, TableFormat)
     )
-    reach, granularity, kernel, *widths = rest
+    reach, granularity, kernel, rows, *widths = rest
     factors = FactorLayout(reach, tuple(widths))
-    return Settings(geometry, padding, x_codes, w_codes, table, factors, GRANULARITIES[granularity], KERNELS[kernel])  # type: ignore[arg-type]
+    names = GRANULARITIES[granularity], KERNELS[kernel], ROWS[rows]
+    return Settings(geometry, padding, x_codes, w_codes, table, factors, *names)  # type: ignore[arg-type]
 
 
 class Inputs(NamedTuple):

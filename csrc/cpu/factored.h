@@ -14,6 +14,11 @@
 
 namespace amnn {
 
+struct Factors {
+  const uint32_t* planes;  // [operand][plane / 4][256], four planes a word
+  int widths[kLevels];
+};
+
 #ifdef __AVX512BW__
 
 inline bool has_dot_products() { return __builtin_cpu_supports("avx512vnni"); }

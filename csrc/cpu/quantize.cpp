@@ -42,7 +42,7 @@ int quantize(const Device& device, const Image& x, const Coded& codes) {
   bool finite = true;
 #pragma omp parallel num_threads(device.threads) if (x.pixels() * channels > kParallelValues) reduction(&& : finite)
   {
-    std::vector<float> gathered(x.channels_last ? 0 : run);
+    std::vector<float> gathered(x.channels_last && !codes.scales.data ? 0 : run);
     std::vector<uint8_t> flags(run + 8);
 #pragma omp for
     for (int64_t row = 0; row < int64_t(x.batch) * height; ++row) {
@@ -59,6 +59,14 @@ int quantize(const Device& device, const Image& x, const Coded& codes) {
       if (!x.channels_last) {
         for (int c = 0; c < channels; ++c)
           for (int64_t w = 0; w < x.width; ++w) gathered[w * channels + c] = values[c * plane + w];
+        values = gathered.data();
+      }
+      if (codes.scales.data) {
+        const int groups = greater(codes.scales.groups, 1), length = channels / groups;
+        for (int64_t part = 0; part < int64_t(x.width) * groups; ++part) {
+          const float scale = codes.scales.at(image, pixel + part / groups, int(part % groups));
+          for (int64_t i = part * length; i < (part + 1) * length; ++i) gathered[i] = values[i] / scale;
+        }
         values = gathered.data();
       }
       if (grids.channel_stride == 0) {
@@ -111,16 +119,19 @@ static void dequantize(const Device& device, const Dequantization& job) {
     const uint8_t* __restrict in =
         index + ((image * height + row % out.height + crop.top) * width + crop.left) * channels;
     float* __restrict values = static_cast<float*>(out.data) + out.at(row * count, 0);
-    if (out.channels_last && grids.channel_stride == 0) {
+    if (out.channels_last && grids.channel_stride == 0 && job.scales.groups == 0) {
       const Grid grid = grids.at(image, 0);
-      for (int64_t i = 0; i < count * channels; ++i) values[i] = dequantize_index(in[i], grid, levels);
+      const float scale = job.scales.at(image, 0, 0);
+      for (int64_t i = 0; i < count * channels; ++i) values[i] = dequantize_index(in[i], grid, levels) * scale;
       continue;
     }
     const int64_t step = out.channels_last ? channels : 1, channel_stride = out.channel_stride();
     for (int c = 0; c < channels; ++c) {
       const Grid grid = grids.at(image, c);
+      const int group = c * int64_t(job.scales.groups) / channels;
       for (int64_t w = 0; w < count; ++w)
-        values[c * channel_stride + w * step] = dequantize_index(in[w * channels + c], grid, levels);
+        values[c * channel_stride + w * step] =
+            dequantize_index(in[w * channels + c], grid, levels) * job.scales.at(image, row * count + w, group);
     }
   }
 }

@@ -13,9 +13,8 @@ Extremes extremes_of(const float* values, int64_t count, int threads) {
   return {low, high, poison};
 }
 
-}  // namespace
-
-int fit_grids(const Device& device, const Values& values, int64_t rows, float*, const FitGrid& fit) {
+template <typename Sink>
+int reduce_rows(const Device& device, const Values& values, int64_t rows, const Sink& sink) {
   const int64_t length = values.count / rows;
   const float* data = static_cast<const float*>(values.data);
 #pragma omp parallel for num_threads(device.threads) if (rows > 1 && values.count > kParallelValues)
@@ -25,9 +24,19 @@ int fit_grids(const Device& device, const Values& values, int64_t rows, float*, 
       e = extremes_of(data + row * length, length, rows > 1 ? 1 : device.threads);
     else
       for (int64_t i = 0; i < length; ++i) e.add(data[row * length + i]);
-    fit(row, e);
+    sink(row, e);
   }
   return 0;
+}
+
+}  // namespace
+
+int fit_grids(const Device& device, const Values& values, int64_t rows, float*, const FitGrid& fit) {
+  return reduce_rows(device, values, rows, fit);
+}
+
+int find_row_scales(const Device& device, const Values& values, int64_t rows, float*, const StoreScale& store) {
+  return reduce_rows(device, values, rows, store);
 }
 
 int move_range(const Device& device, const Values& values, float*, const MoveRange& move) {

@@ -279,7 +279,10 @@ class Worker {
     float bias[kTileOutputs];
     for (int lane = 0; lane < outputs_; ++lane) bias[lane] = output_bias(p_.epilogue, output_[lane]);
     const float* residual = static_cast<const float*>(p_.epilogue.residual);
-    const Values* values = values_.get();
+    Values* values = values_.get();
+    for (int pixel = 0; p_.epilogue.scales.data && pixel < pixels_; ++pixel)
+      for (int lane = 0; lane < outputs_; ++lane)
+        values[pixel].lane[lane] *= p_.epilogue.scales.of(p_.epilogue.out, first_pixel + pixel, output_[lane]);
     for_each_output(first_pixel, [&](int64_t at, int pixel, int lane) {
       const float value = values[pixel].lane[lane] + bias[lane];
       static_cast<float*>(out)[at] = residual ? value + residual[at] : value;
@@ -348,8 +351,8 @@ int multiply(const Device& device, const Product& product, const uint8_t* x, con
     problem.w_offsets.push_back(int64_t(tap) * channels + channel);
   }
 #ifdef __AVX512BW__
-  Factors factors = product.factors;
-  factors.planes = static_cast<const uint32_t*>(planes);
+  Factors factors{static_cast<const uint32_t*>(planes)};
+  std::memcpy(factors.widths, product.widths, sizeof(factors.widths));
   const std::unique_ptr<Features> features(product.kernel == kFactored ? new Features(threads, shape, x, factors)
                                                                        : nullptr);
   problem.features = features.get();

@@ -83,7 +83,7 @@ AMNN_EXPORT int64_t table_gradient_bytes(const Device&, const Geometry& shape, c
 
 // `memory` is aligned to a cache line.
 AMNN_EXPORT int table_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
-                               const Floats& floats, const Table& table, const Grid* x_grid, const Grids& w_grids,
+                               const Floats& floats, const Table& table, const Grid* x_grid, const Grids& w_grids, bool,
                                char* memory, float* out) {
   const int threads = device.threads;
   const float* grad = static_cast<const float*>(floats.data);

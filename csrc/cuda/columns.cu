@@ -6,6 +6,7 @@ namespace {
 
 // A warp takes a column. Those past the table's last one clear their entries, since any byte may index them.
 __global__ void fit_lines(Table table, const Grid* x_grid, const float* shares, Columns* out) {
+  await_earlier_kernels();
   const int column = int(item_index() / kWarp), lane = threadIdx.x % kWarp;
   if (column >= table.columns) {
     if (lane == 0) out->levels[column] = out->noise[column] = 0.f, out->at_zero[column] = 0;
@@ -32,6 +33,7 @@ struct Candidate {
 };
 
 __global__ void choose_columns(int columns, Columns* out) {
+  await_earlier_kernels();
   __shared__ float levels[kTableSide], noise[kTableSide], limit;
   __shared__ Span span;
   static_assert(kThreads == kTableSide);
@@ -64,6 +66,7 @@ __global__ void choose_columns(int columns, Columns* out) {
 
 // A block takes the weights of one output that share a grid.
 __global__ void sum_chosen(int64_t depth, int grids, const uint8_t* w, const Columns* columns, ColumnSums* out) {
+  await_earlier_kernels();
   const uint8_t* indices = w + blockIdx.x / grids * depth;
   ColumnSums sums{};
 #pragma unroll 4
@@ -75,6 +78,7 @@ __global__ void sum_chosen(int64_t depth, int grids, const uint8_t* w, const Col
 
 // A warp takes a column.
 __global__ void centre_columns(int rows, int width, const Columns* columns, float* grad) {
+  await_earlier_kernels();
   const int column = int(item_index() / kWarp), lane = threadIdx.x % kWarp;
   if (column >= width) return;
   double total = 0;
@@ -92,8 +96,9 @@ int fit_columns(const Device& device, const Table& table, const Grid* x_grid, co
 
 int sum_columns(const Device& device, const Geometry& shape, bool per_kernel, const Coded& w, ColumnSums* out) {
   const int grids = per_kernel ? shape.group_channels() : 1;
-  return launch(device, sum_chosen, int64_t(shape.outputs) * grids, shape.depth() / grids > kThreads ? kThreads : kWarp,
-                0, shape.depth(), grids, w.indices, w.columns, out);
+  return launch_early(device, sum_chosen, int64_t(shape.outputs) * grids,
+                      shape.depth() / grids > kThreads ? kThreads : kWarp, 0, shape.depth(), grids, w.indices,
+                      w.columns, out);
 }
 
 int centre_gradient(const Device& device, const Table& table, const Columns* columns, float* grad) {

@@ -32,6 +32,7 @@ struct Packed {
 };
 
 __global__ void pack(Geometry shape, Table table, Epilogue epilogue, const uint8_t* w, Packed packed) {
+  await_earlier_kernels();
   int64_t item = item_index();
   if (item < kTableEntries) {
     packed.table[item] = stored_entry(table, epilogue.x_grid, int(item) / kTableSide, int(item) % kTableSide);
@@ -54,6 +55,7 @@ __global__ void pack(Geometry shape, Table table, Epilogue epilogue, const uint8
 template <Sharing kSharing, bool kSharedTable>
 __global__ void __launch_bounds__(kBlock, 1)
     direct_sums(Geometry shape, Table table, Epilogue epilogue, const uint8_t* x, Packed packed) {
+  await_earlier_kernels();
   uint16_t* shared_table = dynamic_shared<uint16_t>();
   if (kSharedTable) {
     copy_table(packed.table, table.rows, shared_table);
@@ -127,15 +129,12 @@ __global__ void __launch_bounds__(kBlock, 1)
       }
     }
     if (!epilogue.x_grid) continue;
+    float bias[kQuad];
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i) {
-      const float bias = output_bias(epilogue, lesser(output + i, shape.outputs - 1));
-#pragma unroll
-      for (int p = 0; p < kPixels; ++p) values[p][i] += bias;
-    }
+    for (int i = 0; i < kQuad; ++i) bias[i] = output_bias(epilogue, lesser(output + i, shape.outputs - 1));
 #pragma unroll
     for (int p = 0; p < kPixels; ++p)
-      if (first + p < pixels) store_values(epilogue, first + p, output, values[p]);
+      if (first + p < pixels) store_values(epilogue, first + p, output, bias, values[p]);
   }
 }
 
@@ -144,9 +143,9 @@ int launch_sums(const Device& device, const Geometry& shape, const Table& table,
                 const uint8_t* x, const Packed& packed) {
   const bool fits = device.shared_bytes >= kTableBytes;
   const int64_t blocks = ceil_div<int64_t>(ceil_div<int64_t>(shape.out_pixels(), kPixels) * packed.quads, kBlock);
-  return launch(device, fits ? direct_sums<kSharing, true> : direct_sums<kSharing, false>,
-                lesser<int64_t>(blocks, device.multiprocessors), kBlock, fits ? kTableBytes : 0, shape, table, epilogue,
-                x, packed);
+  return launch_early(device, fits ? direct_sums<kSharing, true> : direct_sums<kSharing, false>,
+                      lesser<int64_t>(blocks, device.multiprocessors), kBlock, fits ? kTableBytes : 0, shape, table,
+                      epilogue, x, packed);
 }
 
 }  // namespace
@@ -157,8 +156,10 @@ int64_t direct_conv_bytes(const Geometry& shape, bool per_kernel) {
   return workspace.bytes;
 }
 
-int direct_conv(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const Table& table,
-                const Epilogue& epilogue, char* memory) {
+int direct_conv(const Device& device, const Geometry& shape, const Lookups& in, const Epilogue& epilogue,
+                char* memory) {
+  const Table& table = in.table;
+  const uint8_t *x = in.x, *w = in.w;
   Workspace workspace{memory};
   const Packed packed(workspace, shape, epilogue.w_grids.channel_stride);
   AMNN_TRY(launch_items(device, pack, kTableEntries + shape.depth() * packed.quads, shape, table, epilogue, w, packed));

@@ -15,18 +15,49 @@ __device__ __forceinline__ void store_sums(const Image& out, int64_t pixel, int 
     store(static_cast<int64_t*>(out.data) + at, out.channel_stride(), out.channels - output, sums);
 }
 
-// `values` include the bias.
-__device__ __forceinline__ void store_values(const Epilogue& epilogue, int64_t pixel, int output,
-                                             float (&values)[kQuad]) {
-  const Image& out = epilogue.out;
-  const int64_t at = out.at(pixel, output);
-  if (epilogue.residual) {
-    float residual[kQuad];
-    load_floats(epilogue.residual, out.dtype, at, out.channel_stride(), out.channels - output, residual);
+// Adds the residual. With kPacked the four outputs exist, lie side by side and are aligned; or else `count` do.
+template <typename T, bool kPacked>
+__device__ __forceinline__ void store_quad(const Epilogue& epilogue, int64_t at, int64_t stride, int count,
+                                           float (&values)[kQuad]) {
+  const T* residual = static_cast<const T*>(epilogue.residual);
+  T* out = static_cast<T*>(epilogue.out.data);
+  if constexpr (kPacked) {
+    if (residual) {
+      const auto added = *reinterpret_cast<const Pack<T, kQuad>*>(residual + at);
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i) values[i] += residual[i];
+      for (int i = 0; i < kQuad; ++i) values[i] += float(added.at[i]);
+    }
+    *reinterpret_cast<Pack<T, kQuad>*>(out + at) = {T(values[0]), T(values[1]), T(values[2]), T(values[3])};
+  } else {
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i, at += stride)
+      if (i < count) out[at] = T(residual ? values[i] + float(residual[at]) : values[i]);
   }
-  store_floats(out.data, out.dtype, at, out.channel_stride(), out.channels - output, values);
+}
+
+// Whether quads that start at multiples of four outputs are packed.
+AMNN_INLINE bool has_packed_quads(const Epilogue& epilogue) {
+  return epilogue.out.channels_last && epilogue.out.channels % kQuad == 0 &&
+         reinterpret_cast<uintptr_t>(epilogue.residual) % 16 == 0;
+}
+
+// Applies the rows' scales and the bias first.
+__device__ __forceinline__ void store_values(const Epilogue& epilogue, int64_t pixel, int output,
+                                             const float (&bias)[kQuad], float (&values)[kQuad]) {
+  const Image& out = epilogue.out;
+#pragma unroll
+  for (int i = 0; i < kQuad; ++i) {
+    if (epilogue.scales.data) values[i] *= epilogue.scales.of(out, pixel, lesser(output + i, out.channels - 1));
+    values[i] += bias[i];
+  }
+  const int64_t at = out.at(pixel, output);
+  with_float_type(out.dtype, [&](auto* type) {
+    using T = std::remove_pointer_t<decltype(type)>;
+    if (has_packed_quads(epilogue))
+      store_quad<T, true>(epilogue, at, 1, kQuad, values);
+    else
+      store_quad<T, false>(epilogue, at, out.channel_stride(), out.channels - output, values);
+  });
 }
 
 }  // namespace amnn

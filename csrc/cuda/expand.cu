@@ -1,102 +1,153 @@
-// Expands indices into the int8 features that the tensor-core convolution (amnn/ops/tensor_cores.py) multiplies.
+// Prepares the operands of factored_conv.cu, in the layout of factored.cuh.
 //
-// One run of features stands for one group's channels at one input pixel, or at one output's tap:
-// [level][plane][channel], channels padded to 4 and each level to whole chunks. A thread takes four channels,
-// looks up four planes at a time, and transposes them. Writing the features bounds the speed.
-#include "product.cuh"
+// A thread takes 16 weights, looks up four planes at a time, and transposes them. Writing the features bounds the
+// speed.
+#include "factored.cuh"
 
 namespace amnn {
 namespace {
 
-constexpr int kMaxWidth = 48;  // as in amnn/ops/factorization.py
-constexpr int kItemsPerThread = 4;
+constexpr int kBlocksPerMultiprocessor = 4;  // more of them would only build their planes more often
 
-struct Runs {
-  const uint8_t* indices;
-  uint32_t* features;
-  int64_t runs;
-};
-
-__device__ uint32_t one_hot_word(const Table& table, const Grid* x_grid, const Factors& factors, bool weights,
-                                 int first, int index) {
-  const bool narrow_rows = table.rows <= table.columns, two_bytes = factors.widths[kLevels - 2] != 0;
-  const int side = factors.widths[kLevels - 1];
-  uint32_t word = 0;
-  for (int i = 0; i < 4; ++i) {
-    const int other = (first + i) % side;
-    int value = index == other;
-    if (weights == narrow_rows) {
-      const int entry = weights ? stored_entry(table, x_grid, other, index) : stored_entry(table, x_grid, index, other);
-      value = (!two_bytes ? entry - table_bias(table) - table.low : first < side ? entry >> 8 : entry & 255) - 128;
-    }
-    word |= uint32_t(value & 255) << (8 * i);
+// Of the plane `plane`, which is the one at `position` within its level.
+__device__ int plane_value(const FactoredPlan& plan, const Lookups& in, bool weights, int plane, int position,
+                           int index) {
+  const Table& table = in.table;
+  if (in.planes) {
+    int width = 0;
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level) width += plan.widths[level];
+    return in.planes[((weights * packs_of(width) + plane / 4) * kTableSide + index) * 4 + plane % 4];
   }
-  return word;
+  if (weights != (table.rows <= table.columns)) return index == position;
+  const int entry =
+      weights ? stored_entry(table, in.x_grid, position, index) : stored_entry(table, in.x_grid, index, position);
+  if (plan.widths[kLevels - 2] == 0) return entry - table_bias(table) - table.low - 128;
+  return (plane == position ? entry >> 8 : entry & 255) - 128;
 }
 
-__global__ void expand_quads(int channels, Table table, const Grid* x_grid, Factors factors, Runs x, Runs w,
-                             int64_t x_blocks) {
-  __shared__ uint32_t planes[kMaxWidth / 4][kTableSide];
-  __shared__ int plane_words[kMaxWidth];
-  const bool weights = blockIdx.x >= x_blocks;
-  const Runs operand = weights ? w : x;
-  const int quads = ceil_div(channels, 4);
-  int width = 0, run_words = 0;
-#pragma unroll
-  for (int level = 0; level < kLevels; ++level) {
-    if (int(threadIdx.x) < factors.widths[level]) plane_words[width + threadIdx.x] = run_words + threadIdx.x * quads;
-    width += factors.widths[level], run_words += factors.level_words[level];
-  }
-  const int packs = ceil_div(width, 4);
+// `out` is [pack][index], and each thread takes one index.
+__device__ void pack_planes(const FactoredPlan& plan, const Lookups& in, bool weights, uint32_t* out) {
   static_assert(kThreads == kTableSide);
-  for (int pack = 0; pack < packs; ++pack)
-    planes[pack][threadIdx.x] = factors.planes ? factors.planes[(weights * packs + pack) * kTableSide + threadIdx.x]
-                                               : one_hot_word(table, x_grid, factors, weights, 4 * pack, threadIdx.x);
-
-  const int64_t first = (blockIdx.x - (weights ? x_blocks : 0)) * (kThreads * kItemsPerThread) + threadIdx.x;
-  int64_t runs[kItemsPerThread];
-  int own_quads[kItemsPerThread], indices[kItemsPerThread][4];
+  int before = 0;
+#pragma unroll 1
+  for (int level = 0; level < kLevels; before += plan.widths[level++])
+    for (int first = 0; first < plan.widths[level]; first += kPackPlanes, out += kTableSide) {
+      uint32_t word = 0;
 #pragma unroll
-  for (int n = 0; n < kItemsPerThread; ++n) {
-    runs[n] = (first + n * kThreads) / quads, own_quads[n] = int(first + n * kThreads - runs[n] * quads);
-    load(operand.indices + runs[n] * channels + 4 * own_quads[n], 1,
-         runs[n] < operand.runs ? channels - 4 * own_quads[n] : 0, indices[n]);
-  }
-  __syncthreads();
-#pragma unroll
-  for (int n = 0; n < kItemsPerThread; ++n) {
-    if (runs[n] >= operand.runs) break;
-    uint32_t* out = operand.features + runs[n] * run_words + own_quads[n];
-    const uint32_t present = ~0u >> (8 * greater(0, 4 * own_quads[n] + 4 - channels));
-    for (int pack = 0; pack < packs; ++pack) {
-      const uint32_t* plane = planes[pack];
-      const uint32_t a = plane[indices[n][0]], b = plane[indices[n][1]], c = plane[indices[n][2]],
-                     d = plane[indices[n][3]];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const unsigned pairs = i < 2 ? 0x5140 : 0x7362;
-        const uint32_t word = __byte_perm(__byte_perm(a, b, pairs), __byte_perm(c, d, pairs), i % 2 ? 0x7632 : 0x5410);
-        if (4 * pack + i < width) out[plane_words[4 * pack + i]] = word & present;
+      for (int i = 0; i < kPackPlanes; ++i) {
+        const int position = lesser(first + i, plan.widths[level] - 1);
+        word |= uint32_t(plane_value(plan, in, weights, before + position, position, threadIdx.x) & 255) << (8 * i);
       }
+      out[threadIdx.x] = word;
     }
+}
+
+// An item is one word of each of a step's units, for one column: [tile][step][column / 8][word][column % 8].
+struct Items {
+  int64_t count;
+  Divisor octets, steps, part_steps, output_tiles;
+  int blocks;
+};
+
+__device__ __forceinline__ void expand_item(const Geometry& shape, const FactoredPlan& plan, const Items& items,
+                                            int64_t item, const uint8_t* w, const uint32_t* planes, char* features) {
+  const int word = item / 8 % 4;
+  int64_t tile = item / kWarp;
+  const int column = int(items.octets.split(tile)) * 8 + item % 8, step = int(items.steps.split(tile));
+  int64_t group = tile, part = step;
+  const int output = int(items.output_tiles.split(group)) * plan.columns + output_of_column(column);
+  const int part_step = int(items.part_steps.split(part)), outputs = shape.group_outputs(), depth = int(shape.depth());
+  int indices[kStepUnits][4];
+  uint32_t present[kStepUnits];
 #pragma unroll
-    for (int level = 0; level < kLevels; out += factors.level_words[level++])
-      for (int word = factors.widths[level] * quads; word + own_quads[n] < factors.level_words[level]; word += quads)
-        out[word] = 0;
+  for (int unit = 0; unit < kStepUnits; ++unit) {
+    const int first = step * kStepDepth + unit * kUnitBytes + 4 * word, count = output < outputs ? depth - first : 0;
+    load(w + (group * outputs + output) * depth + first, 1, count, indices[unit]);
+    present[unit] = count >= 4 ? ~0u : count > 0 ? (1u << 8 * count) - 1 : 0;
   }
+  char* level_start = features + (tile * plan.parts + part) * plan.part_stages() * stage_bytes(plan.columns) +
+                      word / 2 * stage_bytes(plan.columns) + place_in_tile(column, word);
+#pragma unroll 1
+  for (int level = 0; level < kLevels; ++level) {
+    const int width = plan.widths[level], step_bytes = 2 * packs_of(width) * stage_bytes(plan.columns);
+    char* out = level_start + int64_t(part_step) * step_bytes;
+    for (int first = 0; first < width; first += kPackPlanes, planes += kTableSide) {
+      uint32_t words[kStepUnits][kPackPlanes];
+#pragma unroll
+      for (int unit = 0; unit < kStepUnits; ++unit) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) words[unit][i] = planes[indices[unit][i]];
+        transpose_bytes(words[unit]);
+      }
+#pragma unroll
+      for (int i = 0; i < kPackPlanes; ++i)
+        if (first + i < width)
+          *reinterpret_cast<uint4*>(out + i * tile_bytes(plan.columns)) = make_uint4(
+              words[0][i] & present[0], words[1][i] & present[1], words[2][i] & present[2], words[3][i] & present[3]);
+      out += 2 * stage_bytes(plan.columns);
+    }
+    level_start += int64_t(plan.part_steps) * step_bytes;
+  }
+}
+
+// One block packs the activations' planes, some expand the weights, and the others sum them.
+__global__ void expand_weights(Geometry shape, const __grid_constant__ FactoredPlan plan, Items items, Lookups in,
+                               FactoredMemory memory, int64_t* weight_sums) {
+  __shared__ uint32_t planes[kMaxPacks * kTableSide];
+  await_earlier_kernels();
+  const int block = int(blockIdx.x) - 1;
+  if (block < 0) return pack_planes(plan, in, false, memory.x_planes);
+  if (block >= items.blocks) return sum_weights(shape, in.w, block - items.blocks, weight_sums);
+  pack_planes(plan, in, true, planes);
+  __syncthreads();
+  for (int64_t item = block * kThreads + threadIdx.x; item < items.count; item += items.blocks * kThreads)
+    expand_item(shape, plan, items, item, in.w, planes, memory.w_features);
+}
+
+struct Windows {
+  Divisor units, groups, out_w, out_h, channels, kernel_w;
+};
+
+// A thread copies one unit of one window. Past the depth it writes zeros.
+__global__ void unfold_windows(Geometry shape, Windows windows, const uint8_t* x, uint8_t* unfolded) {
+  await_earlier_kernels();
+  int64_t rest = item_index();
+  int64_t tap = windows.units.split(rest) * kUnitBytes;
+  const int64_t group = windows.groups.split(rest), w = windows.out_w.split(rest), h = windows.out_h.split(rest);
+  if (rest >= shape.batch) return;
+  const int channels = int(windows.channels.value);
+  int channel = int(windows.channels.split(tap)), tap_w = int(windows.kernel_w.split(tap)), tap_h = int(tap);
+  const int64_t row = rest * shape.height + h * shape.stride_h + tap_h * shape.dilation_h;
+  x += (row * shape.width + w * shape.stride_w + tap_w * shape.dilation_w) * shape.channels + group * channels;
+  const int64_t next_tap = int64_t(shape.dilation_w) * shape.channels;
+  const int64_t next_row = int64_t(shape.dilation_h) * shape.width * shape.channels - shape.kernel_w * next_tap;
+  uint8_t bytes[kUnitBytes];
+#pragma unroll
+  for (int i = 0; i < kUnitBytes; ++i) {
+    bytes[i] = tap_h < shape.kernel_h ? x[channel] : 0;
+    if (++channel == channels) channel = 0, ++tap_w, x += next_tap;
+    if (tap_w == shape.kernel_w) tap_w = 0, ++tap_h, x += next_row;
+  }
+  store(unfolded + item_index() * kUnitBytes, 1, kUnitBytes, bytes);
 }
 
 }  // namespace
 
-int expand(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const Table& table,
-           const Grid* x_grid, const Factors& factors, uint32_t* x_features, uint32_t* w_features) {
-  const Runs activations{x, x_features, shape.in_pixels() * shape.groups},
-      weights{w, w_features, int64_t(shape.outputs) * shape.taps()};
-  const auto blocks = [&](const Runs& operand) {
-    return ceil_div<int64_t>(operand.runs * ceil_div(shape.group_channels(), 4), kThreads * kItemsPerThread);
-  };
-  return launch(device, expand_quads, blocks(activations) + blocks(weights), kThreads, 0, shape.group_channels(), table,
-                x_grid, factors, activations, weights, blocks(activations));
+int expand(const Device& device, const Geometry& shape, const FactoredPlan& plan, const Lookups& in,
+           const FactoredMemory& memory, int64_t* weight_sums) {
+  if (plan.unfolds) {
+    const int units = plan.steps() * kStepUnits;
+    const Windows windows{units, shape.groups, shape.out_w, shape.out_h, shape.group_channels(), shape.kernel_w};
+    AMNN_TRY(launch_items(device, unfold_windows, shape.out_pixels() * shape.groups * units, shape, windows, in.x,
+                          memory.unfolded));
+  }
+  const int64_t count = int64_t(shape.groups) * plan.output_tiles * plan.steps() * plan.columns * 4;
+  const int blocks =
+      int(lesser<int64_t>(ceil_div<int64_t>(count, kThreads), kBlocksPerMultiprocessor * device.multiprocessors));
+  const Items items{count, plan.columns / 8, plan.steps(), plan.part_steps, plan.output_tiles, blocks};
+  return launch_early(device, expand_weights, 1 + blocks + (in.x_grid ? weight_sum_blocks(shape) : 0), kThreads, 0,
+                      shape, plan, items, in, memory, weight_sums);
 }
 
 }  // namespace amnn

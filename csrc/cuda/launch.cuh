@@ -4,6 +4,9 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <set>
+#include <type_traits>
+
 #include "../kernels.h"
 
 namespace amnn {
@@ -32,14 +35,25 @@ inline int use_device(const Device& device) {
   return 0;
 }
 
+// Lets a kernel have all the shared memory there is. Asking takes as long as a launch, so each thread asks once.
+inline int allow_shared_bytes(const Device& device, const void* kernel) {
+  thread_local std::set<std::pair<int, const void*>> allowed;
+  if (allowed.count({device.index, kernel})) return 0;
+  cudaFuncAttributes own;
+  AMNN_TRY(cudaFuncGetAttributes(&own, kernel));
+  AMNN_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                device.shared_bytes - int(own.sharedSizeBytes)));
+  allowed.insert({device.index, kernel});
+  return 0;
+}
+
 template <typename... Parameters, typename... Arguments>
 int launch_as(Start start, const Device& device, void (*kernel)(Parameters...), int64_t blocks, int threads,
               int shared_bytes, Arguments... arguments) {
   if (blocks == 0) return 0;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   AMNN_TRY(use_device(device));
-  if (shared_bytes > kUnaskedSharedBytes)
-    AMNN_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  if (shared_bytes > kUnaskedSharedBytes) AMNN_TRY(allow_shared_bytes(device, reinterpret_cast<const void*>(kernel)));
   cudaLaunchAttribute attribute{start == kEarly ? cudaLaunchAttributeProgrammaticStreamSerialization
                                                 : cudaLaunchAttributeCooperative};
   (start == kEarly ? attribute.val.programmaticStreamSerializationAllowed : attribute.val.cooperative) = 1;
@@ -55,10 +69,15 @@ int launch(const Device& device, Arguments... arguments) {
   return launch_as(kInOrder, device, arguments...);
 }
 
-// One thread per item.
+template <typename... Arguments>
+int launch_early(const Device& device, Arguments... arguments) {
+  return launch_as(kEarly, device, arguments...);
+}
+
+// One thread per item. The kernel starts early.
 template <typename Kernel, typename... Arguments>
 int launch_items(const Device& device, Kernel kernel, int64_t items, Arguments... arguments) {
-  return launch(device, kernel, ceil_div<int64_t>(items, kThreads), kThreads, 0, arguments...);
+  return launch_early(device, kernel, ceil_div<int64_t>(items, kThreads), kThreads, 0, arguments...);
 }
 
 __device__ __forceinline__ int64_t item_index() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
@@ -81,13 +100,21 @@ struct Divisor {
 
   __device__ __forceinline__ int64_t quotient(int64_t n) const {
     if ((n | value) >> 31) return n / value;
-    return (__umulhi(unsigned(n), magic) + unsigned(n)) >> shift;
+    return narrow_quotient(unsigned(n));
   }
   // Returns the remainder and leaves the quotient in `n`.
   __device__ __forceinline__ int64_t split(int64_t& n) const {
     const int64_t whole = n;
     n = quotient(whole);
     return whole - n * value;
+  }
+
+  // These two are for operands that are known to be below 2^31.
+  __device__ __forceinline__ unsigned narrow_quotient(unsigned n) const { return (__umulhi(n, magic) + n) >> shift; }
+  __device__ __forceinline__ unsigned narrow_split(unsigned& n) const {
+    const unsigned whole = n;
+    n = narrow_quotient(whole);
+    return whole - n * unsigned(value);
   }
 };
 
@@ -175,6 +202,14 @@ __device__ __forceinline__ void store_floats(void* data, int dtype, int64_t at, 
   with_float_type(dtype, [&](auto* type) { store(static_cast<decltype(type)>(data) + at, stride, count, values); });
 }
 
+// Of a matrix of 4 x 4 bytes, whose rows are words.
+__device__ __forceinline__ void transpose_bytes(uint32_t (&words)[4]) {
+  const uint32_t low[2] = {__byte_perm(words[0], words[1], 0x5140), __byte_perm(words[2], words[3], 0x5140)};
+  const uint32_t high[2] = {__byte_perm(words[0], words[1], 0x7362), __byte_perm(words[2], words[3], 0x7362)};
+  words[0] = __byte_perm(low[0], low[1], 0x5410), words[1] = __byte_perm(low[0], low[1], 0x7632);
+  words[2] = __byte_perm(high[0], high[1], 0x5410), words[3] = __byte_perm(high[0], high[1], 0x7632);
+}
+
 // Reduces over aligned groups of `lanes` lanes, a power of two. Every lane gets the result.
 template <typename T, typename Combine>
 __device__ __forceinline__ T warp_reduce(T value, Combine combine, int lanes = kWarp) {
@@ -205,22 +240,34 @@ __device__ __forceinline__ T block_sum(T value) {
   return block_reduce(value, [](T a, T b) { return a + b; });
 }
 
-// The extremes of the values from `begin` to `end`, in a block's first thread.
-__device__ __forceinline__ Extremes block_extremes(const void* data, int dtype, int64_t begin, int64_t end) {
-  constexpr int kPack = 8;
+// The extremes of the values from `begin` to `end`, which `threads` threads share. Each warp gets those of its part.
+__device__ __forceinline__ Extremes warp_extremes(const void* data, int dtype, int64_t begin, int64_t end, int thread,
+                                                  int threads) {
   Extremes e;
-  for (int64_t at = begin + threadIdx.x * kPack; at < end; at += blockDim.x * kPack) {
-    const int count = int(lesser<int64_t>(kPack, end - at));
-    float pack[kPack];
-    load_floats(data, dtype, at, 1, count, pack);
+  with_float_type(dtype, [&](auto* type) {
+    using T = std::remove_pointer_t<decltype(type)>;
+    constexpr int kPack = 16 / sizeof(T);
+    const T* values = static_cast<const T*>(data) + begin;
+    const int64_t count = end - begin, packs = reinterpret_cast<uintptr_t>(values) % 16 ? 0 : count / kPack;
+#pragma unroll 4
+    for (int64_t at = thread; at < packs; at += threads) {
+      const Pack<T, kPack> pack = reinterpret_cast<const Pack<T, kPack>*>(values)[at];
 #pragma unroll
-    for (int i = 0; i < kPack; ++i)
-      if (i < count) e.add(pack[i]);
-  }
-  __shared__ float parts[3][kWarp];
+      for (int i = 0; i < kPack; ++i) e.add(float(pack.at[i]));
+    }
+#pragma unroll 4
+    for (int64_t at = packs * kPack + thread; at < count; at += threads) e.add(float(values[at]));
+  });
   e.low = warp_reduce(e.low, [](float a, float b) { return fminf(a, b); });
   e.high = warp_reduce(e.high, [](float a, float b) { return fmaxf(a, b); });
   e.poison = warp_sum(e.poison);
+  return e;
+}
+
+// The same for a whole block, in its first thread.
+__device__ __forceinline__ Extremes block_extremes(const void* data, int dtype, int64_t begin, int64_t end) {
+  Extremes e = warp_extremes(data, dtype, begin, end, threadIdx.x, blockDim.x);
+  __shared__ float parts[3][kWarp];
   const int warp = threadIdx.x / kWarp;
   if (threadIdx.x % kWarp == 0) parts[0][warp] = e.low, parts[1][warp] = e.high, parts[2][warp] = e.poison;
   __syncthreads();

@@ -1,11 +1,11 @@
 // Float images to padded NHWC indices and back, and what the backward pass does with clipped values.
-// A thread takes 8 channels of one pixel. Memory bounds the speed.
-#include "launch.cuh"
+// A thread takes 8 channels of one pixel. These kernels take any layout, and leave the usual one to dense.cu.
+#include "dense.cuh"
 
 namespace amnn {
 namespace {
 
-constexpr int kOctet = 8;
+constexpr int kManyOutputs = 8192;  // short ones, as attention has them, are then better not given a block each
 
 struct Position {
   int64_t image;
@@ -18,8 +18,9 @@ struct Position {
 
 template <bool kChoosesColumns>
 __global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width, Image x, Padding pad,
-                                CodeFormat format, Grids grids, const Columns* columns, uint8_t* index,
-                                uint8_t* clipped) {
+                                CodeFormat format, Grids grids, RowScales scales, const Columns* columns,
+                                uint8_t* index, uint8_t* clipped) {
+  await_earlier_kernels();
   int64_t padded_pixel;
   int octet;
   if (!work.locate(padded_pixel, octet)) return;
@@ -29,6 +30,10 @@ __global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width,
   const int64_t pixel = (at.image * x.height + h) * x.width + w;
   float values[kOctet] = {};
   if (h >= 0 && w >= 0) load_floats(x.data, x.dtype, x.at(pixel, channel), x.channel_stride(), count, values);
+  if (scales.data && h >= 0 && w >= 0) {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) values[i] /= scales.of(x, pixel, lesser(channel + i, x.channels - 1));
+  }
 
   int indices[kOctet], bits = 0;
   float poison = 0.f;
@@ -53,6 +58,7 @@ __global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width,
 // A block takes one output's weights, which it reads twice: for their extremes, and then from the cache.
 template <bool kChoosesColumns>
 __global__ void quantize_output(Image w, FitGrid fit, Coded out, ColumnSums* sums) {
+  await_earlier_kernels();
   const int64_t output = blockIdx.x, depth = w.plane() * w.channels;
   const Extremes e = block_extremes(w.data, w.dtype, output * depth, (output + 1) * depth);
   if (threadIdx.x == 0) fit(output, e);
@@ -114,11 +120,13 @@ __device__ __forceinline__ void dequantize_octet(const DequantizationJob& job, i
   for (int i = 0; i < kOctet; ++i) {
     if (i == 0 || (grids.channel_stride && i < count)) grid = grids.at(at.image, channel + i);
     values[i] = dequantize_index(indices[i], grid, job.levels);
+    if (job.scales.data && i < count) values[i] *= job.scales.of(out, pixel, channel + i);
   }
   store_floats(out.data, out.dtype, out.at(pixel, channel), out.channel_stride(), count, values);
 }
 
 __global__ void dequantize_octets(DequantizationJob x, DequantizationJob w, int64_t x_blocks) {
+  await_earlier_kernels();
   if (blockIdx.x < x_blocks)
     dequantize_octet(x, item_index());
   else
@@ -147,6 +155,7 @@ __device__ __forceinline__ void zero_clipped_values(const Image& grad, const uin
 }
 
 __global__ void zero_clipped_octets(Clipped x, Clipped w, int64_t x_items) {
+  await_earlier_kernels();
   if (item_index() < x_items)
     zero_clipped_values(x.grad, x.bits, item_index());
   else
@@ -160,6 +169,7 @@ struct RangeRows {
 };
 
 __global__ void sum_stretch_terms(RangeRows rows, Image grad, Coded codes, StretchGradient range) {
+  await_earlier_kernels();
   const Padding pad = codes.padding;
   const Image& x = range.values;
   const float* levels = codes.columns ? codes.columns->levels : nullptr;
@@ -196,42 +206,63 @@ __global__ void sum_stretch_terms(RangeRows rows, Image grad, Coded codes, Stret
 }
 
 __global__ void sum_stretch_parts(int parts, StretchGradient range) {
+  await_earlier_kernels();
   float sum = 0.f;
   for (int i = threadIdx.x; i < parts; i += kThreads) sum += range.parts[i];
   sum = block_sum(sum);
   if (threadIdx.x == 0) *range.out = sum;
 }
 
+bool suits_dense(const Grids& grids, const RowScales& scales, const Image& image) {
+  return !grids.image_stride && !grids.channel_stride && scales.groups * kOctet <= image.channels;
+}
+
 }  // namespace
 
 int quantize(const Device& device, const Image& x, const Coded& out) {
   const Padding& pad = out.padding;
+  if (is_dense(x, pad) && pad.mode == kZeros && !out.columns && suits_dense(out.grids, out.scales, x))
+    return quantize_dense(device, x, out);
   const Divisor height(x.height + pad.top + pad.bottom), width(x.width + pad.left + pad.right);
   const PixelSlices work(x.batch * height.value * width.value, x.channels, kOctet, x.channels_last);
   return launch_items(device, out.columns ? quantize_octets<true> : quantize_octets<false>, work.items(), work, height,
-                      width, x, pad, out.format, out.grids, out.columns, out.indices, out.clipped);
+                      width, x, pad, out.format, out.grids, out.scales, out.columns, out.indices, out.clipped);
 }
 
 int quantize_outputs(const Device& device, const Image& weight, const FitGrid& fit, const Coded& out,
                      ColumnSums* sums) {
   const int64_t items = weight.plane() * ceil_div(weight.channels, kOctet);
+  if (!sums && items <= kWarp && weight.batch > kManyOutputs) {
+    AMNN_TRY(
+        fit_grids(device, {weight.data, weight.pixels() * weight.channels, weight.dtype}, weight.batch, nullptr, fit));
+    return quantize(device, weight, out);
+  }
   const int threads = int(lesser<int64_t>(kThreads, ceil_div<int64_t>(items, kWarp) * kWarp));
-  return launch(device, out.columns ? quantize_output<true> : quantize_output<false>, weight.batch, threads, 0, weight,
-                fit, out, sums);
+  return launch_early(device, out.columns ? quantize_output<true> : quantize_output<false>, weight.batch, threads, 0,
+                      weight, fit, out, sums);
 }
 
 int dequantize(const Device& device, const Dequantization& x, const Dequantization& w) {
-  const DequantizationJob first(x), second(w);
-  return launch(device, dequantize_octets, first.blocks() + second.blocks(), kThreads, 0, first, second,
-                first.blocks());
+  Dequantization rest = x;
+  if (x.out.data && is_dense(x.out, x.crop) && !x.levels && suits_dense(x.grids, x.scales, x.out)) {
+    AMNN_TRY(dequantize_dense(device, x));
+    rest.out.data = nullptr;
+  }
+  const DequantizationJob first(rest), second(w);
+  return launch_early(device, dequantize_octets, first.blocks() + second.blocks(), kThreads, 0, first, second,
+                      first.blocks());
 }
 
 int stretch_gradient(const Device& device, const Image& grad, const Coded& in, const StretchGradient& range) {
   const int64_t pixels = grad.pixels() / range.rows, octets = ceil_div(grad.channels, kOctet);
   const int parts = range.rows > 1 ? 1 : int(lesser<int64_t>(kMaxParts, ceil_div<int64_t>(pixels * octets, kThreads)));
   const RangeRows rows{pixels, octets, grad.height, grad.width, parts};
-  AMNN_TRY(launch(device, sum_stretch_terms, int64_t(range.rows) * parts, kThreads, 0, rows, grad, in, range));
-  return parts > 1 ? launch(device, sum_stretch_parts, 1, kThreads, 0, parts, range) : 0;
+  const bool dense = parts > 1 && is_dense(grad, in.padding) && is_dense(range.values, in.padding) && !in.columns &&
+                     suits_dense(in.grids, {}, grad);
+  AMNN_TRY(
+      dense ? sum_dense_stretch(device, grad, in, range, parts)
+            : launch_early(device, sum_stretch_terms, int64_t(range.rows) * parts, kThreads, 0, rows, grad, in, range));
+  return parts > 1 ? launch_early(device, sum_stretch_parts, 1, kThreads, 0, parts, range) : 0;
 }
 
 int zero_clipped(const Device& device, const Clipped& x, const Clipped& w) {

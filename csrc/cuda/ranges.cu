@@ -5,8 +5,8 @@
 namespace amnn {
 namespace {
 
-constexpr int kShortRow = 32;       // up to here one thread takes a row
-constexpr int kBlockValues = 8192;  // least work for a block of the first pass
+constexpr int kShortRow = 32, kWarpRow = 4096;  // up to here one thread takes a row, or one warp
+constexpr int kBlockValues = 8192;              // least work for a block of the first pass
 
 struct StorePair {
   float* pairs;
@@ -18,13 +18,24 @@ struct StorePair {
 
 template <typename Sink>
 __global__ void long_rows(Values values, int64_t length, Sink sink) {
+  await_earlier_kernels();
   const int64_t begin = blockIdx.x * length;
   const Extremes e = block_extremes(values.data, values.dtype, begin, lesser(values.count, begin + length));
   if (threadIdx.x == 0) sink(blockIdx.x, e);
 }
 
 template <typename Sink>
+__global__ void warp_rows(Values values, int64_t length, Sink sink) {
+  await_earlier_kernels();
+  const int64_t row = item_index() / kWarp, begin = row * length;
+  if (begin >= values.count) return;
+  const Extremes e = warp_extremes(values.data, values.dtype, begin, begin + length, threadIdx.x % kWarp, kWarp);
+  if (threadIdx.x % kWarp == 0) sink(row, e);
+}
+
+template <typename Sink>
 __global__ void short_rows(Values values, int64_t length, Sink sink) {
+  await_earlier_kernels();
   const int64_t row = item_index();
   if (row * length >= values.count) return;
   Extremes e;
@@ -41,18 +52,23 @@ int reduce_rows(const Device& device, Values values, int64_t rows, float* pairs,
   if (rows == 1 && values.count > 2 * kBlockValues) {
     const int64_t length = ceil_div<int64_t>(values.count, kMaxParts * kBlockValues) * kBlockValues;
     const int64_t blocks = ceil_div(values.count, length);
-    AMNN_TRY(launch(device, long_rows<StorePair>, blocks, kThreads, 0, values, length, StorePair{pairs}));
+    AMNN_TRY(launch_early(device, long_rows<StorePair>, blocks, kThreads, 0, values, length, StorePair{pairs}));
     values = {pairs, 2 * blocks, kFloat32};
   }
   const int64_t length = values.count / rows;
   if (length <= kShortRow) return launch_items(device, short_rows<Sink>, rows, values, length, sink);
-  return launch(device, long_rows<Sink>, rows, kThreads, 0, values, length, sink);
+  if (length <= kWarpRow && rows > 1) return launch_items(device, warp_rows<Sink>, rows * kWarp, values, length, sink);
+  return launch_early(device, long_rows<Sink>, rows, kThreads, 0, values, length, sink);
 }
 
 }  // namespace
 
 int fit_grids(const Device& device, const Values& values, int64_t rows, float* pairs, const FitGrid& fit) {
   return reduce_rows(device, values, rows, pairs, fit);
+}
+
+int find_row_scales(const Device& device, const Values& values, int64_t rows, float* pairs, const StoreScale& store) {
+  return reduce_rows(device, values, rows, pairs, store);
 }
 
 int move_range(const Device& device, const Values& values, float* pairs, const MoveRange& move) {

@@ -1,4 +1,4 @@
-// The table convolution for any table, as partial int32 sums [part][pixel][output].
+// The table convolution for any table. It makes partial int32 sums, and leaves the rest to finish.cu.
 //
 // A block takes up to 2048 pixels and 16 outputs, and steps through (four channels, tap). For each step it expands
 // the 64 weights into a slab in shared memory: line a holds T[a, w] for [4 channels][16 outputs], 128 bytes. A lane
@@ -52,6 +52,7 @@ struct Packed {
   uint32_t* x;  // [group][quad][input pixel], four channels a word
   uint2* w;     // [group][output tile][step][4 channels][2 halves], eight outputs each
   int64_t x_words, w_words;
+  PartialSums partial;
 
   Packed(Workspace& workspace, const Geometry& shape, const Plan& plan)
       : x_words(shape.in_pixels() * shape.groups * plan.quads),
@@ -59,12 +60,16 @@ struct Packed {
     table = workspace.take<uint16_t>(kTableEntries);
     x = workspace.take<uint32_t>(x_words);
     w = workspace.take<uint2>(w_words);
+    partial = {workspace.take<int>(plan.parts * shape.out_pixels() * shape.outputs),
+               workspace.take<int64_t>(shape.out_pixels() * shape.groups), workspace.take<int64_t>(shape.outputs),
+               plan.parts, 1};
   }
 };
 
 // Missing channels become index 0 on both sides; slab_sums takes their products off again.
 __global__ void pack(Geometry shape, Plan plan, Table table, const Grid* x_grid, const uint8_t* x, const uint8_t* w,
                      Packed packed) {
+  await_earlier_kernels();
   const int channels = shape.group_channels(), outputs = shape.group_outputs();
   int64_t item = item_index();
   if (item < kTableEntries) {
@@ -128,8 +133,8 @@ struct Sums {
 };
 
 template <int kPixels, bool kSharedTable>
-__global__ void __launch_bounds__(kBlock, 1)
-    slab_sums(Geometry shape, Plan plan, Table table, Packed packed, int* partials) {
+__global__ void __launch_bounds__(kBlock, 1) slab_sums(Geometry shape, Plan plan, Table table, Packed packed) {
+  await_earlier_kernels();
   char* slabs = dynamic_shared<char>();
   uint16_t* shared_table = reinterpret_cast<uint16_t*>(slabs + kSlabBytes);
   if (kSharedTable) copy_table(packed.table, table.columns, shared_table);
@@ -223,7 +228,7 @@ __global__ void __launch_bounds__(kBlock, 1)
           values[2 * i] = sums[p][h].both[i] - (sums[p][h].odd[i] << 16) - excess;
           values[2 * i + 1] = sums[p][h].odd[i] - excess;
         }
-        store(partials + (part * pixels + pixel) * shape.outputs + group * shape.group_outputs() + output, 1,
+        store(packed.partial.sums + (part * pixels + pixel) * shape.outputs + group * shape.group_outputs() + output, 1,
               shape.group_outputs() - output, values);
       }
     }
@@ -231,19 +236,15 @@ __global__ void __launch_bounds__(kBlock, 1)
 }
 
 template <int kPixels>
-int launch_sums(const Device& device, const Geometry& shape, const Plan& plan, const Table& table, const Packed& packed,
-                int* partials) {
+int launch_sums(const Device& device, const Geometry& shape, const Plan& plan, const Table& table,
+                const Packed& packed) {
   const bool fits = device.shared_bytes >= kSlabBytes + kTableBytes;
-  return launch(device, fits ? slab_sums<kPixels, true> : slab_sums<kPixels, false>,
-                lesser<int64_t>(plan.jobs, device.multiprocessors), kBlock, kSlabBytes + (fits ? kTableBytes : 0),
-                shape, plan, table, packed, partials);
+  return launch_early(device, fits ? slab_sums<kPixels, true> : slab_sums<kPixels, false>,
+                      lesser<int64_t>(plan.jobs, device.multiprocessors), kBlock, kSlabBytes + (fits ? kTableBytes : 0),
+                      shape, plan, table, packed);
 }
 
 }  // namespace
-
-int slab_conv_parts(const Device& device, const Geometry& shape, int rows) {
-  return make_plan(device, shape, rows).parts;
-}
 
 int64_t slab_conv_bytes(const Device& device, const Geometry& shape, int rows) {
   Workspace workspace{};
@@ -251,16 +252,18 @@ int64_t slab_conv_bytes(const Device& device, const Geometry& shape, int rows) {
   return workspace.bytes;
 }
 
-int slab_conv(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w, const Table& table,
-              const Grid* x_grid, char* memory, int* partials) {
-  const Plan plan = make_plan(device, shape, table.rows);
+int slab_conv(const Device& device, const Geometry& shape, const Lookups& in, const Epilogue& epilogue, char* memory) {
+  const Plan plan = make_plan(device, shape, in.table.rows);
   Workspace workspace{memory};
   const Packed packed(workspace, shape, plan);
   const int64_t items = kTableEntries + packed.w_words + shape.in_pixels() * shape.groups * ceil_div(plan.quads, 4);
-  AMNN_TRY(launch_items(device, pack, items, shape, plan, table, x_grid, x, w, packed));
-  if (plan.pixels_per_thread == 4) return launch_sums<4>(device, shape, plan, table, packed, partials);
-  if (plan.pixels_per_thread == 2) return launch_sums<2>(device, shape, plan, table, packed, partials);
-  return launch_sums<1>(device, shape, plan, table, packed, partials);
+  AMNN_TRY(launch_items(device, pack, items, shape, plan, in.table, in.x_grid, in.x, in.w, packed));
+  if (in.x_grid) AMNN_TRY(sum_indices(device, shape, in, packed.partial));
+  const auto sum = plan.pixels_per_thread == 4   ? launch_sums<4>
+                   : plan.pixels_per_thread == 2 ? launch_sums<2>
+                                                 : launch_sums<1>;
+  AMNN_TRY(sum(device, shape, plan, in.table, packed));
+  return finish(device, shape, in.table, epilogue, packed.partial);
 }
 
 }  // namespace amnn

@@ -8,13 +8,12 @@
 // With a value for each pair, the same bins give the weight's gradient: their dot product with the weight's column.
 //
 // Shared atomics bound the speed, and for layers with few pixels the global atomics of the last step.
-#include "launch.cuh"
+#include "table_gradient.cuh"
 
 namespace amnn {
 namespace {
 
 constexpr int kBlock = 1024;
-constexpr int kRun = 16;           // pixels that a lane loads together
 constexpr int kChunkPixels = 256;  // of one partial norm
 constexpr int kMinSpan = 2048, kMaxSpan = 16384;
 constexpr int kEnoughBlocks = 512;
@@ -59,16 +58,13 @@ struct Plan {
   int shared_bytes(int tap_count) const { return tap_count * rows * kBinStride * sizeof(int); }
 };
 
-struct Operands {
-  const uint8_t *x, *w;
-  const void* grad;  // NHWC
-  int dtype;
-  Grids w_grids;
+struct Operands : GradientOperands {
   const float* values;  // [column][row]; with these, the weight's gradient is wanted
   float* parts;         // [span][lanes that share an output][output][tap][channel]
 };
 
 __global__ void sum_chunk_norms(Geometry shape, Plan plan, Operands in) {
+  await_earlier_kernels();
   constexpr int kSlices = kThreads / kWarp, kSlicePixels = kChunkPixels / kSlices;
   __shared__ double slices[kSlices][kWarp];
   const int tiles = ceil_div(shape.outputs, kWarp), lane = threadIdx.x % kWarp, slice = threadIdx.x / kWarp;
@@ -88,6 +84,7 @@ __global__ void sum_chunk_norms(Geometry shape, Plan plan, Operands in) {
 }
 
 __global__ void sum_span_norms(Geometry shape, Plan plan, Operands in) {
+  await_earlier_kernels();
   const int64_t item = item_index(), span = item / shape.outputs;
   if (span >= plan.spans) return;
   const int output = int(item % shape.outputs), chunks = plan.span / kChunkPixels;
@@ -102,6 +99,7 @@ __global__ void sum_span_norms(Geometry shape, Plan plan, Operands in) {
 }
 
 __global__ void fix_gradient(Geometry shape, Plan plan, Operands in) {
+  await_earlier_kernels();
   const int64_t item = item_index(), run = item / shape.outputs, first = run * kRun;
   if (run >= plan.runs) return;
   const int output = int(item - run * shape.outputs);
@@ -118,29 +116,32 @@ __global__ void fix_gradient(Geometry shape, Plan plan, Operands in) {
 // One warp per run of pixels and 32 * kSlices of its taps.
 constexpr int kUnfoldSlices = 8;
 
-__global__ void unfold_indices(Geometry shape, Plan plan, Operands in, int64_t run_warps) {
+__global__ void unfold_indices(Geometry shape, const uint8_t* indices, int rows, int64_t runs, int64_t run_warps,
+                               uint4* out) {
+  await_earlier_kernels();
   const int64_t warp = item_index() / kWarp, run = warp / run_warps, count = int64_t(shape.taps()) * shape.channels;
-  if (run >= plan.runs) return;
+  if (run >= runs) return;
   const int lane = threadIdx.x % kWarp;
   const int64_t own = shape.corner(lesser(run * kRun + lane % kRun, shape.out_pixels() - 1)) * shape.channels;
   int64_t corners[kRun];
 #pragma unroll
   for (int p = 0; p < kRun; ++p) corners[p] = __shfl_sync(kAllLanes, own, p);
-  const unsigned mask = (plan.rows - 1) * 0x01010101u;
+  const unsigned mask = (rows - 1) * 0x01010101u;
   const int64_t first = (warp - run * run_warps) * kUnfoldSlices * kWarp;
   for (int64_t k = first + lane; k < lesser<int64_t>(count, first + kUnfoldSlices * kWarp); k += kWarp) {
     const int tap = int(k / shape.channels);
-    const uint8_t* x = in.x + (shape.tap_offset(tap) - tap) * shape.channels + k;
+    const uint8_t* x = indices + (shape.tap_offset(tap) - tap) * shape.channels + k;
     unsigned words[kRun / 4] = {};
 #pragma unroll
     for (int p = 0; p < kRun; ++p) words[p / 4] |= unsigned(__ldg(x + corners[p])) << (p % 4 * 8);
     const auto word = [&](int i) { return words[i] & mask; };
-    plan.indices[run * count + k] = make_uint4(word(0), word(1), word(2), word(3));
+    out[run * count + k] = make_uint4(word(0), word(1), word(2), word(3));
   }
 }
 
 template <int kTaps>
 __global__ void __launch_bounds__(kBlock, 1) bin_gradient(Geometry shape, Plan plan, Operands in) {
+  await_earlier_kernels();
   __shared__ int tap_offsets[kTaps], group_offsets[kWarp], shares[kTaps][kWarp], columns[kTaps][kWarp];
   const int tap_words = plan.rows * kBinStride, lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   const unsigned tile = blockIdx.x / plan.tap_tiles, span = tile / plan.output_tiles;
@@ -227,6 +228,7 @@ __global__ void __launch_bounds__(kBlock, 1) bin_gradient(Geometry shape, Plan p
 }
 
 __global__ void to_float(Plan plan, Table table, const Grid* x_grid, float* out) {
+  await_earlier_kernels();
   const int item = int(item_index()), entries = plan.rows * plan.columns, a = item % plan.rows;
   if (item >= entries) return;
   unsigned long long total = 0;
@@ -235,32 +237,42 @@ __global__ void to_float(Plan plan, Table table, const Grid* x_grid, float* out)
 }
 
 int bin(const Device& device, const Geometry& shape, const Plan& plan, const Operands& in) {
-  AMNN_TRY(launch(device, sum_chunk_norms, plan.chunks * ceil_div(shape.outputs, kWarp), kThreads, 0, shape, plan, in));
+  AMNN_TRY(launch_early(device, sum_chunk_norms, plan.chunks * ceil_div(shape.outputs, kWarp), kThreads, 0, shape, plan,
+                        in));
   AMNN_TRY(cudaMemsetAsync(plan.totals, 0, (plan.total_count() + 1) * sizeof(int64_t), device.stream));
   AMNN_TRY(launch_items(device, sum_span_norms, plan.spans * shape.outputs, shape, plan, in));
   AMNN_TRY(launch_items(device, fix_gradient, plan.runs * shape.outputs, shape, plan, in));
-  const int64_t run_warps = ceil_div<int64_t>(int64_t(shape.taps()) * shape.channels, kUnfoldSlices * kWarp);
-  AMNN_TRY(launch_items(device, unfold_indices, plan.runs * run_warps * kWarp, shape, plan, in, run_warps));
-  AMNN_TRY(launch(device, plan.taps == kWideTaps ? bin_gradient<kWideTaps> : bin_gradient<kNarrowTaps>,
-                  plan.spans * plan.tap_tiles * plan.output_tiles, kBlock, plan.shared_bytes(plan.taps), shape, plan,
-                  in));
+  AMNN_TRY(unfold_runs(device, shape, in.x, plan.rows, plan.runs, plan.indices));
+  AMNN_TRY(launch_early(device, plan.taps == kWideTaps ? bin_gradient<kWideTaps> : bin_gradient<kNarrowTaps>,
+                        plan.spans * plan.tap_tiles * plan.output_tiles, kBlock, plan.shared_bytes(plan.taps), shape,
+                        plan, in));
   return 0;
 }
 
 }  // namespace
 
+int unfold_runs(const Device& device, const Geometry& shape, const uint8_t* x, int rows, int64_t runs, uint4* out) {
+  const int64_t run_warps = ceil_div<int64_t>(int64_t(shape.taps()) * shape.channels, kUnfoldSlices * kWarp);
+  return launch_items(device, unfold_indices, runs * run_warps * kWarp, shape, x, rows, runs, run_warps, out);
+}
+
+// Enough for either way, at either precision.
 AMNN_EXPORT int64_t table_gradient_bytes(const Device& device, const Geometry& shape, const Table& table) {
   Workspace workspace{};
   Plan(device, shape, table, workspace);
-  return workspace.bytes;
+  if (!has_few_planes(shape, table)) return workspace.bytes;
+  return greater(workspace.bytes, greater(plane_gradient_bytes(device, shape, table, false),
+                                          plane_gradient_bytes(device, shape, table, true)));
 }
 
 AMNN_EXPORT int table_gradient(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
                                const Floats& grad, const Table& table, const Grid* x_grid, const Grids& w_grids,
-                               char* memory, float* out) {
+                               bool coarse, char* memory, float* out) {
+  const Operands in{{x, w, grad.data, grad.dtype, w_grids}, nullptr, nullptr};
+  if (has_few_planes(shape, table) && !w_grids.channel_stride)
+    return plane_gradient(device, shape, in, table, x_grid, coarse, memory, out);
   Workspace workspace{memory};
   const Plan plan(device, shape, table, workspace);
-  const Operands in{x, w, grad.data, grad.dtype, w_grids, nullptr, nullptr};
   AMNN_TRY(bin(device, shape, plan, in));
   return launch_items(device, to_float, plan.rows * plan.columns, plan, table, x_grid, out);
 }
@@ -276,7 +288,7 @@ AMNN_EXPORT int pair_weight_gradient(const Device& device, const Geometry& shape
                                      float* parts) {
   Workspace workspace{memory};
   return bin(device, shape, Plan(device, shape, table, workspace),
-             {x, w, grad.data, grad.dtype, Grids{}, values, parts});
+             {{x, w, grad.data, grad.dtype, Grids{}}, values, parts});
 }
 
 }  // namespace amnn

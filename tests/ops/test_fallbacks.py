@@ -1,6 +1,5 @@
 """Machines other than this one, played by stand-ins."""
 
-import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,8 +9,7 @@ import torch
 import amnn
 from amnn import doctor
 from amnn.nn import description
-from amnn.ops import backends, build, native, product, reference
-from amnn.ops.geometry import Geometry, IndexShape
+from amnn.ops import backends, build, native, reference
 from amnn.training import setup
 from tests.training.runs import configure
 
@@ -39,7 +37,6 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(native, "load", load)
     monkeypatch.setattr(native, "current_gpu", lambda: 0)
     monkeypatch.setattr(native, "current_stream", lambda _: 0)
-    monkeypatch.setattr(native, "has_tensor_cores", lambda _: True)
     monkeypatch.setattr(build, "_USUAL_NVCC", str(tmp_path / "usual/bin/nvcc"))
     monkeypatch.setattr(build, "find_spec", lambda _: SimpleNamespace(submodule_search_locations=[tmp_path / "nvidia"]))
     monkeypatch.setenv("PATH", str(tmp_path / "path/bin"))
@@ -72,21 +69,6 @@ def test_rocm_runs_the_reference(machine, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=9, minor=4))
     with pytest.warns(RuntimeWarning, match="ROCm"):
         assert machine.backend() is reference
-
-
-def test_a_triton_that_cannot_compile_leaves_the_slab_kernel(machine, tmp_path, monkeypatch):
-    machine.results[str(nvcc(tmp_path / "home"))] = 0
-    compiled, backend, table = mock.Mock(), machine.backend(), amnn.multipliers.truncated(8, 2)
-    compiled.return_value = product.records.TensorCores()
-    monkeypatch.setitem(sys.modules, "amnn.ops.tensor_cores", SimpleNamespace(compiled=compiled))
-    monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
-    shapes = IndexShape(64, 34, 34, 64), IndexShape(128, 3, 3, 64), Geometry(1, 1, 1, 1, 1)
-    layer = product.Product(*shapes, table.table_format, table.factor_layout)
-    assert product.choose(layer, backend).kernel == "factored"
-    compiled.side_effect = RuntimeError("Python.h: No such file or directory")
-    with pytest.warns(RuntimeWarning, match="python3-dev.*No such file") as seen:
-        assert [product.choose(layer, backend).kernel for _ in range(2)] == ["slab", "slab"]
-    assert len(seen) == 1
 
 
 class WithoutFloat64(torch.Tensor):

@@ -147,8 +147,8 @@ int launch_statistics(const Device& device, const Plan& plan, Kernel kernel, Arg
   const Norm& norm = plan.norm;
   const int64_t sums =
       norm.groups ? plan.chunks.value * (norm.channels / norm.groups) : plan.chunks.value * plan.images;
-  return launch_as(kEarly, device, kernel, norm.groups ? norm.images * norm.groups : norm.channels,
-                   sums > 4 * kWarp ? kThreads : kWarp, 0, plan, arguments...);
+  return launch_early(device, kernel, norm.groups ? norm.images * norm.groups : norm.channels,
+                      sums > 4 * kWarp ? kThreads : kWarp, 0, plan, arguments...);
 }
 
 }  // namespace
@@ -166,10 +166,10 @@ AMNN_EXPORT int channel_norm(const Device& device, const Norm& norm, const Param
   return with_variant(norm, t.residual, norm.activation, [&](auto pack, auto last, auto adds, auto activation) {
     using P = decltype(pack);
     if (norm.measured)
-      AMNN_TRY(launch_as(kEarly, device, sum_moments<P, last.value>, summing.blocks, kThreads, 0, summing, t.x, sums));
+      AMNN_TRY(launch_early(device, sum_moments<P, last.value>, summing.blocks, kThreads, 0, summing, t.x, sums));
     AMNN_TRY(launch_statistics(device, summing, make_coefficients, parameters, sums, t.coefficients));
-    return launch_as(kEarly, device, normalize<P, last.value, adds.value, decltype(activation)>, plan.blocks, kThreads,
-                     0, activation, plan, t);
+    return launch_early(device, normalize<P, last.value, adds.value, decltype(activation)>, plan.blocks, kThreads, 0,
+                        activation, plan, t);
   });
 }
 
@@ -185,11 +185,11 @@ AMNN_EXPORT int channel_norm_backward(const Device& device, const Norm& norm, co
     using P = decltype(pack);
     using Act = decltype(activation);
     constexpr bool kLast = last.value, kResidual = adds.value && kNeedsZ<Act>;
-    AMNN_TRY(launch_as(kEarly, device, sum_gradients<P, kLast, kResidual, Act>, summing.blocks, kThreads, 0, activation,
-                       summing, t, sums));
+    AMNN_TRY(launch_early(device, sum_gradients<P, kLast, kResidual, Act>, summing.blocks, kThreads, 0, activation,
+                          summing, t, sums));
     AMNN_TRY(launch_statistics(device, summing, make_corrections, sums, t.coefficients, corrections, parameter_grads));
-    return launch_as(kEarly, device, input_gradients<P, kLast, kResidual, Act>, plan.blocks, kThreads, 0, activation,
-                     plan, t, corrections);
+    return launch_early(device, input_gradients<P, kLast, kResidual, Act>, plan.blocks, kThreads, 0, activation, plan,
+                        t, corrections);
   });
 }
 

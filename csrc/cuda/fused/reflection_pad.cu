@@ -183,8 +183,8 @@ AMNN_EXPORT int reflection_pad(const Device& device, const void* in, const Paddi
     using P = decltype(pack);
     const auto kernel =
         by_rows ? (backward ? fold_rows<P> : pad_rows<P>) : (backward ? pad_pixels<P, true> : pad_pixels<P, false>);
-    return launch_items(device, kernel, ceil_div<int64_t>(total / kValues<P>, kPacksPerThread), sizes,
-                        static_cast<const P*>(in), static_cast<P*>(out.data));
+    return launch(device, kernel, ceil_div<int64_t>(total / kValues<P>, kPacksPerThread * kThreads), kThreads, 0, sizes,
+                  static_cast<const P*>(in), static_cast<P*>(out.data));
   });
 }
 

@@ -1,0 +1,19 @@
+// quantize.cu's work for the usual activation, which dense.cu does faster.
+#pragma once
+#include "launch.cuh"
+
+namespace amnn {
+
+constexpr int kOctet = 8;
+
+// Whether it is NHWC in whole octets, aligned, and small enough for positions of 32 bits.
+bool is_dense(const Image& image, const Padding& padding);
+
+// All three need one grid for the tensor, and no stand-ins for the indices.
+int quantize_dense(const Device& device, const Image& x, const Coded& out);
+int dequantize_dense(const Device& device, const Dequantization& job);
+// Leaves `parts` partial sums in the range's workspace.
+int sum_dense_stretch(const Device& device, const Image& grad, const Coded& in, const StretchGradient& range,
+                      int parts);
+
+}  // namespace amnn
