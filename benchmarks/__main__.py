@@ -15,6 +15,7 @@ SUITES = {
     "tables": layers.real_tables,
     "steps": steps.reference_steps,
     "loops": steps.own_loops,
+    "transformers": steps.transformer_steps,
     "networks": steps.other_networks,
     "scaling": steps.scaling,
     "norms": norms.run,

@@ -43,13 +43,14 @@ def _forward(layer: Layer, multiplier: amnn.Multiplier) -> dict[str, Any]:
     return row
 
 
-def _gradient(layer: Layer) -> dict[str, Any]:
+def _gradient(layer: Layer, side: int) -> dict[str, Any]:
     plain, inputs = _operands(layer)
     (x, w), grad = indices(inputs[0], plain.weight.detach()), torch.randn_like(plain(inputs[0]))
+    x, w = x // (256 // side), w // (256 // side)
     sliding: Any = {"stride": layer.stride, "padding": layer.kernel // 2, "groups": layer.groups}
-    gradient = partial(table_gradient, x, w, grad, (256, 256), **sliding)
+    gradient = partial(table_gradient, x, w, grad, (side, side), **sliding)
     # The sums are linear in the table, so <gradient, T> = <grad, sums(T)> for any T.
-    table = torch.randint(-100, 100, (256, 256), device="cuda")
+    table = torch.randint(-100, 100, (side, side), device="cuda")
     found, terms = gradient().double() * table, grad.double() * lut_conv2d(x, w, table, **sliding)
     require((found.sum() - terms.sum()).abs() < 1e-4 * terms.norm(), f"table gradient of {layer}")
     return {"eager": milliseconds(gradient)}
@@ -66,7 +67,8 @@ def _compare(report: Report, layers: dict[str, Layer], mean: bool) -> None:
         ("float", _float),
         ("truncated", partial(_forward, multiplier=amnn.multipliers.truncated(8, 8))),
         ("full rank", partial(_forward, multiplier=full_rank())),
-        ("table gradient", _gradient),
+        ("table gradient, 4x4", partial(_gradient, side=16)),
+        ("table gradient, 8x8", partial(_gradient, side=256)),
     ):
         rows = []
         for name, layer in layers.items():

@@ -137,6 +137,7 @@ def own_loops(report: Report, options: Namespace) -> None:
         ("truncated, table scheme, learned ranges", approximate(small, truncated(8, 8), quant=best)),
         ("full rank", approximate(small, full_rank())),
         ("learned 4x4", approximate(small, amnn.LearnedMultiplier(truncated(4, 3)))),
+        ("learned 8x8", approximate(small, amnn.LearnedMultiplier(truncated(8, 8)))),
         ("LearnedCircuit(8)", approximate(small, amnn.LearnedCircuit(8, budget=1500))),
     ):
         report.add(name, step_times(converted, (128, 3, 32, 32), ways))
@@ -144,8 +145,22 @@ def own_loops(report: Report, options: Namespace) -> None:
         report.add(f"{name}, bf16: float", step_times(model, (64, 3, 224, 224), ways, bf16=True))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "attention's own two products stay exact")
-            converted = amnn.convert(model, truncated(8, 8))
+            converted = amnn.convert(copy.deepcopy(model), truncated(8, 8))
         report.add(f"{name}, bf16: truncated", step_times(converted, (64, 3, 224, 224), ways, bf16=True))
+
+
+def transformer_steps(report: Report, options: Namespace) -> None:
+    """ViT-B/16 at batch 64 in bf16, with and without attention's own products, under both kinds of ranges."""
+    model, shape = torchvision.models.vit_b_16(), (64, 3, 224, 224)
+    report.add("float", step_times(model, shape, ["graph"], bf16=True))
+    for title, kinds in (("linear layers", ["conv", "linear"]), ("with attention", ["conv", "linear", "attention"])):
+        for ranges in ("moving", "token"):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "attention's own two products stay exact")
+                converted = amnn.convert(
+                    copy.deepcopy(model), truncated(8, 8), kinds=kinds, quant=amnn.QuantConfig(ranges=ranges)
+                )
+            report.add(f"{title}, {ranges} ranges", step_times(converted, shape, ["graph"], bf16=True))
 
 
 def other_networks(report: Report, options: Namespace) -> None:
