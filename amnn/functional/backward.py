@@ -150,7 +150,8 @@ def _allows_tf32(plan: Plan, grad: Tensor) -> bool:
     """Whether torch's own gradient of such a layer would be no more precise than that."""
     if not grad.is_cuda or torch.compiler.is_compiling():
         return grad.dtype.itemsize < 4
-    library: Any = torch.backends.cuda.matmul if plan.shapes.x[3] == 1 else torch.backends.cudnn.conv
+    backends: Any = torch.backends
+    library = backends.cuda.matmul if plan.shapes.x[3] == 1 else backends.cudnn.conv
     return grad.dtype.itemsize < 4 or library.fp32_precision == "tf32"
 
 

@@ -69,7 +69,8 @@ class _Remapping(WeightRange):
             OperandLayout(values.shape, Padding(), settings.w_codes, settings.granularity, 0),
             values.detach(),
         )
-        coded, rows = layout.new(weight), weight.reshape(layout.grid_images * layout.grid_channels, -1)
+        coded = layout.within(weight.new_zeros(layout.end, dtype=torch.uint8))
+        rows = weight.reshape(layout.grid_images * layout.grid_channels, -1)
         reference.fit_grids(rows.flatten(), settings.w_codes, coded.grids)
         reference.quantize(weight, Padding(), settings.w_codes, coded)
         (low, lowest), (high, highest) = rows.min(1, keepdim=True), rows.max(1, keepdim=True)
