@@ -14,6 +14,7 @@ from ..ops.norms import ACTIVATIONS
 
 # Below this size the host takes longer to launch amnn's kernels than torch's take to run.
 _HOST_BOUND_BYTES = 256 << 20
+_HOST_BOUND_PADDING_BYTES = 32 << 20
 
 
 @torch.compiler.assume_constant_result
@@ -35,6 +36,13 @@ def kernels_are_faster(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or not has_kernels(x):
         return False
     return x.nbytes >= _HOST_BOUND_BYTES or torch.cuda.is_current_stream_capturing()
+
+
+def torch_pads_faster(x: Tensor) -> bool:
+    """For an input on a GPU. torch's result has the same bits, and for a contiguous input the same layout."""
+    if torch.compiler.is_compiling() or x.nbytes >= _HOST_BOUND_PADDING_BYTES:
+        return False
+    return x.is_contiguous() and not torch.cuda.is_current_stream_capturing()
 
 
 def finish(z: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:

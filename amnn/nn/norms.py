@@ -137,7 +137,7 @@ class ReflectionPad2d(Fused, nn.ReflectionPad2d):
                 f"takes 1 or 4 pad sizes and 3 or 4 dimensions, not {self.padding} and {tuple(input.shape)}"
             )
         Padding(*self.padding, PAD_MODES.index("reflect")).check(*input.shape[-2:])
-        if min(self.padding) < 0 or not self._uses_kernels(input):
+        if min(self.padding) < 0 or not self._uses_kernels(input) or norms.torch_pads_faster(input):
             return super().forward(input)
         if input.dim() == 3:
             return norms.reflection_pad(input[None], self.padding, False)[0]

@@ -131,7 +131,8 @@ def test_large_mean(gpu):
 
 
 @dtypes
-def test_reflection_pad(device, dtype):
+def test_reflection_pad(device, dtype, monkeypatch):
+    monkeypatch.setattr("amnn.functional.norms._HOST_BOUND_PADDING_BYTES", 0)
     for padding, shape in [
         (1, (2, 8, 6, 6)),
         ((1, 1, 2, 0), (2, 16, 9, 16)),
