@@ -118,13 +118,13 @@ def retrain(teacher: nn.Module, data: Data, contenders: Mapping[Any, Contender],
     }
 
 
-def _multiplier(name: str) -> Any:
+def _multiplier(name: str, table_bits: int = 8) -> Any:
     kind, _, bits = name.partition(":")
     if kind not in ("exact", "inverting", "learned"):
         return amnn.Multiplier.load(name)
     widths: Any = tuple(map(int, bits.split("x")))
     fixed = (amnn.multipliers.inverting if kind == "inverting" else amnn.multipliers.exact)(widths)
-    return amnn.LearnedMultiplier(finer(fixed, max(8 - fixed.output_bits, 0))) if kind == "learned" else fixed
+    return amnn.LearnedMultiplier(finer(fixed, max(table_bits - fixed.output_bits, 0))) if kind == "learned" else fixed
 
 
 def main() -> None:
@@ -134,11 +134,17 @@ def main() -> None:
     parser.add_argument("multipliers", nargs="+", help="files, or names such as exact:3x3, inverting:4x2, learned:2x2")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=Recipe().epochs)
+    parser.add_argument("--table-bits", type=int, default=8, help="the least output bits of a learned table")
+    parser.add_argument("--table-lr", type=float)
     options, device = parser.parse_args(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
     data, teacher = from_npz(options.data, device=device, validation=0.02, shift=4, flip=True), resnet20(3, 10)
     load_weights(teacher, options.weights)
     seeds = range(options.seeds)
-    contenders = {(name, seed): Contender(_multiplier(name), seed) for name in options.multipliers for seed in seeds}
+    contenders = {
+        (name, seed): Contender(_multiplier(name, options.table_bits), seed, options.table_lr)
+        for name in options.multipliers
+        for seed in seeds
+    }
     results = retrain(teacher.to(device).to(memory_format=data.layout), data, contenders, Recipe(epochs=options.epochs))
     for name in options.multipliers:
         scores = [results[name, seed].test for seed in seeds]

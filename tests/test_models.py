@@ -119,6 +119,16 @@ def test_multihead_attention(options):
             assert found.shape == expected.shape and relative_error(found, expected) < 0.03
 
 
+@pytest.mark.filterwarnings("ignore:attention's own two products stay exact")
+@pytest.mark.parametrize("causal", [False, True])
+def test_exact_attention_is_the_same_with_and_without_its_weights(device, causal):
+    block = amnn.convert(nn.MultiheadAttention(32, 2, batch_first=True).to(device, torch.bfloat16), exact())
+    x = torch.randn(3, 9, 32, device=device, dtype=torch.bfloat16, requires_grad=True)
+    outs = [block(x, x, x, need_weights=needed, is_causal=causal)[0] for needed in (False, True)]
+    grads = [torch.autograd.grad(out, x, x.detach())[0] for out in outs]
+    assert relative_error(*outs) < 0.05 and relative_error(*grads) < 0.05
+
+
 def test_encoder_takes_no_exact_shortcut_and_what_stays_exact_is_named():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
     x = torch.randn(2, 5, 16)

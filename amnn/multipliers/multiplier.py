@@ -116,12 +116,14 @@ class Multiplier(BaseMultiplier):
                 and factors.layout == self.factor_layout
                 and self._planes.device == self._table.device
             ):
-                self._planes.copy_(factors.planes)
+                self._planes.copy_(factors.planes.view(self._planes.shape))
                 self._current.zero_()
                 return
             if self._planes.is_cuda:
                 self._retired.append((self._planes, self._current.fill_(torch.nan)))
-        self._planes, self.factor_layout = factors or (None, NO_FACTORS)
+        # With four dimensions, `model.to(memory_format=...)` would reorder them, and every call would copy them back.
+        self._planes = None if factors is None else factors.planes.flatten(0, 1)
+        self.factor_layout = NO_FACTORS if factors is None else factors.layout
         self._current = None if factors is None else self._table.new_zeros((), dtype=torch.float32)
 
     def __getstate__(self) -> dict[str, Any]:

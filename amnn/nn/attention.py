@@ -116,11 +116,15 @@ class AMMultiheadAttention(AttentionBlock, nn.MultiheadAttention):
         mask = None if mask is None else F.pad(mask, (0, k.shape[1] - keys))
 
         q, k, v = (x.unflatten(2, (self.num_heads, -1)).transpose(1, 2) for x in (q, k, v))
-        options = mask, self.dropout * self.training, is_causal and attn_mask is None
-        out, weights = attend(q, k, v, self._products(), *options)
+        products, options = self._products(), (mask, self.dropout * self.training, is_causal and attn_mask is None)
+        suits_flash = q.is_cuda and q.dtype.itemsize == 2 and mask is None and not need_weights
+        if suits_flash and all(product is exact_product for product in products):
+            out, weights = F.scaled_dot_product_attention(q, k, v, *options), None
+        else:
+            out, weights = attend(q, k, v, products, *options)
         out = self.out_proj(out.transpose(1, 2).flatten(2))
         out = out[0] if not batched else out if self.batch_first else out.transpose(0, 1)
-        if not need_weights:
+        if weights is None or not need_weights:
             return out, None
         weights = (weights.mean(1) if average_attn_weights else weights).contiguous()
         return out, weights if batched else weights[0]

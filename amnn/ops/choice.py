@@ -8,6 +8,7 @@ from .settings import KERNELS, NARROW_DEPTH, FactorLayout
 
 _SLAB_GROUP_OUTPUTS = 4  # in narrower groups most of a slab would go unread
 _SLAB_CPU_PIXELS = 48  # with fewer pixels, filling a slab costs more than direct lookups
+_SCALED_TAPS = 128  # as in csrc/cuda/kernel_scales_conv.cu
 _CPU_WIDTH = 8  # planes that take as long as the slab kernel
 
 # Per microsecond.
@@ -69,9 +70,10 @@ def _obstacles(work: Work, per_kernel: bool, layout: FactorLayout, machine: Mach
         return dict.fromkeys(("factored", "slab", "direct"), "no kernels are built for this device")
     found, depth = {}, work.taps * work.channels
     if per_kernel:
-        found = dict.fromkeys(
-            ("factored", "slab") if machine.kind == "cuda" else ("factored",), "it takes no per-kernel scales"
-        )
+        found["factored"] = "it takes no per-kernel scales"
+    if per_kernel and machine.kind == "cuda":
+        if work.taps > _SCALED_TAPS or (work.groups > 1 and work.outputs % 4) or work.in_pixels >= 2**31:
+            found["slab"] = f"with per-kernel scales it takes up to {_SCALED_TAPS} taps, and groups of 4n outputs"
     if machine.kind == "cuda" and (work.taps if per_kernel else depth) > NARROW_DEPTH:
         found["direct"] = f"on a GPU it sums at most {NARROW_DEPTH} products with one scale"
     if not machine.int8_products:

@@ -81,7 +81,7 @@ def prepare(product: Product, choice: Choice) -> Any:
 def checked_planes(planes: Tensor | None, choice: Choice) -> Tensor | None:
     if not choice.reads_planes:
         return None
-    if planes is None or planes.dtype != torch.int8 or planes.shape != (2, -(-choice.layout.planes // 4), 256, 4):
+    if planes is None or planes.dtype != torch.int8 or planes.numel() != 2 * -(-choice.layout.planes // 4) * 256 * 4:
         raise ValueError(f"the table's factors do not have the layout {choice.layout}")
     return planes.contiguous()
 

@@ -1,5 +1,5 @@
 // The table convolution with one lookup per product, from indices to finished output. It serves what slabs cannot:
-// depthwise layers, narrow groups and per-kernel scales.
+// depthwise layers and narrow groups.
 //
 // A thread takes 4 pixels and 4 outputs; lanes run over outputs. Weights and their grids are first transposed to
 // [channel][tap][output], and the table to [activation][weight], so that lanes which share an activation spread over

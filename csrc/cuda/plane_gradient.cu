@@ -252,19 +252,25 @@ __global__ void __launch_bounds__(kCoreBlock, 1)
 
 // By bits, each bit's total stands in the row of that bit alone, and row 0 makes up the constant's. Every table that is
 // linear in the bits has the same inner product with this as with the true gradient.
+// A warp takes one bin, and its lanes the copies. Each thread also takes one entry, in case no bin belongs to that.
 __global__ void to_float(Plan plan, Table table, const Grid* x_grid, float* out) {
   await_earlier_kernels();
-  const int item = int(item_index() / kWarp), a = item / plan.columns, copy = threadIdx.x % kWarp;
-  if (a >= plan.rows) return;
+  const auto entry = [&](int64_t total, int a) {
+    return gradient_entry(total, *plan.bound, kFixedBits * 2 - plan.unit_bits, table, x_grid, a);
+  };
+  const int item = int(item_index()), own_row = item / plan.columns;
+  if (plan.by_bits && own_row < plan.rows && (own_row & (own_row - 1))) out[item] = entry(0, own_row);
+  const int plane = item / kWarp / plan.columns, column = item / kWarp % plan.columns, copy = item % kWarp;
+  if (plane >= plan.planes) return;
   unsigned long long total = 0;
-  if (copy < plan.copies && (!plan.by_bits || (a & (a - 1)) == 0)) {
-    const unsigned long long* column = plan.totals + copy * plan.bins() + item % plan.columns * plan.planes;
-    total = column[plan.by_bits ? __ffs(a) : a];
-    for (int plane = 1; plan.by_bits && a == 0 && plane < plan.planes; ++plane) total -= column[plane];
+  if (copy < plan.copies) {
+    const unsigned long long* bins = plan.totals + copy * plan.bins() + column * plan.planes;
+    total = bins[plane];
+    for (int bit = 1; plan.by_bits && plane == 0 && bit < plan.planes; ++bit) total -= bins[bit];
   }
   total = warp_sum(total);
-  if (copy == 0)
-    out[item] = gradient_entry(int64_t(total), *plan.bound, kFixedBits * 2 - plan.unit_bits, table, x_grid, a);
+  const int a = plan.by_bits ? 1 << plane >> 1 : plane;
+  if (copy == 0) out[a * plan.columns + column] = entry(int64_t(total), a);
 }
 
 }  // namespace
@@ -301,7 +307,7 @@ int plane_gradient(const Device& device, const Geometry& shape, const GradientOp
   const int shared_bytes = greater<int>(ring_bytes(width, slot_bits), kBarrierBytes + plan.bins() * sizeof(int64_t));
   AMNN_TRY(launch_early(device, kernel, plan.spans * shape.groups * plan.output_tiles * plan.row_tiles, kCoreBlock,
                         shared_bytes, shape, plan, in, slot_bits));
-  return launch_items(device, to_float, plan.rows * plan.columns * kWarp, plan, table, x_grid, out);
+  return launch_items(device, to_float, plan.bins() * kWarp, plan, table, x_grid, out);
 }
 
 }  // namespace amnn

@@ -27,6 +27,11 @@ int64_t direct_conv_bytes(const Geometry& shape, bool per_kernel);
 int slab_conv(const Device& device, const Geometry& shape, const Lookups& in, const Epilogue& epilogue, char* memory);
 int64_t slab_conv_bytes(const Device& device, const Geometry& shape, int rows);
 
+// The slab kernel for per-kernel scales. With several groups, each has a multiple of four outputs.
+int kernel_scales_conv(const Device& device, const Geometry& shape, const Lookups& in, const Epilogue& epilogue,
+                       char* memory);
+int64_t kernel_scales_conv_bytes(const Geometry& shape);
+
 int factored_conv(const Device& device, const Product& product, const Lookups& in, const Epilogue& epilogue,
                   char* memory);
 int64_t factored_conv_bytes(const Device& device, const Product& product);

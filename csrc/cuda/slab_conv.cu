@@ -1,22 +1,15 @@
 // The table convolution for any table. It makes partial int32 sums, and leaves the rest to finish.cu.
 //
-// A block takes up to 2048 pixels and 16 outputs, and steps through (four channels, tap). For each step it expands
-// the 64 weights into a slab in shared memory: line a holds T[a, w] for [4 channels][16 outputs], 128 bytes. A lane
-// then reads 8 products with one 16-byte load. Neighbouring lanes visit the eight 16-byte columns in rotated order,
-// so no load has a bank conflict, whatever the activations are.
+// A block takes up to 2048 pixels and 16 outputs. A step of slab.cuh is four channels at one tap.
 //
 // Shared memory bandwidth bounds the speed: 64 products per clock and multiprocessor, less a fifth for the expansion.
 #include "product.cuh"
-#include "table.cuh"
+#include "slab.cuh"
 
 namespace amnn {
 namespace {
 
-constexpr int kBlock = 512;
-constexpr int kTileOutputs = 16, kStepChannels = 4;
-constexpr int kLineBytes = 256;  // two slabs, side by side: one is read while the other is filled
-constexpr int kSlabBytes = kTableSide * kLineBytes;
-constexpr int kMaxSteps = kInt32Depth / kStepChannels;
+constexpr int kMaxSteps = kInt32Depth / kStepTerms;
 
 struct Plan {
   int pixels_per_thread, parts, part_steps;
@@ -27,12 +20,12 @@ struct Plan {
 // The tile height and the split of the depth with the fewest estimated clocks.
 Plan make_plan(const Device& device, const Geometry& shape, int rows) {
   Plan plan{}, best{};
-  plan.quads = ceil_div(shape.group_channels(), kStepChannels);
+  plan.quads = ceil_div(shape.group_channels(), kStepTerms);
   plan.steps = plan.quads * shape.taps();
   plan.output_tiles = ceil_div(shape.group_outputs(), kTileOutputs);
   double least = INFINITY;
   for (plan.pixels_per_thread = 4; plan.pixels_per_thread >= 1; plan.pixels_per_thread /= 2) {
-    const int tile = kBlock * plan.pixels_per_thread, fewest = ceil_div(plan.steps, kMaxSteps);
+    const int tile = kSlabBlock * plan.pixels_per_thread, fewest = ceil_div(plan.steps, kMaxSteps);
     const double pixels = double(lesser<int64_t>(tile, shape.out_pixels()));
     plan.pixel_tiles = ceil_div<int64_t>(shape.out_pixels(), tile);
     for (int parts = fewest; parts <= lesser(plan.steps, greater(fewest, 32)); ++parts) {
@@ -79,7 +72,7 @@ __global__ void pack(Geometry shape, Plan plan, Table table, const Grid* x_grid,
   item -= kTableEntries;
   if (item < packed.w_words) {
     const int64_t tile = item / 8 / plan.steps;
-    const int step = int(item / 8 % plan.steps), channel = step / shape.taps() * kStepChannels + int(item % 8) / 2;
+    const int step = int(item / 8 % plan.steps), channel = step / shape.taps() * kStepTerms + int(item % 8) / 2;
     const int first = int(tile % plan.output_tiles) * kTileOutputs + int(item % 2) * 8;
     const int64_t output = tile / plan.output_tiles * outputs + first;
     uint8_t weights[8];
@@ -92,7 +85,7 @@ __global__ void pack(Geometry shape, Plan plan, Table table, const Grid* x_grid,
   const int slices = ceil_div(plan.quads, 4), group = int(slice / slices), quad = int(slice % slices) * 4;
   if (group >= shape.groups) return;
   uint32_t bytes[16];
-  load(x + pixel * shape.channels + group * channels + quad * kStepChannels, 1, channels - quad * kStepChannels, bytes);
+  load(x + pixel * shape.channels + group * channels + quad * kStepTerms, 1, channels - quad * kStepTerms, bytes);
   uint32_t words[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
@@ -100,56 +93,16 @@ __global__ void pack(Geometry shape, Plan plan, Table table, const Grid* x_grid,
   store(packed.x + (int64_t(group) * plan.quads + quad) * pixels + pixel, pixels, plan.quads - quad, words);
 }
 
-// This thread's part of a slab: 4 lines of one 16-byte column, transposed in registers.
-__device__ __forceinline__ void fill_slab(const char* table_rows, uint2 weights, char* lines) {
-  uint2 entries[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const unsigned weight = __byte_perm(i < 4 ? weights.x : weights.y, 0, 0x4440 + i % 4);
-    entries[i] = *reinterpret_cast<const uint2*>(table_rows + weight * kTableSide * sizeof(uint16_t));
-  }
-#pragma unroll
-  for (int line = 0; line < 4; ++line) {
-    const auto pair = [&](int i) {
-      return line < 2 ? __byte_perm(entries[i].x, entries[i + 1].x, line % 2 ? 0x7632 : 0x5410)
-                      : __byte_perm(entries[i].y, entries[i + 1].y, line % 2 ? 0x7632 : 0x5410);
-    };
-    *reinterpret_cast<uint4*>(lines + line * kLineBytes) = make_uint4(pair(0), pair(2), pair(4), pair(6));
-  }
-}
-
-// Sums of eight outputs. Adding whole words sums the even outputs plus 65536 times the odd ones.
-struct Sums {
-  unsigned both[4], odd[4];
-
-  __device__ __forceinline__ void add(uint4 a, uint4 b) {
-    const unsigned first[4] = {a.x, a.y, a.z, a.w}, second[4] = {b.x, b.y, b.z, b.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      both[i] += first[i] + second[i];
-      odd[i] = __dp2a_lo(first[i], 0x0100u, __dp2a_lo(second[i], 0x0100u, odd[i]));
-    }
-  }
-};
-
 template <int kPixels, bool kSharedTable>
-__global__ void __launch_bounds__(kBlock, 1) slab_sums(Geometry shape, Plan plan, Table table, Packed packed) {
+__global__ void __launch_bounds__(kSlabBlock, 1) slab_sums(Geometry shape, Plan plan, Table table, Packed packed) {
   await_earlier_kernels();
-  char* slabs = dynamic_shared<char>();
-  uint16_t* shared_table = reinterpret_cast<uint16_t*>(slabs + kSlabBytes);
-  if (kSharedTable) copy_table(packed.table, table.columns, shared_table);
-  const char* table_bytes = reinterpret_cast<const char*>(kSharedTable ? shared_table : packed.table);
-
-  const int fill_row = threadIdx.x % 64 * 4, fill_column = (threadIdx.x + threadIdx.x / 64) % 8;
-  const bool fills = fill_row < table.rows;
-  const int half = threadIdx.x % 2, turn = threadIdx.x / 2 % 4;
-  const unsigned rotation = 0x32103210u >> (4 * turn) & 0xffff;
+  const Slabs<kSharedTable> slabs(table, packed.table);
   const int taps = shape.taps();
   const int64_t pixels = shape.out_pixels();
 
   for (int64_t job = blockIdx.x; job < plan.jobs; job += gridDim.x) {
     const int tiles = plan.output_tiles * shape.groups, tile = int(job % tiles), group = tile / plan.output_tiles;
-    const int64_t first_pixel = job / tiles % plan.pixel_tiles * (kBlock * kPixels) + threadIdx.x;
+    const int64_t first_pixel = job / tiles % plan.pixel_tiles * (kSlabBlock * kPixels) + threadIdx.x;
     const int part = int(job / tiles / plan.pixel_tiles);
     const int begin = part * plan.part_steps, end = lesser(plan.steps, begin + plan.part_steps);
     const bool reads = first_pixel - threadIdx.x % kWarp < pixels;
@@ -162,7 +115,7 @@ __global__ void __launch_bounds__(kBlock, 1) slab_sums(Geometry shape, Plan plan
     unsigned apart[kPixels], next[kPixels];
 #pragma unroll
     for (int p = 0; p < kPixels; ++p)
-      apart[p] = unsigned(shape.corner(lesser(first_pixel + p * kBlock, pixels - 1)) - corner);
+      apart[p] = unsigned(shape.corner(lesser(first_pixel + p * kSlabBlock, pixels - 1)) - corner);
     const auto load_step = [&] {
 #pragma unroll
       for (int p = 0; p < kPixels; ++p) next[p] = __ldg(x + apart[p]);
@@ -172,62 +125,41 @@ __global__ void __launch_bounds__(kBlock, 1) slab_sums(Geometry shape, Plan plan
       if (++tap_h < shape.kernel_h) return;
       tap_h = 0, x += shape.in_pixels() - int64_t(shape.kernel_h * shape.dilation_h) * shape.width;
     };
-    const uint2* w = packed.w + int64_t(tile) * plan.steps * 8 + fill_column;
-    const auto fill = [&](uint2 weights, int step) {
-      if (fills)
-        fill_slab(table_bytes + fill_row * sizeof(uint16_t), weights,
-                  slabs + fill_row * kLineBytes + step % 2 * 128 + fill_column * 16);
-    };
+    const uint2* w = packed.w + int64_t(tile) * plan.steps * 8 + slabs.fill_column;
 
     load_step();
     const uint2 first_weights = __ldg(w + int64_t(begin) * 8);
     uint2 weights = __ldg(w + int64_t(lesser(begin + 1, end - 1)) * 8);
     __syncthreads();
-    fill(first_weights, begin);
+    slabs.fill(first_weights, begin);
     Sums sums[kPixels][2] = {};
     for (int step = begin; step < end; ++step) {
       unsigned indices[kPixels];
 #pragma unroll
-      for (int p = 0; p < kPixels; ++p) indices[p] = __byte_perm(next[p], 0, rotation);
+      for (int p = 0; p < kPixels; ++p) indices[p] = slabs.rotated(next[p]);
       __syncthreads();
       if (step + 1 < end) {
         load_step();
-        fill(weights, step + 1);
+        slabs.fill(weights, step + 1);
         weights = __ldg(w + int64_t(lesser(step + 2, end - 1)) * 8);
       }
-      if (!reads) continue;
-#pragma unroll
-      for (int c = 0; c < kStepChannels; c += 2) {
-        const unsigned base = step % 2 * 128 + half * 16;
-        const unsigned columns[2] = {base + (turn + c) % 4 * 32, base + (turn + c + 1) % 4 * 32};
-#pragma unroll
-        for (int p = 0; p < kPixels; ++p) {
-          const unsigned a = __byte_perm(indices[p], columns[0], 0x5504 + 16 * c);
-          const unsigned b = __byte_perm(indices[p], columns[1], 0x5514 + 16 * c);
-          const auto line = [&](unsigned at) { return *reinterpret_cast<const uint4*>(slabs + at); };
-          sums[p][0].add(line(a), line(b));
-          sums[p][1].add(line(a ^ 16), line(b ^ 16));
-        }
-      }
+      if (reads) slabs.add(step, indices, sums);
     }
 
     const unsigned missing =
-        (plan.quads * kStepChannels - shape.group_channels()) * greater(0, end - greater(begin, plan.steps - taps));
+        (plan.quads * kStepTerms - shape.group_channels()) * greater(0, end - greater(begin, plan.steps - taps));
     const unsigned bias = table_bias(table),
-                   excess = missing * (packed.table[0] - bias) + (end - begin) * kStepChannels * bias;
+                   excess = missing * (packed.table[0] - bias) + (end - begin) * kStepTerms * bias;
 #pragma unroll
     for (int p = 0; p < kPixels; ++p) {
-      const int64_t pixel = first_pixel + p * kBlock;
+      const int64_t pixel = first_pixel + p * kSlabBlock;
       if (pixel >= pixels) break;
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        const int output = tile % plan.output_tiles * kTileOutputs + (h ^ half) * 8;
+        const int output = tile % plan.output_tiles * kTileOutputs + slabs.first_output(h);
         unsigned values[8];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          values[2 * i] = sums[p][h].both[i] - (sums[p][h].odd[i] << 16) - excess;
-          values[2 * i + 1] = sums[p][h].odd[i] - excess;
-        }
+        for (int i = 0; i < 8; ++i) values[i] = sums[p][h].at(i) - excess;
         store(packed.partial.sums + (part * pixels + pixel) * shape.outputs + group * shape.group_outputs() + output, 1,
               shape.group_outputs() - output, values);
       }
@@ -240,8 +172,8 @@ int launch_sums(const Device& device, const Geometry& shape, const Plan& plan, c
                 const Packed& packed) {
   const bool fits = device.shared_bytes >= kSlabBytes + kTableBytes;
   return launch_early(device, fits ? slab_sums<kPixels, true> : slab_sums<kPixels, false>,
-                      lesser<int64_t>(plan.jobs, device.multiprocessors), kBlock, kSlabBytes + (fits ? kTableBytes : 0),
-                      shape, plan, table, packed);
+                      lesser<int64_t>(plan.jobs, device.multiprocessors), kSlabBlock,
+                      kSlabBytes + (fits ? kTableBytes : 0), shape, plan, table, packed);
 }
 
 }  // namespace

@@ -3,7 +3,8 @@
 // A block takes a span of pixels, 32 outputs and a few taps, and bins the outputs' gradients by activation index in
 // shared memory: [tap][index][lane]. Each lane owns one output, so the atomics never conflict; that also covers
 // grouped and depthwise layers, where lanes read different channels. Each lane's bins then join the table column of
-// its weight. Skipping zeros does not pay: an atomic cannot be predicated, and the branch costs more than it does.
+// its weight. Skipping zeros does not pay: an atomic cannot be predicated, and even one jump for four pixels costs
+// more than it saves.
 //
 // With a value for each pair, the same bins give the weight's gradient: their dot product with the weight's column.
 //

@@ -47,7 +47,8 @@ def test_choice():
     depthwise = wide._replace(groups=128, channels=1, outputs=1)
     assert choose_kernel(wide, False, layout, HOPPER, "auto") == "factored"
     assert choose_kernel(wide, False, NO_FACTORS, HOPPER, "auto") == "slab"
-    assert choose_kernel(wide, True, layout, HOPPER, "auto") == "direct"
+    assert choose_kernel(wide, True, layout, HOPPER, "auto") == "slab"
+    assert choose_kernel(wide._replace(groups=2, outputs=6), True, layout, HOPPER, "auto") == "direct"
     assert choose_kernel(depthwise, False, layout, HOPPER, "auto") == "direct"
     assert choose_kernel(wide._replace(channels=4096), False, layout, HOPPER, "auto") == "slab"
     with pytest.raises(ValueError, match="factored kernel cannot run this layer: .*low rank"):
@@ -71,6 +72,21 @@ def test_lookup_kernels_take_every_shape(device, kernel):
         x, w = shape.indices(256, 256)
         found = lut_conv2d(x.to(device), w.to(device), m, **shape.sliding, kernel=kernel)
         assert torch.equal(found.cpu(), lut_conv2d(x, w, m, **shape.sliding, kernel="reference")), shape
+
+
+@pytest.mark.parametrize("quant", [{}, {"scheme": "offset"}, {"scheme": (None, "table")}, {"ranges": "token"}])
+def test_per_kernel_scales_give_the_same_bits_on_both_lookup_kernels(device, quant):
+    shapes = Shape(3, 20, 22, (9, 8)), Shape(2, 6, 24, (9, 9), (2, 2), groups=2), Shape(1, 3, 8, (9, 9), (5, 5))
+    many_tiles = [Shape(9, 5, 130, (33, 32), dilation=(1, 2))] * (device == "cuda")
+    for shape, signed in zip([*shapes, *many_tiles], [False, True, False, True], strict=False):
+        options = {"multiplier": truncated(8, 6, signed), "quant": QuantConfig(granularity="kernel", **quant)}
+        conv = AMConv2d(shape.channels, shape.outputs, shape.kernel, **shape.sliding, **options, device=device)
+        x = torch.randn(shape.batch, shape.channels, *shape.size, device=device)
+        amnn.calibrate(conv.eval(), [x])
+        conv.kernel = "slab"
+        found = conv(x)
+        conv.kernel = "direct"
+        assert torch.equal(found, conv(x)), shape
 
 
 @pytest.mark.parametrize("number", range(8))

@@ -63,10 +63,11 @@ def test_dense_activations_round_like_a_division(gpu, scheme, size):
     assert torch.equal(found.indices, expected.indices) and torch.equal(found.clipped, expected.clipped)
 
 
-@pytest.mark.parametrize("sides", [(4, 4), (16, 16), (8, 256), (32, 64)])
-def test_the_gradient_of_a_narrow_table(gpu, sides):
-    for shape in [*EDGES[:5], *LAYERS[:3]]:
+@pytest.mark.parametrize("sides", [(4, 4), (16, 16), (8, 256), (32, 64), (256, 256)])
+def test_the_gradient_of_a_table(gpu, sides):
+    for shape in [*EDGES[:5], *LAYERS[:3], Shape(3, 16, 64, (11, 9)), Shape(2, 16, 520, (3, 3))]:
         x, w = (indices.to(gpu) for indices in shape.indices(*sides))
+        x *= torch.rand_like(x, dtype=torch.float32) < 0.6  # as after a ReLU
         out = torch.conv2d(x.float(), w.float(), **shape.sliding)
         grad = torch.randn_like(out) * (3 * torch.randn_like(out)).exp()
         found = table_gradient(x, w, grad, sides, **shape.sliding)
@@ -76,13 +77,13 @@ def test_the_gradient_of_a_narrow_table(gpu, sides):
 
 
 @pytest.mark.parametrize("tf32", [False, True])
-@pytest.mark.parametrize("scheme", [None, "table"])
+@pytest.mark.parametrize(("scheme", "ranges"), [(None, "moving"), ("table", "moving"), (None, "token")])
 @pytest.mark.parametrize("kind", ["table", "circuit", "signed circuit"])
-def test_a_layer_learns_its_table_over_planes(gpu, kind, scheme, tf32):
+def test_a_layer_learns_its_table_over_planes(gpu, kind, scheme, ranges, tf32):
     for shape in LAYERS[:4]:
         start = LearnedMultiplier(random_multiplier((4, 4), output_bits=8))
         multiplier = start if kind == "table" else LearnedCircuit(8, "signed" in kind, budget=1000)
-        conv = layer_of(shape, multiplier, gpu, quant=QuantConfig(scheme=(None, scheme)))
+        conv = layer_of(shape, multiplier, gpu, quant=QuantConfig(scheme=(None, scheme), ranges=ranges))
         x = input_of(shape, gpu)
         amnn.calibrate(conv.eval(), [x])
         plain, grad = copy.deepcopy(conv), torch.randn_like(conv(x))

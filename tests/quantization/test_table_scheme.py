@@ -187,3 +187,20 @@ def test_what_the_table_scheme_refuses(backend_device):
     linear = AMLinear(4, 4, multiplier=LearnedMultiplier(exact(4)), quant=TABLE, device=backend_device)
     linear.multiplier.entries.data.zero_()
     assert linear(torch.ones(4, device=backend_device)).isnan().all()
+
+
+@pytest.mark.parametrize("bits", [2, 3])
+def test_shuffled_columns_train_to_the_same_bits(bits):
+    plain = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Conv2d(8, 4, 3))
+    x, table, states = torch.randn(4, 3, 9, 9), exact(bits).table, []
+    for columns in (table, table[:, torch.randperm(len(table))], table.flip(1)):
+        quant = QuantConfig(scheme=(None, "table"), ranges="learned")
+        model = amnn.convert(copy.deepcopy(plain), Multiplier(columns), quant=quant)
+        amnn.calibrate(model, [x])
+        optimizer = torch.optim.Adam(amnn.param_groups(model, 1e-2))
+        for _ in range(10):
+            optimizer.zero_grad()
+            (model(x) - plain(x).detach()).square().mean().backward()
+            optimizer.step()
+        states.append(torch.cat([parameter.flatten() for parameter in model.parameters()]))
+    assert torch.equal(states[0], states[1]) and torch.equal(states[0], states[2])
