@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .ops.internals import tree_flatten, tree_map_only, tree_unflatten, version_of
+from .ops.internals import collects_gradient, tree_flatten, tree_map_only, tree_unflatten, version_of
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -47,7 +47,7 @@ def _argument_key(value: Any) -> Any:
 def _leaves() -> list[Tensor]:
     """Every tensor on a GPU that a backward pass could give a `.grad`, whether or not a module holds it."""
     tensors = (value for value in gc.get_objects() if type(value) in (Tensor, nn.Parameter))
-    return [x for x in tensors if x.is_cuda and x.requires_grad and x.is_leaf]
+    return [x for x in tensors if x.is_cuda and collects_gradient(x)]
 
 
 class _Watched:

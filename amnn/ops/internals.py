@@ -79,6 +79,11 @@ def is_parameter_view(x: Tensor) -> bool:
     return isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter)
 
 
+def collects_gradient(x: Tensor) -> bool:
+    """Whether it is a leaf that needs one. `is_leaf` alone raises for a `no_grad` view whose base has changed."""
+    return x.requires_grad and not (x._base is not None and x._base.requires_grad) and x.is_leaf
+
+
 def refresh_weights(module: nn.Module) -> None:
     """Runs the hooks with which pruning and the older weight norms compute a weight before each call."""
     for hook in module._forward_pre_hooks.values():

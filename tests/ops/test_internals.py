@@ -63,3 +63,14 @@ def test_stream_and_device(gpu):
 @pytest.mark.parametrize("value", [(1, {"a": [2, 3]}), 4])
 def test_trees(value):
     assert internals.tree_unflatten(*internals.tree_flatten(value)) == value
+
+
+def test_only_leaves_collect_a_gradient_and_a_stale_view_does_not_raise():
+    weight, own_view = torch.nn.Parameter(torch.ones(4)), torch.ones(4).view(2, 2).requires_grad_()
+    with torch.no_grad():
+        stale = weight[:2]
+        weight.add_(1)
+    with pytest.raises(RuntimeError, match="view was created in no_grad mode"):
+        assert stale.is_leaf
+    tensors = weight, own_view, stale, weight[:2], 2 * weight, torch.ones(1)
+    assert [internals.collects_gradient(x) for x in tensors] == [True, True, False, False, False, False]
