@@ -1,14 +1,20 @@
 """Turns the tables that a model's layers use into circuits, weighing each pair by how often the model meets it."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .multipliers import Multiplier, realize
 from .multipliers.base import BaseMultiplier
+from .multipliers.column_use import column_noise, inner_columns
+from .multipliers.realizing import NoCircuit
 from .nn.approximate import approximate_layers
 from .report import report
+
+_FEWEST_COLUMNS = 4  # that are worth a search of their own
 
 
 def _users(model: nn.Module, names: Collection[str]) -> dict[BaseMultiplier, list[str]]:
@@ -23,6 +29,18 @@ def count_tables(model: nn.Module, names: Collection[str]) -> int:
     return len(_users(model, names))
 
 
+def _with_spare_columns(table: BaseMultiplier, weights: Tensor, **options: Any) -> Multiplier:
+    """The less noisy of two circuits: one for all columns, and one that may spoil those of the outermost levels.
+
+    No weight has to choose a spoiled column. Such a circuit can shift, say, where the other would have to add.
+    """
+    shares, found = weights.sum(1) / weights.sum(), [realize(table, weights=weights, **options)]
+    if (inner := inner_columns(table, shares)).sum() >= _FEWEST_COLUMNS and (weights * inner).any():
+        with suppress(NoCircuit):
+            found.append(realize(table, weights=weights * inner, **options))
+    return min(found, key=lambda circuit: column_noise(circuit, shares))
+
+
 def circuits_for(
     model: nn.Module, names: Collection[str], example: Any, starts: Sequence[Multiplier], **options: Any
 ) -> list[Multiplier]:
@@ -30,12 +48,13 @@ def circuits_for(
     seen, layers, found = report(model, example, pairs=True).layers, approximate_layers(model), []
     for number, (table, users) in enumerate(_users(model, names).items()):
         counts = [pairs for name in users if name in seen and (pairs := seen[name].pairs) is not None]
-        own: dict[str, Any] = {
-            "weights": sum(counts) if counts else None,
-            "free_columns": all(layers[name].weight_range.shares is not None for name in users),
-            "start": starts[number] if starts else None,
-        }
-        found.append(realize(table, **own, **options))
+        weights = torch.stack(counts).sum(0).cpu() if counts else None
+        free_columns = all(layers[name].weight_range.shares is not None for name in users)
+        if free_columns and weights is not None and not starts:
+            found.append(_with_spare_columns(table, weights, free_columns=True, **options))
+        else:
+            start = starts[number] if starts else None
+            found.append(realize(table, weights=weights, free_columns=free_columns, start=start, **options))
     return found
 
 

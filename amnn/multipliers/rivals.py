@@ -4,20 +4,17 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-import torch
-
 from ..hardware import yosys
-from ..ops import columns
 from ..quantization.config import QuantConfig, code_formats
 from ..quantization.weights import typical_shares
 from . import families
+from .column_use import ACTIVATION_WEIGHT, column_noise
 from .costing import Liberty, circuit_of, library_of
 from .multiplier import Multiplier
 from .tables import MAX_BITS, MIN_BITS
 
 FAMILIES = "exact", "truncated", "inverting"
 
-_ACTIVATION_WEIGHT = 5  # noise that depends on the activation harms this much more than the weights' rounding
 _TWO_BIT_NOISE, _NOISE_PER_BIT = 0.09, 0.35  # of clipped and rounded activations, as shares of their power
 
 
@@ -49,17 +46,11 @@ def lane_area(multiplier: Multiplier, liberty: Liberty) -> float:
 
 @cache
 def noise(rival: Rival) -> float:
-    """The share of error in a layer's output, for normal weights under the table scheme and typical activations."""
+    """The share of error in a layer's output, for typical activations and their rounding."""
     multiplier = rival.multiplier()
     shares = typical_shares(code_formats(QuantConfig(), multiplier.table_format)[0])
-    fitted = columns.fit(multiplier.table, multiplier.table_format, 0, shares)
-    weights = torch.special.ndtri((torch.arange(128) + 0.5) / 128)[:, None, None]
-    scales = torch.linspace(0.5, 4, 15)[:, None] / fitted.half.clamp(min=1e-3)
-    errors = (
-        (fitted.levels - fitted.centre) * scales - weights
-    ).square() + _ACTIVATION_WEIGHT * fitted.noise * scales**2
     rounding = _TWO_BIT_NOISE * _NOISE_PER_BIT ** (rival.bits[0] - 2)
-    return float(errors.amin(2).mean(0).min()) + _ACTIVATION_WEIGHT * rounding
+    return column_noise(multiplier, shares) + ACTIVATION_WEIGHT * rounding
 
 
 def within(family: str, share: float, liberty: Liberty) -> Iterator[Rival]:

@@ -1,0 +1,28 @@
+"""How well a table's columns serve the weights under the table scheme. `shares` are those of its rows."""
+
+import torch
+from torch import Tensor
+
+from ..ops import columns
+from .base import BaseMultiplier
+
+ACTIVATION_WEIGHT = 5  # noise that depends on the activation harms this much more than the weights' rounding
+
+_INNER_SPAN = 0.85  # of the levels' span
+
+
+def column_noise(multiplier: BaseMultiplier, shares: Tensor) -> float:
+    """The share of error that the table adds to a layer's output, for normal weights at their best scale."""
+    fitted = columns.fit(multiplier.table, multiplier.table_format, 0, shares)
+    weights = torch.special.ndtri((torch.arange(128) + 0.5) / 128)[:, None, None]
+    scales = torch.linspace(0.5, 4, 15)[:, None] / fitted.half.clamp(min=1e-3)
+    errors = (
+        (fitted.levels - fitted.centre) * scales - weights
+    ).square() + ACTIVATION_WEIGHT * fitted.noise * scales**2
+    return float(errors.amin(2).mean(0).min())
+
+
+def inner_columns(multiplier: BaseMultiplier, shares: Tensor) -> Tensor:
+    """Which columns are left without those of the outermost levels."""
+    fitted = columns.fit(multiplier.table, multiplier.table_format, 0, shares)
+    return (fitted.levels - fitted.centre).abs() <= _INNER_SPAN * fitted.half

@@ -1,0 +1,41 @@
+import pytest
+import torch
+from torch import nn
+
+import amnn
+from amnn.multipliers import cost, inverting, realize
+from amnn.multipliers.column_use import column_noise, inner_columns
+from amnn.realize_tables import circuits_for
+
+UNIFORM = torch.full((16,), 1 / 16)
+
+
+def test_the_outermost_levels_are_not_inner_columns():
+    levels = torch.tensor([0, 1, 2, 3, 0, -1, -2, -3])
+    assert torch.equal(inner_columns(inverting((4, 3)), UNIFORM), levels.abs() < 3)
+
+
+def test_column_noise_follows_the_levels_and_not_the_columns_order_or_constants():
+    wide = inverting((4, 3))
+    moved = amnn.Multiplier(wide.table.flip(1) + torch.arange(8))
+    assert column_noise(moved, UNIFORM) == pytest.approx(column_noise(wide, UNIFORM), rel=1e-4)
+    # The least errors of uniform quantizers with 3 and 7 levels for a normal variable.
+    assert column_noise(inverting((4, 2)), UNIFORM) == pytest.approx(0.190, abs=0.01)
+    assert column_noise(wide, UNIFORM) == pytest.approx(0.047, abs=0.01)
+
+
+def test_a_circuit_that_spoils_the_outer_columns_beats_one_that_follows_them_all():
+    pytest.importorskip("pyosys")
+    table, x = inverting((4, 3)), torch.randn(64, 32).relu()
+    model = amnn.convert(nn.Sequential(nn.Linear(32, 16)), table, quant=amnn.QuantConfig(scheme=(None, "table")))
+    amnn.calibrate(model.eval(), [x])
+    options, pairs = (
+        {"area_um2": 2.3, "lane": True, "effort": 0.03},
+        amnn.report(model, x, pairs=True).layers["0"].pairs,
+    )
+    (found,), plain = (
+        circuits_for(model, ["0"], x, [], **options),
+        realize(table, weights=pairs, free_columns=True, **options),
+    )
+    shares = pairs.sum(1) / pairs.sum()
+    assert cost(found).lane_area_um2 <= 2.3 and column_noise(found, shares) < column_noise(plain, shares)
