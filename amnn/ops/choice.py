@@ -71,8 +71,8 @@ def _obstacles(work: Work, per_kernel: bool, layout: FactorLayout, machine: Mach
     found, depth = {}, work.taps * work.channels
     if per_kernel:
         found["factored"] = "it takes no per-kernel scales"
-    if per_kernel and machine.kind == "cuda":
-        if work.taps > _SCALED_TAPS or (work.groups > 1 and work.outputs % 4) or work.in_pixels >= 2**31:
+        unfit = work.taps > _SCALED_TAPS or (work.groups > 1 and work.outputs % 4) or work.in_pixels >= 2**31
+        if machine.kind == "cuda" and unfit:
             found["slab"] = f"with per-kernel scales it takes up to {_SCALED_TAPS} taps, and groups of 4n outputs"
     if machine.kind == "cuda" and (work.taps if per_kernel else depth) > NARROW_DEPTH:
         found["direct"] = f"on a GPU it sums at most {NARROW_DEPTH} products with one scale"

@@ -16,9 +16,9 @@ struct Simulation {
 
 // Pairs go column by column. Their number is a multiple of 8 in each column, and arrays are padded to 256 of them.
 struct Goal {
-  const uint8_t* inputs;  // [256 pairs, input, 32]: a bit for each pair
+  const uint8_t* inputs;          // [256 pairs, input, 32]: a bit for each pair
   const float *target, *weights;  // by pair
-  const float* bit_values;  // by output
+  const float* bit_values;        // by output
   // With free columns, `target` is the inner product's vector, and these take the place of `weights`.
   const float *row_shares, *row_levers, *column_shares;
   int rows, columns, free_columns;

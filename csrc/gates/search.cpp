@@ -59,9 +59,16 @@ struct Live {
 class Chain {
  public:
   explicit Chain(const Search& job)
-      : job_(job), goal_(job.goal), first_(1 + job.inputs), signals_(first_ + 2 * job.adders),
-        pairs_(goal_.rows * goal_.columns), random_{uint64_t(job.seed)}, same_(signals_), resolved_(job.adders),
-        bits_(2 * signals_ * kChunk / 64), table_(pairs_ + kChunk) {
+      : job_(job),
+        goal_(job.goal),
+        first_(1 + job.inputs),
+        signals_(first_ + 2 * job.adders),
+        pairs_(goal_.rows * goal_.columns),
+        random_{uint64_t(job.seed)},
+        same_(signals_),
+        resolved_(job.adders),
+        bits_(2 * signals_ * kChunk / 64),
+        table_(pairs_ + kChunk) {
     for (int byte = 0; byte < 256; ++byte)
       for (int lane = 0; lane < kLanes; ++lane) expanded_[byte * kLanes + lane] = float(byte >> lane & 1);
     for (int signal = 0; signal < first_; ++signal) same_[signal] = 2 * signal;
@@ -133,8 +140,8 @@ class Chain {
       circuit[at] ^= 1;
     } else if (kind <= 2 && matters && source >= first_) {  // all readers of a signal take another one
       const int node = (source - first_) / 2;
-      const int other = kind == 1 ? circuit[3 * node + random_.below(3)] ^ random_.below(2)
-                                  : literal_before(first_ + 2 * node, live);
+      const int other =
+          kind == 1 ? circuit[3 * node + random_.below(3)] ^ random_.below(2) : literal_before(first_ + 2 * node, live);
       for (uint16_t& literal : circuit) literal = literal / 2 == source ? other ^ (literal & 1) : literal;
     } else {
       circuit[at] = literal_before(end, live);
@@ -244,7 +251,8 @@ class Chain {
     Floats8 common = {};
     for (int group = 0; group < groups; ++group)
       common += shared[group] * shared[group] * lanes(goal_.row_shares + group * kLanes);
-    const double square = std::max(0., total(squares) - means - levels) + goal_.level_weight * (levels - level * level) +
+    const double square = std::max(0., total(squares) - means - levels) +
+                          goal_.level_weight * (levels - level * level) +
                           goal_.shared_weight * std::max(0., total(common) - mean * mean - level * level);
     const double along = total(with_target);
     return along > 1e-4 ? float(std::max(0., square * goal_.target_square / (along * along) - 1)) : INFINITY;

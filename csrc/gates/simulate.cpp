@@ -13,7 +13,7 @@ constexpr int kMaxSources = 6;
 constexpr int64_t kNever = INT64_MAX;
 
 struct Net {
-  int value = 0;  // before this change of the inputs
+  int value = 0;              // before this change of the inputs
   size_t first = 0, end = 0;  // its part of the list of times
 };
 
