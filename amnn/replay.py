@@ -44,21 +44,31 @@ class _ExportedLayer:
         )
         return codes.clamp(table.x_lowest, table.x_lowest + table.rows - 1)
 
+    def _window_sums(self, values: Tensor) -> Tensor:
+        """Of NHWC integers, over the taps of each output."""
+        geometry, (outputs, _, *kernel) = self.geometry, self.codes.shape
+        sums = values.unflatten(3, (geometry.groups, -1)).sum(4, dtype=torch.int32)
+        for dim, size, stride, dilation in zip((1, 2), kernel, geometry.stride, geometry.dilation, strict=True):
+            sums = sums.unfold(dim, dilation * (size - 1) + 1, stride)[..., ::dilation].sum(-1)
+        return sums.double().repeat_interleave(outputs // geometry.groups, 3).permute(0, 3, 1, 2)
+
     def _taps(self, x: Tensor, codes: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
         """The sum over taps that share their weight scale. `x` holds NHWC indices."""
-        grid, form, groups = self.entry["activation"], self.multiplier.table_format, self.geometry.groups
+        grid, form = self.entry["activation"], self.multiplier.table_format
+        skipped = grid["zero_point"] if self.entry["skip_zeros"] else form.x_lowest - 1  # a code, or none
         rows, columns = (torch.arange(count, device=x.device, dtype=torch.int32) for count in form.shape)
-        counted = (rows + form.x_lowest != grid["zero_point"] if self.entry["skip_zeros"] else rows >= 0)[:, None]
         w = (codes.permute(0, 2, 3, 1) - form.w_lowest).byte()
 
-        def total(terms: Tensor, weights: Tensor, own: TableFormat | None = None) -> Tensor:
-            table = (terms * counted).expand(form.shape).int().contiguous()
-            found = integer_sums(x, weights, table, own or TableFormat(*form.shape, low=-128, high=255), self.geometry)
-            return found.double().repeat_interleave(len(w) // len(weights), 1)
+        def total(terms: Tensor, own: TableFormat) -> Tensor:
+            table = (terms * (rows + form.x_lowest != skipped)[:, None]).int().contiguous()
+            return integer_sums(x, w, table, own, self.geometry).double()
 
-        products = total(self.multiplier.table, w, form)
-        x_codes, taps = total(rows[:, None] + form.x_lowest, w[:groups]), total(torch.ones_like(columns), w[:groups])
-        w_codes = total(columns + form.w_lowest, w) if self.entry["skip_zeros"] else codes.sum((1, 2, 3))[:, None, None]
+        products, inputs = total(self.multiplier.table, form), x.short() + form.x_lowest
+        x_codes, taps = self._window_sums(inputs * (inputs != skipped)), self._window_sums(inputs != skipped)
+        if self.entry["skip_zeros"]:
+            w_codes = total(columns + form.w_lowest, TableFormat(*form.shape, low=-128, high=255))
+        else:
+            w_codes = codes.sum((1, 2, 3))[:, None, None]
         scale, offset = scale[:, None, None], offset[:, None, None]
         return grid["scale"] * (scale * products + offset * x_codes) + grid["offset"] * (
             scale * w_codes + offset * taps

@@ -35,6 +35,21 @@ def test_numpy_replays_every_layer(tmp_path, device, scheme, granularity, skip_z
         )
 
 
+@pytest.mark.parametrize("granularity", ["channel", "kernel"])
+@pytest.mark.parametrize("skip_zeros", [False, True])
+def test_the_check_follows_strides_dilations_and_groups(tmp_path, granularity, skip_zeros):
+    quant = amnn.QuantConfig(scheme="offset", granularity=granularity, skip_zeros=skip_zeros)
+    conv = torch.nn.Conv2d(6, 9, (2, 3), stride=(3, 2), padding=(1, 2), dilation=(2, 3), groups=3)
+    model = amnn.convert(torch.nn.Sequential(conv), random_multiplier((8, 4), (True, False), 12), quant=quant).eval()
+    amnn.calibrate(model, [x := torch.randn(2, 6, 11, 12)])
+    amnn.export(model, tmp_path)
+    with checking_export(model, tmp_path):
+        model(x)
+        model[0].bias.data[-1] += 1
+        with pytest.raises(ValueError, match="differ"):
+            model(x)
+
+
 @pytest.mark.parametrize("array", ["weight_codes", "weight_scale", "weight_offset", "bias"])
 def test_one_wrong_value_in_the_export_is_found(tmp_path, array):
     model, x = amnn.convert(small_model(), exact(4)).eval(), torch.randn(2, 3, 8, 8)
