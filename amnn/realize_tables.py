@@ -15,6 +15,7 @@ from .nn.approximate import approximate_layers
 from .report import report
 
 _FEWEST_COLUMNS = 4  # that are worth a search of their own
+_SPARE_WEIGHT = 0.03  # of a column that repeats another: with more, short searches stay with adders
 
 
 def _users(model: nn.Module, names: Collection[str]) -> dict[BaseMultiplier, list[str]]:
@@ -30,14 +31,17 @@ def count_tables(model: nn.Module, names: Collection[str]) -> int:
 
 
 def _with_spare_columns(table: BaseMultiplier, weights: Tensor, **options: Any) -> Multiplier:
-    """The less noisy of two circuits: one for all columns, and one that may spoil those of the outermost levels.
+    """The less noisy of two circuits: one for all columns, and one whose outermost levels repeat their neighbours.
 
-    No weight has to choose a spoiled column. Such a circuit can shift, say, where the other would have to add.
+    Such a circuit can shift, say, where the other would have to add. Were those columns left to chance instead, the
+    largest weights would choose them for their level, noise and all.
     """
     shares, found = weights.sum(1) / weights.sum(), [realize(table, weights=weights, **options)]
-    if (inner := inner_columns(table, shares)).sum() >= _FEWEST_COLUMNS and (weights * inner).any():
+    if len((inner := inner_columns(table, shares)).unique()) >= _FEWEST_COLUMNS:
+        repeated = Multiplier(table.table.cpu()[:, inner], table.signed, output_bits=table.output_bits)
+        importance = torch.where(inner == torch.arange(len(inner)), 1, _SPARE_WEIGHT)
         with suppress(NoCircuit):
-            found.append(realize(table, weights=weights * inner, **options))
+            found.append(realize(repeated, weights=weights * importance, **options))
     return min(found, key=lambda circuit: column_noise(circuit, shares))
 
 

@@ -10,9 +10,17 @@ from amnn.realize_tables import circuits_for
 UNIFORM = torch.full((16,), 1 / 16)
 
 
-def test_the_outermost_levels_are_not_inner_columns():
-    levels = torch.tensor([0, 1, 2, 3, 0, -1, -2, -3])
-    assert torch.equal(inner_columns(inverting((4, 3)), UNIFORM), levels.abs() < 3)
+def test_the_outermost_levels_give_way_to_their_neighbours():
+    assert inner_columns(inverting((4, 3)), UNIFORM).tolist() == [0, 1, 2, 2, 4, 5, 6, 6]
+
+
+def test_a_noisy_column_that_weights_would_choose_counts_against_a_table():
+    x, shares = torch.arange(16), 0.7 ** torch.arange(16.0)
+    repeated = inverting((4, 3)).table[:, [0, 1, 2, 2, 4, 5, 6, 6]]
+    tempting = repeated.clone()
+    tempting[:, 3] = x | 2 * x
+    noises = [column_noise(amnn.Multiplier(table), shares / shares.sum()) for table in (repeated, tempting)]
+    assert noises[1] > 1.05 * noises[0]
 
 
 def test_column_noise_follows_the_levels_and_not_the_columns_order_or_constants():
@@ -24,7 +32,7 @@ def test_column_noise_follows_the_levels_and_not_the_columns_order_or_constants(
     assert column_noise(wide, UNIFORM) == pytest.approx(0.047, abs=0.01)
 
 
-def test_a_circuit_that_spoils_the_outer_columns_beats_one_that_follows_them_all():
+def test_a_circuit_without_the_outer_levels_beats_one_that_follows_them_all():
     pytest.importorskip("pyosys")
     table, x = inverting((4, 3)), torch.randn(64, 32).relu()
     model = amnn.convert(nn.Sequential(nn.Linear(32, 16)), table, quant=amnn.QuantConfig(scheme=(None, "table")))

@@ -16,13 +16,13 @@ def column_noise(multiplier: BaseMultiplier, shares: Tensor) -> float:
     fitted = columns.fit(multiplier.table, multiplier.table_format, 0, shares)
     weights = torch.special.ndtri((torch.arange(128) + 0.5) / 128)[:, None, None]
     scales = torch.linspace(0.5, 4, 15)[:, None] / fitted.half.clamp(min=1e-3)
-    errors = (
-        (fitted.levels - fitted.centre) * scales - weights
-    ).square() + ACTIVATION_WEIGHT * fitted.noise * scales**2
-    return float(errors.amin(2).mean(0).min())
+    rounding, noise = ((fitted.levels - fitted.centre) * scales - weights).square(), fitted.noise * scales**2
+    chosen = (rounding + noise).argmin(2, keepdim=True)  # as the scheme chooses
+    return float((rounding + ACTIVATION_WEIGHT * noise).gather(2, chosen).mean(0).min())
 
 
 def inner_columns(multiplier: BaseMultiplier, shares: Tensor) -> Tensor:
-    """Which columns are left without those of the outermost levels."""
+    """For each column its own index or, if its level is among the outermost, that of the nearest other level."""
     fitted = columns.fit(multiplier.table, multiplier.table_format, 0, shares)
-    return (fitted.levels - fitted.centre).abs() <= _INNER_SPAN * fitted.half
+    inner, own = (fitted.levels - fitted.centre).abs() <= _INNER_SPAN * fitted.half, torch.arange(len(fitted.levels))
+    return own.where(inner, (fitted.levels[:, None] - fitted.levels).abs().where(inner, torch.inf).argmin(1))
