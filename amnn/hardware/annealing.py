@@ -43,8 +43,19 @@ class Adders(Logic):
                 elif len(inputs) == 3 and output.truth in (_PARITY, 255 - _PARITY):
                     literals[nets[pin]] = self._sum(inputs) ^ (output.truth & 1)
                 else:
-                    literals[nets[pin]] = self.function(output.truth, inputs)
+                    literals[nets[pin]] = self._factored(output.truth, inputs)
         self.outputs = [literals[net] for net in mapped.outputs]
+
+    def _factored(self, truth: int, inputs: Sequence[int]) -> int:
+        """A compound cell, such as AOI22, as an AND of two parts with inputs of their own. Others stay whole."""
+        patterns = range(1 << len(inputs))
+        for flip, mask in product((0, 1), range(1, len(patterns) // 2)):
+            ones = [pattern for pattern in patterns if truth >> pattern & 1 != flip]
+            left, right = ({pattern & own for pattern in ones} for own in (mask, ~mask))
+            if len(left) * len(right) == len(ones):
+                parts = (sum((p & own in side) << p for p in patterns) for own, side in ((mask, left), (~mask, right)))
+                return self.both(*(self.function(part, inputs) for part in parts)) ^ flip
+        return self.function(truth, inputs)
 
     def _node(self, inputs: Sequence[int]) -> int:
         return self.nodes.setdefault(tuple(sorted(inputs)), 2 * (1 + len(self.inputs) + 2 * len(self.nodes)))
@@ -84,9 +95,10 @@ class Candidate(NamedTuple):
     genes: np.ndarray
     outputs: int
 
-    def logic(self, inputs: int) -> Logic:
+    def logic(self, inputs: int, flips: int = 0) -> Logic:
+        """`flips` has a bit for each input that arrives inverted."""
         logic = Logic(inputs)
-        signals = [0, *logic.inputs]
+        signals = [0, *(literal ^ flips >> i & 1 for i, literal in enumerate(logic.inputs))]
         for node in self.genes[: -self.outputs].reshape(-1, 3).tolist():
             signals += logic.added(*(signals[literal // 2] ^ literal & 1 for literal in node))
         logic.outputs = [signals[literal // 2] ^ literal & 1 for literal in self.genes[-self.outputs :].tolist()]

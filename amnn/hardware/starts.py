@@ -1,4 +1,4 @@
-"""Where the gate search begins: sums of partial products whose weights are powers of two, fitted to the target."""
+"""Where the gate search begins: fitted sums of partial products, and shifters, which need no adders."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -67,3 +67,25 @@ def sums(goal: Goal, inverting: bool, output_bits: int) -> Iterator[Callable[[],
     while len(kept):
         yield partial(build, kept)
         kept = min((np.delete(kept, i) for i in range(len(kept))), key=error)
+
+
+def shifters(goal: Goal, inverting: bool, output_bits: int) -> Iterator[Callable[[], Logic]]:
+    """For free columns: builders of circuits in which each bit of the weight selects a shift, with ever fewer outputs.
+
+    Shifts that are selected together are ANDed. Such a column is noisy, but its level is small, so the largest weights
+    do not choose it. With `inverting`, the weight's top bit inverts the product.
+    """
+    inputs, weight_bits = goal.target.size.bit_length() - 1, goal.target.shape[1].bit_length() - 1
+    width = inputs - inverting - 1
+
+    def build(dropped: int) -> Logic:
+        logic, bits = Logic(inputs), [1] * width
+        w, x = logic.inputs[:weight_bits], logic.inputs[weight_bits:]
+        for shift, selected in enumerate(w[: weight_bits - inverting]):
+            for place, bit in enumerate(x, shift):
+                bits[place] = logic.both(bits[place], logic.both(selected, bit ^ 1) ^ 1)
+        kept = [logic.differ(bit, w[-1] * inverting) for bit in bits[dropped:]]
+        logic.outputs = ([0] * output_bits + kept)[-output_bits:]
+        return logic
+
+    return (partial(build, dropped) for dropped in range(width * goal.free_columns))

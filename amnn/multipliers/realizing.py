@@ -4,6 +4,9 @@ import copy
 import math
 import warnings
 from bisect import bisect_left
+from collections.abc import Callable
+from functools import cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,7 @@ from ..hardware.adders import terms_of
 from ..hardware.annealing import Adders, Candidate, anneal
 from ..hardware.goals import Goal
 from ..hardware.logic import Logic
-from ..hardware.mapping import LARGE, mappings
+from ..hardware.mapping import LARGE, Mapped, mappings
 from .base import BaseMultiplier
 from .costing import Liberty, circuit_of, library_of, logic_of, pair_shares
 from .families import exact
@@ -61,8 +64,11 @@ class _Search:
         circuit = circuit_of(multiplier, self.library, yosys.TIME_LIMIT)
         return circuit.lane_area if self.lane else circuit.alone.area
 
+    def _mapped(self, logic: Logic) -> Mapped:
+        return mappings(logic, self.library, yosys.TIME_LIMIT, restructure=False)[0]
+
     def _adders(self, logic: Logic) -> Adders:
-        return Adders(mappings(logic, self.library, yosys.TIME_LIMIT, restructure=False)[0])
+        return Adders(self._mapped(logic))
 
     def own_budget(self, budget: float) -> float:
         """The search has areas of its own, which the exact multiplier relates to the library's."""
@@ -83,18 +89,17 @@ class _Search:
         return logic
 
     def starts(self, known: BaseMultiplier, budget: float) -> list[Adders]:
-        """For each size the closer of two fitted sums, one for each encoding of the weight, and the known netlist."""
-        found, encodings = [], [list(starts.sums(self.goal, inverting, self.width)) for inverting in (False, True)]
-        for size in _START_SIZES if any(encodings) else ():
-            fitted = [
-                sums[
-                    bisect_left(
-                        sums, -size * budget, hi=len(sums) - 1, key=lambda build: -self._adders(build()).area(self.lane)
-                    )
-                ]()
-                for sums in encodings
-                if sums
-            ]
+        """For each size the closest of the sums and shifters, in both encodings of a weight, and the known netlist."""
+
+        def largest(builders: list[Callable[[], Logic]], area: float) -> Logic:
+            last = len(builders) - 1
+            return builders[bisect_left(builders, -area, hi=last, key=lambda b: -self._adders(b()).area(self.lane))]()
+
+        kinds = product((starts.sums, starts.shifters), (False, True))
+        series = [*filter(None, ([*kind(self.goal, inverting, self.width)] for kind, inverting in kinds))]
+        found = []
+        for size in _START_SIZES if series else ():
+            fitted = [largest(builders, size * budget) for builders in series]
             found.append(self._adders(min(fitted, key=lambda logic: self.goal.error(self.table(logic)))))
         if (logic := self._fitting(known)) and (
             (own := self._adders(logic)).area(self.lane) <= 2 * budget or not found
@@ -102,14 +107,32 @@ class _Search:
             found.insert(0, own)
         return found
 
-    def within(self, front: list[Candidate], budget: float) -> tuple[Multiplier | None, float]:
+    def _encoded(self, candidate: Candidate) -> Logic:
+        """Under free columns a weight's bit may be stored inverted, where that saves inverters."""
+        inputs, flips = sum(self.target.bits), 0
+
+        @cache
+        def area(flips: int) -> float:
+            return round(self._mapped(candidate.logic(inputs, flips)).area, 9)
+
+        for bit in range(self.target.bits[1] * self.goal.free_columns):
+            flips = min(flips, flips | 1 << bit, key=area)
+        return candidate.logic(inputs, flips)
+
+    def unchanged(self, start: Adders) -> Candidate:
+        """The front may have dropped a start for a circuit that only the search's own areas find as small."""
+        own = Candidate(0, start.area(self.lane), start.genes(), len(start.outputs))
+        return own._replace(error=self.goal.error(self.table(own.logic(len(start.inputs)))))
+
+    def within(self, candidates: list[Candidate], budget: float) -> tuple[Multiplier | None, float]:
         """The best one that the real flow finds within the budget, and its area or else the least that was found."""
         ratio, smallest, tries = 0.0, math.inf, 0  # the least real area for the search's own
-        useful = [candidate for candidate in front if candidate.error < self.goal.useless]
+        useful = sorted((own for own in candidates if own.error < self.goal.useless), key=lambda own: own.error)
+        least = min((own.area for own in useful), default=0)
         for candidate in useful:
-            if candidate.area * ratio > (1.04 - 0.01 * tries) * budget and candidate is not useful[-1]:
+            if candidate.area * ratio > (1.04 - 0.01 * tries) * budget and candidate.area > least:
                 continue
-            found = self.multiplier(candidate.logic(sum(self.target.bits)))
+            found = self.multiplier(self._encoded(candidate))
             if (area := self.area(found)) <= budget:
                 return found, area
             ratio, smallest, tries = min(ratio or math.inf, area / candidate.area), min(smallest, area), tries + 1
@@ -137,7 +160,8 @@ def realize(
     Args:
         weights: how often each pair occurs, such as a layer's `pairs` from `amnn.report`.
         lane: the budget is for `cost(...).lane_area_um2`, which includes the adders that the output bits need.
-        free_columns: the circuit is for the `table` scheme, so its scale and its columns' constants may differ.
+        free_columns: the circuit is for the `table` scheme, so its scale, and its columns' order and constants, may
+            differ.
         start: a circuit of the same widths to begin from, in place of the multiplier's own.
         liberty: the cell library, as for `cost`.
         effort: scales the number of steps.
@@ -160,7 +184,7 @@ def realize(
     budget = search.own_budget(area_um2)
     begins = search.starts(start or multiplier, budget)
     front, finished = anneal(search.record, begins, lane, budget, steps, seed, time_limit) if begins else ([], True)
-    found, smallest = search.within(front, area_um2)
+    found, smallest = search.within([*front, *map(search.unchanged, begins)], area_um2)
     if found is not None:
         checked_verilog(found.stored(), "circuit")
         if not finished:

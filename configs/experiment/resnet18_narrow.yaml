@@ -6,7 +6,7 @@ defaults:
 multiplier:
   bits: 3
 optimizer:
-  lr: 5.0e-4
+  lr: 2.0e-4
 keep: last
 convert:
   kinds: [conv, linear]
@@ -16,3 +16,6 @@ convert:
 retrain:
   epochs: 10
   learn_overrides: false
+  circuit_share: 0.1
+realize:
+  rounds: 1

@@ -21,3 +21,6 @@ retrain:
   epochs: 10
   learn: weights
   learn_overrides: false
+  circuit_share: 0.1
+realize:
+  rounds: 1

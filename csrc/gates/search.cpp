@@ -22,6 +22,7 @@ constexpr int kStepsPerUpdate = 256;  // of the schedule, the progress and the s
 
 // Typical areas in µm² of ASAP7 cells, with their share of inverters. Python scales them to the real flow.
 constexpr float kAnd = 0.068f, kXor = 0.131f, kHalfAdder = 0.165f, kMajority = 0.125f, kFullAdder = 0.245f;
+constexpr float kMerged = 0.012f, kInverter = 0.044f;  // an AND inside a compound cell, such as AOI22
 constexpr float kAreaWeight = 0.3f, kExcessWeight = 8.f;  // against the logarithm of the error
 
 typedef uint64_t Bits __attribute__((vector_size(kChunk / 8), aligned(8)));
@@ -46,6 +47,15 @@ struct Random {
 
 struct Adder {
   uint16_t sum, in[3];  // its carry is the signal after its sum
+};
+
+constexpr int kBothPolarities = 3;
+
+// How the needed nodes read a signal.
+struct Reads {
+  uint16_t count;
+  uint8_t polarities;  // a bit for each in which a merged gate reads it
+  bool may_merge;      // with its last reader
 };
 
 // What is left of a circuit without constants, wires and unused nodes.
@@ -149,6 +159,29 @@ class Chain {
     return matters;
   }
 
+  // Notes what the adder reads, and returns its area. Its own readers have been placed.
+  //
+  // An AND or OR that only one other reads merges with it into one cell, which makes a multiplexer cheap. Such cells
+  // need an inverter for a signal that they read in both polarities.
+  float place(const Adder& adder) {
+    const Reads sum = reads_[adder.sum], carry = reads_[adder.sum + 1];
+    const int constant = std::min({adder.in[0], adder.in[1], adder.in[2]});
+    const bool is_full = constant > 1, is_and = !is_full && !sum.count;
+    const bool merges = is_and && carry.count == 1 && carry.may_merge;
+    float area = is_full       ? (sum.count ? kFullAdder : kMajority)
+                 : is_and      ? (merges ? kMerged : kAnd)
+                 : carry.count ? kHalfAdder
+                               : kXor;
+    for (int literal : adder.in) {
+      Reads& reads = reads_[literal / 2];
+      ++reads.count, reads.may_merge = is_and && !merges;
+      if (!merges || literal <= 1 || reads.polarities == kBothPolarities) continue;
+      reads.polarities |= 1 << ((literal ^ constant) & 1);
+      area += reads.polarities == kBothPolarities ? kInverter : 0;
+    }
+    return area;
+  }
+
   void simplify(const Circuit& circuit, Live& live) {
     const auto resolve = [&](int literal) { return uint16_t(same_[literal / 2] ^ (literal & 1)); };
     for (int node = 0; node < job_.adders; ++node) {
@@ -167,18 +200,15 @@ class Chain {
       live.outputs[output] = resolve(literal), live.used[literal / 2] = 1;
       live.area += live.outputs[output] > 1 ? job_.output_area : 0;
     }
-    needed_.assign(signals_, 0);
-    for (int output = 0; output < job_.outputs; ++output) needed_[live.outputs[output] / 2] = 1;
+    reads_.assign(signals_, {});
+    for (int output = 0; output < job_.outputs; ++output) ++reads_[live.outputs[output] / 2].count;
     for (int node = job_.adders - 1; node >= 0; --node) {
       const Adder& adder = resolved_[node];
       const int own = first_ + 2 * node;
       if (live.used[own] || live.used[own + 1])  // also through wires, where a change would matter
         for (int i = 0; i < 3; ++i) live.used[circuit[3 * node + i] / 2] = 1;
-      const bool sum = needed_[own], carry = needed_[own + 1];
-      if (!sum && !carry) continue;
-      for (int literal : adder.in) needed_[literal / 2] = 1;
-      const bool is_full = std::min({adder.in[0], adder.in[1], adder.in[2]}) > 1;
-      live.area += is_full ? (sum ? kFullAdder : kMajority) : sum && carry ? kHalfAdder : sum ? kXor : kAnd;
+      if (!reads_[own].count && !reads_[own + 1].count) continue;
+      live.area += place(adder);
       live.adders.push_back(adder);
     }
   }
@@ -264,7 +294,7 @@ class Chain {
   Random random_;
   std::vector<uint16_t> same_;  // the literal that each signal is equal to
   std::vector<Adder> resolved_;
-  std::vector<uint8_t> needed_;
+  std::vector<Reads> reads_;  // by signal
   std::vector<uint64_t> bits_;
   std::vector<float> table_;
   float expanded_[256 * kLanes];  // each byte's bits

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import amnn
-from amnn.multipliers import cost, exact, realize, truncated
+from amnn.multipliers import cost, exact, inverting, realize, truncated
+from amnn.multipliers.column_use import column_noise
 
 pytest.importorskip("pyosys")
 
@@ -42,3 +43,12 @@ def test_budgets_and_time_limits():
         realize(exact(3), float("nan"))
     with pytest.warns(UserWarning, match="best circuit so far"):
         assert area(realize(exact(3), 1.2, effort=1000, time_limit=0.2)) <= 1.2
+
+
+def test_free_columns_give_five_levels_without_an_adder():
+    """A multiplexer and a sign, whose selects need no inverters once the weight's bits are stored inverted."""
+    target, shares = amnn.Multiplier(inverting((4, 3)).table[:, [0, 1, 2, 2, 4, 5, 6, 6]]), torch.full((16,), 1 / 16)
+    weights = torch.tensor([1, 1, 1, 0.01] * 2).expand(16, 8)
+    found = realize(target, 1.769, weights=weights, lane=True, free_columns=True, effort=0.001)
+    assert cost(found).lane_area_um2 <= 1.769
+    assert column_noise(found, shares) < 0.75 * column_noise(inverting((4, 2)), shares)
