@@ -18,7 +18,8 @@ from amnn.plots import Point, scatter
 
 CONTENDERS = [
     *(f"inverting:{bits}" for bits in ("3x2", "4x2", "5x2", "6x2", "3x3", "4x3")),
-    *("exact:3x2", "exact:4x2", "truncated:4x2-1", "truncated:5x2-1", "learned:4x3@2.3"),
+    *("exact:3x2", "exact:4x2", "truncated:4x2-1", "truncated:5x2-1"),
+    *("learned:4x3@1.769", "learned:5x3@2.3", "learned:5x3@2.62"),
 ]
 _NAME = re.compile(r"(inverting|exact|truncated|learned):(\d)x(\d)(?:-(\d+))?(?:@([\d.]+))?")
 

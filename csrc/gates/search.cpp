@@ -22,7 +22,7 @@ constexpr int kStepsPerUpdate = 256;  // of the schedule, the progress and the s
 
 // Typical areas in µm² of ASAP7 cells, with their share of inverters. Python scales them to the real flow.
 constexpr float kAnd = 0.068f, kXor = 0.131f, kHalfAdder = 0.165f, kMajority = 0.125f, kFullAdder = 0.245f;
-constexpr float kMerged = 0.012f, kInverter = 0.044f;  // an AND inside a compound cell, such as AOI22
+constexpr float kMerged = 0.012f, kInverter = 0.044f;     // an AND inside a compound cell, such as AOI22
 constexpr float kAreaWeight = 0.3f, kExcessWeight = 8.f;  // against the logarithm of the error
 
 typedef uint64_t Bits __attribute__((vector_size(kChunk / 8), aligned(8)));
