@@ -62,8 +62,8 @@ def _overrides(name: str) -> list[str]:
 def _train(folder: Path, overrides: list[str]) -> None:
     """Skips a finished run, and goes on with an interrupted one."""
     if not (folder / "metrics.json").exists():
-        own = f"output_dir='{folder}'", f"resume={(folder / 'last.pt').exists()}", "hardware.cost=true"
-        command = [sys.executable, "-m", "amnn.training", *overrides, *own, "hardware.verilog=true"]
+        own = f"output_dir='{folder}'", "resume=true", "hardware.cost=true", "hardware.verilog=true"
+        command = [sys.executable, "-m", "amnn.training", *overrides, *own]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         print(f"finished {folder}", flush=True)
 
@@ -83,15 +83,15 @@ def _row(name: str, folders: list[Path]) -> Row:
     )
 
 
-def _leads(learned: Row, rivals: list[Row]) -> list[tuple[float, str, str]]:
-    """Over each line from a smaller rival to a larger one, the highest line first."""
+def _lead(learned: Row, rivals: list[Row]) -> tuple[float, str, str] | None:
+    """Over the highest line from a smaller rival to a larger one, with their names."""
     found = []
     for left, right in product(rivals, rivals):
         if left.percent <= learned.percent < right.percent:
             along = (learned.percent - left.percent) / (right.percent - left.percent)
             line = (1 - along) * mean(left.scores) + along * mean(right.scores)
             found.append((mean(learned.scores) - line, left.name, right.name))
-    return sorted(found)
+    return min(found, default=None)
 
 
 def _report(rows: list[Row], plot: Path) -> None:
@@ -104,8 +104,9 @@ def _report(rows: list[Row], plot: Path) -> None:
             f"| {row.validation_loss:.3f} | {', '.join(f'{s:.2f}' for s in row.scores)} | {mean(row.scores):.2f} |"
         )
     rivals = [row for row in rows if row.kind != "learned"]
-    for row in (row for row in rows if row.kind == "learned"):
-        for lead, left, right in _leads(row, rivals)[:1]:
+    for row in rows:
+        if row.kind == "learned" and (found := _lead(row, rivals)):
+            lead, left, right = found
             print(f"{row.name} is {lead:+.2f} points from the highest line, which joins {left} and {right}")
     labels = "estimated lane area, % of exact 8x8's", "test accuracy, %"
     scatter(series, plot, baseline=rows[0].float_score, front=True, xlabel=labels[0], ylabel=labels[1])

@@ -25,6 +25,7 @@ class Goal:
 
     def __init__(self, target: np.ndarray, weights: np.ndarray, activations: np.ndarray, free_columns: bool) -> None:
         self.target, self.free_columns = target.astype(np.float64), free_columns
+        self.inputs, self.weight_bits = target.size.bit_length() - 1, target.shape[1].bit_length() - 1
         self.shares = (shares := weights / weights.sum() + _RAREST / weights.size) / shares.sum()
         self.rows, self.columns = self.shares.sum(1), self.shares.sum(0)
         centred = activations - self.rows @ activations
@@ -63,7 +64,7 @@ class Goal:
             return np.pad(flat, (0, -len(flat) % _CHUNK))
 
         patterns = by_pair(np.arange(self.target.size).reshape(self.target.shape)).reshape(-1, 1, _CHUNK)
-        bits = patterns >> np.arange(self.target.size.bit_length() - 1)[:, None] & 1
+        bits = patterns >> np.arange(self.inputs)[:, None] & 1
         size = self.square(self.target)
         target = self.dual(self.target) / np.sqrt(size) if self.free_columns else self.target
         rows = (np.pad(values, (0, extra)) for values in (self.rows, self.levers))

@@ -37,7 +37,7 @@ def _fitted(gram: np.ndarray, along: np.ndarray, free_scale: bool) -> np.ndarray
 
 def sums(goal: Goal, inverting: bool, output_bits: int) -> Iterator[Callable[[], Logic]]:
     """Builders of circuits with ever fewer terms, each without the one that mattered least."""
-    inputs, weight_bits = goal.target.size.bit_length() - 1, goal.target.shape[1].bit_length() - 1
+    inputs, weight_bits = goal.inputs, goal.weight_bits
     terms = _terms(probe := Logic(inputs), weight_bits, inverting, goal.free_columns)
     tables = _tables(probe, terms, goal)
     duals = goal.dual(tables).reshape(len(terms), -1)
@@ -75,7 +75,7 @@ def shifters(goal: Goal, inverting: bool, output_bits: int) -> Iterator[Callable
     Shifts that are selected together are ANDed. Such a column is noisy, but its level is small, so the largest weights
     do not choose it. With `inverting`, the weight's top bit inverts the product.
     """
-    inputs, weight_bits = goal.target.size.bit_length() - 1, goal.target.shape[1].bit_length() - 1
+    inputs, weight_bits = goal.inputs, goal.weight_bits
     width = inputs - inverting - 1
 
     def build(dropped: int) -> Logic:
@@ -83,7 +83,7 @@ def shifters(goal: Goal, inverting: bool, output_bits: int) -> Iterator[Callable
         w, x = logic.inputs[:weight_bits], logic.inputs[weight_bits:]
         for shift, selected in enumerate(w[: weight_bits - inverting]):
             for place, bit in enumerate(x, shift):
-                bits[place] = logic.both(bits[place], logic.both(selected, bit ^ 1) ^ 1)
+                bits[place] = logic.both(bits[place], logic.either(selected ^ 1, bit))
         kept = [logic.differ(bit, w[-1] * inverting) for bit in bits[dropped:]]
         logic.outputs = ([0] * output_bits + kept)[-output_bits:]
         return logic

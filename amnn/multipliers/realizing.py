@@ -28,6 +28,8 @@ from .tables import MAX_OUTPUT_BITS, operand_codes
 _STEPS, _PAIRS = 3e7, 256  # on a table of up to this size
 _START_SIZES = 1.0, 1.5  # as multiples of the budget
 
+_Builder = Callable[[], Logic]
+
 
 class NoCircuit(ValueError):
     """The search found nothing within the budget."""
@@ -91,16 +93,21 @@ class _Search:
     def starts(self, known: BaseMultiplier, budget: float) -> list[Adders]:
         """For each size the closest of the sums and shifters, in both encodings of a weight, and the known netlist."""
 
-        def largest(builders: list[Callable[[], Logic]], area: float) -> Logic:
-            last = len(builders) - 1
-            return builders[bisect_left(builders, -area, hi=last, key=lambda b: -self._adders(b()).area(self.lane))]()
+        @cache
+        def adders(build: _Builder) -> Adders:
+            return self._adders(build())
+
+        def largest(builders: list[_Builder], area: float) -> _Builder:
+            return builders[
+                bisect_left(builders, -area, hi=len(builders) - 1, key=lambda b: -adders(b).area(self.lane))
+            ]
 
         kinds = product((starts.sums, starts.shifters), (False, True))
         series = [*filter(None, ([*kind(self.goal, inverting, self.width)] for kind, inverting in kinds))]
         found = []
         for size in _START_SIZES if series else ():
             fitted = [largest(builders, size * budget) for builders in series]
-            found.append(self._adders(min(fitted, key=lambda logic: self.goal.error(self.table(logic)))))
+            found.append(adders(min(fitted, key=lambda build: self.goal.error(self.table(build())))))
         if (logic := self._fitting(known)) and (
             (own := self._adders(logic)).area(self.lane) <= 2 * budget or not found
         ):
@@ -109,7 +116,7 @@ class _Search:
 
     def _encoded(self, candidate: Candidate) -> Logic:
         """Under free columns a weight's bit may be stored inverted, where that saves inverters."""
-        inputs, flips = sum(self.target.bits), 0
+        inputs, flips = self.goal.inputs, 0
 
         @cache
         def area(flips: int) -> float:
