@@ -55,7 +55,7 @@ def _overrides(name: str) -> list[str]:
         f"multiplier={'inverting' if kind == 'learned' else kind}",
         f"multiplier.bits=[{x_bits},{w_bits}]",
         *([f"multiplier.columns={columns}"] if kind == "truncated" else []),
-        *(["retrain.learn=both", f"realize.area_um2={area}"] if kind == "learned" else []),
+        *(["retrain.learn=both", f"realize.area_um2={area}"] if kind == "learned" else ["retrain.learn=weights"]),
     ]
 
 
