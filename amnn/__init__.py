@@ -15,6 +15,7 @@ from .nn import AMConv2d, AMLinear
 from .param_groups import param_groups
 from .quantization.config import QuantConfig
 from .report import report
+from .saving import load, save
 from .screen import screen
 from .trainables import freeze, penalty
 
@@ -38,10 +39,12 @@ __all__ = [
     "gradients",
     "graphed",
     "integerize",
+    "load",
     "multipliers",
     "nn",
     "param_groups",
     "penalty",
     "report",
+    "save",
     "screen",
 ]

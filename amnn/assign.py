@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
@@ -11,9 +12,10 @@ import numpy as np
 from torch import nn
 from tqdm import tqdm
 
-from .adapt import adapt, adapt_layers
+from .adapt import adapt_layers
 from .multipliers import exact
 from .multipliers.base import BaseMultiplier
+from .multipliers.costing import ROM_REMARK, is_rom, lane_area
 from .nn.batches import Forward
 from .report import report
 from .screen import Metric, Trial, is_usable
@@ -27,6 +29,7 @@ class Assignment:
     cost: float  # the mean over those layers' products
     damage: dict[str, dict[str, float]]  # by layer and multiplier: the loss that it adds there alone
     model: nn.Module  # a copy with these multipliers, calibrated and adapted
+    roms: tuple[str, ...] = ()  # the multipliers that amnn had to cost as ROMs, since they are bare tables
 
 
 def sensitivity(trial: Trial, multipliers: Mapping[str, BaseMultiplier], loss: Metric) -> dict[str, dict[str, float]]:
@@ -77,11 +80,11 @@ def assign(
     multipliers: Mapping[str, BaseMultiplier],
     batches: Iterable[Any],
     loss: Metric,
-    costs: Mapping[str, float],
-    budget: float,
+    costs: Mapping[str, float] | None = None,
+    budget: float | None = None,
     *,
     keep: str | Iterable[str] = (),
-    method: str = "percentile",
+    method: str = "auto",
     percentile: float = 99.9,
     forward: Forward | None = None,
 ) -> Assignment:
@@ -90,8 +93,17 @@ def assign(
     Args:
         loss: gets a model in eval mode and returns a number that is lower for a better one. Use validation data.
         costs: of one product, in any unit, by the multiplier's name. One without a cost is measured but not chosen.
+            By default each costs its lane's area, in µm².
         budget: for the mean cost of a product, in the same unit.
     """
+    if budget is None:
+        raise TypeError("assign needs a budget for the mean cost of a product")
+    roms: tuple[str, ...] = ()
+    if costs is None:
+        costs = {name: lane_area(multiplier) for name, multiplier in multipliers.items()}
+        roms = tuple(name for name, multiplier in multipliers.items() if is_rom(multiplier))
+    if roms:
+        warnings.warn(f"each of {list(roms)} is {ROM_REMARK}; load its netlist for its real cost", stacklevel=2)
     names = [name for name in multipliers if name in costs and is_usable(multipliers[name], name)]
     prices = np.array([costs[name] for name in names], dtype=float)
     if not names or not np.isfinite(prices).all():
@@ -106,5 +118,5 @@ def assign(
     layers = {layer: names[position] for layer, position in zip(trial.open, choice, strict=True)}
     own = {name: copy.deepcopy(multipliers[name]) for name in layers.values()}
     trial.use({layer: own[name] for layer, name in layers.items()}, fitted=True)
-    adapt(trial.model, trial.inputs)
-    return Assignment(layers, float(shares @ prices[choice]), damage, trial.model)
+    trial.adapt()
+    return Assignment(layers, float(shares @ prices[choice]), damage, trial.model, roms)

@@ -1,8 +1,9 @@
-"""`amnn.calibrate`."""
+"""Sets a converted model's ranges from what the float model computes on some batches."""
 
+import copy
 import warnings
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,121 +12,192 @@ from torch import Tensor, nn
 from .bypassed import bypassed
 from .nn.approximate import ApproximateLayer, Observed, approximate_layers
 from .nn.batches import Forward, each_feed
+from .nn.description import without_input
+from .nn.input_sample import InputSample
 from .nn.running import evaluating, observing
-from .ops.reference import dequantize
-from .ops.settings import SCALE, CodeFormat
+from .ops.internals import is_sharded
+from .ops.settings import TABLE_SIDE, Inputs
+from .quantization.equalizer import Equalizer
 from .quantization.statistics import METHODS, Statistics
-
-_CLIPPING_GAINS = [2 ** (-step / 6) for step in range(19)]
-
-
-def _weight_errors(layer: ApproximateLayer, call: Observed, rows: int) -> Tensor:
-    """The squared error of each row's weights. Under the table scheme it includes the noise of their columns."""
-    _, w, columns = layer.quantized(call)
-    errors = (dequantize(w, None, None if columns is None else columns.levels) - call.weight).square()
-    if columns is not None:
-        errors += columns.noise[w.indices.permute(0, 3, 1, 2).long()] * w.grids[:, :, None, None, SCALE].square()
-    return errors.reshape(rows, -1).sum(1).nan_to_num(torch.inf)
+from .range_search import Setting, best_setting, least_error_stretch
 
 
-@torch.no_grad()
-def _start_clipping(layer: ApproximateLayer, call: Observed) -> None:
-    if (stretch := layer.weight_range.stretch) is None:
-        return
-    candidates, errors = stretch.new_tensor([1 - 1 / gain for gain in _CLIPPING_GAINS]), []
-    for candidate in candidates:
-        stretch.fill_(candidate)
-        errors.append(_weight_errors(layer, call, len(stretch)))
-    stretch.copy_(candidates[torch.stack(errors).argmin(0)])
+def _is_measured(layer: ApproximateLayer, call: Observed) -> bool:
+    """Whether a sample of windows can stand for the layer: its weights stay, and no scale spans several windows."""
+    is_one_window = call.x.shape[2:] == (1, 1) and not any(call.settings.padding.sides)
+    return layer.export_kind != "attention" and (is_one_window or not layer.activation_range.per_row)
 
 
 class Calibration:
-    """What the float model's layers see on some batches. It can set their ranges again for other multipliers."""
+    """What the float model's layers see on some batches. It can set their ranges again for other multipliers.
+
+    With `for_any_options`, it also keeps what layers need once they are given the table scheme or learned ranges.
+    """
 
     def __init__(
-        self, model: nn.Module, batches: Iterable[Any], histograms: bool, forward: Forward | None = None
+        self,
+        model: nn.Module,
+        batches: Iterable[Any],
+        method: str,
+        percentile: float,
+        forward: Forward | None = None,
+        for_any_options: bool = False,
     ) -> None:
-        layers = approximate_layers(model)
-        self._statistics = {name: Statistics(histograms) for name in layers}
+        check_method(method, percentile)
+        self._method = method
+        self._percentile = percentile
+        self._for_any_options = for_any_options
+        self._layers = approximate_layers(model)
+        self._statistics: dict[str, Statistics] = {}
+        self._samples: dict[str, InputSample] = {}
         self._calls: dict[str, Observed] = {}
-        self._ranges = cache(self._find_range)
         for feed in each_feed(model, batches, forward):
             with observing(model, self._observe), bypassed(model), evaluating(model):
                 feed(model)
         if not self._calls:
             raise ValueError("calibration saw no data: the batches are empty, or never reach an approximate layer")
-        self.unseen = [name for name, layer in layers.items() if name not in self._calls and not layer.may_be_unused]
+        self.unseen = [name for name, layer in self._layers.items() if not (name in self._calls or layer.may_be_unused)]
+
+    def _start_observing(self, name: str, call: Observed) -> None:
+        layer = self._layers[name]
+        is_measured = self._method == "auto" and _is_measured(layer, call)
+        if is_measured:
+            self._samples[name] = InputSample(call, layer.activation_range.per_row)
+        clips = not layer.activation_range.per_row and (self._method != "minmax" or layer.quant.ranges == "learned")
+        needs_histogram = clips or self._for_any_options or call.settings.chooses_columns
+        self._statistics[name] = Statistics(needs_histogram and not is_measured)
+        # FSDP frees a weight after the call.
+        weight = call.weight.detach().clone() if is_sharded(layer) else call.weight.detach()
+        self._calls[name] = without_input(call._replace(weight=weight, bias=None))
 
     def _observe(self, name: str, call: Observed, _: Tensor) -> None:
         x, padding = call.x, call.settings.padding
-        if x.numel():
-            height, width = padding.padded(x.shape[2], x.shape[3])
-            self._statistics[name].add(
-                x, x.shape[0] * x.shape[1] * height * width - x.numel() if padding.adds_zeros else 0
-            )
-            self._calls[name] = call._replace(
-                x=x.new_empty(0, *x.shape[1:]), bias=None, residual=None, active=None, scales=None
-            )
-
-    def _find_range(
-        self, name: str, method: str, percentile: float, codes: CodeFormat, learned: bool
-    ) -> tuple[tuple[float, float], tuple[float, float]]:
-        bounds, shrink = self._statistics[name].choose(method, percentile, codes)
-        return self._statistics[name].least_error(*bounds, codes) if learned else bounds, shrink
-
-    def apply(self, name: str, layer: ApproximateLayer, method: str, percentile: float) -> None:
-        """Sets the ranges of the layer of this name, or of a copy of it, for its present multiplier."""
-        if (seen := self._calls.get(name)) is None:
+        if not x.numel():
             return
-        settings = layer.describe(seen.x, seen.weight, None).settings
-        call = seen._replace(settings=settings._replace(geometry=seen.settings.geometry, padding=seen.settings.padding))
-        bounds, shrink = self._ranges(
-            name, method, percentile, settings.x_codes, layer.activation_range.stretch is not None
+        if name not in self._calls:
+            self._start_observing(name, call)
+        height, width = padding.padded(x.shape[2], x.shape[3])
+        padding_zeros = x.shape[0] * x.shape[1] * height * width - x.numel() if padding.adds_zeros else 0
+        self._statistics[name].add(x, padding_zeros)
+        if name in self._samples:
+            self._samples[name].add(call)
+
+    def _setting_by_rule(self, name: str, layer: ApproximateLayer) -> Setting:
+        """Returns the setting that follows from the distribution of the inputs and of the weights alone."""
+        statistics, seen = self._statistics[name], self._calls[name]
+        settings = layer.settings_for(seen.weight)._replace(
+            geometry=seen.settings.geometry, padding=seen.settings.padding
         )
+        codes = settings.x_codes
+        extremes, shrink = statistics.choose("minmax", self._percentile, codes)
         if layer.activation_range.per_row:
-            low, high = self._ranges(name, "minmax", percentile, settings.x_codes, False)[0]
-            bounds, shrink = (-float(low < 0), float(high > 0 or low >= 0)), (1.0, 1.0)
-        layer.activation_range.set(bounds, shrink)
-        if settings.chooses_columns:
-            layer.weight_range.set_shares(self._statistics[name].shares(bounds, settings.x_codes))
-        _start_clipping(layer, call)
+            low, high = extremes
+            bounds = extremes = (-float(low < 0), float(high > 0 or low >= 0))
+        else:
+            bounds, shrink = statistics.choose(
+                "mse" if self._method == "auto" else self._method, self._percentile, codes
+            )
+        if layer.quant.ranges == "learned":
+            bounds = statistics.least_error(*bounds, codes)
+        shares = statistics.shares(bounds, codes) if settings.chooses_columns else None
+        if layer.weight_range.stretch is None:
+            return Setting(None, bounds, shrink, extremes, shares)
+        table = layer.multiplier.for_kernels(seen.x.device)
+        inputs = Inputs(seen.x, seen.weight, None, None, table.entries, None, None, seen.x.new_tensor(bounds).float())
+        if shares is not None:
+            inputs = inputs._replace(
+                shares=nn.functional.pad(shares, (0, TABLE_SIDE - len(shares))).to(inputs.x_bounds)
+            )
+        stretch = least_error_stretch(inputs, seen._replace(settings=settings))
+        return Setting(None, bounds, shrink, extremes, shares, stretch)
+
+    def setting_for(self, name: str, layer: ApproximateLayer) -> Setting | None:
+        """Returns the setting for the layer's present multiplier and options, or None if the layer did not run."""
+        if name not in self._calls:
+            return None
+        with _naming(layer), torch.inference_mode(False), torch.no_grad():  # later training saves an equalizer's gain
+            if name in self._samples:
+                return best_setting(layer, self._calls[name], self._samples[name])
+            return self._setting_by_rule(name, layer)
+
+    def with_all_tensors(self, name: str, layer: ApproximateLayer, setting: Setting) -> Setting:
+        """Returns a setting that does the same, but has every tensor that a measured choice can have."""
+        if name not in self._samples:
+            return setting
+        ones = torch.ones_like(self._samples[name].lows[0])
+        equalizer = setting.equalizer or Equalizer(ones)
+        equalizer = Equalizer(equalizer.gain, 0 * ones if equalizer.shift is None else equalizer.shift)
+        stretch = ones.new_zeros(layer.weight_rows()) if setting.weight_stretch is None else setting.weight_stretch
+        return setting._replace(equalizer=equalizer, weight_stretch=stretch)
+
+
+@contextmanager
+def _naming(layer: ApproximateLayer) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise layer.error(error) from None
+
+
+def apply_setting(layer: ApproximateLayer, setting: Setting | None) -> None:
+    """Gives the layer what calibration has chosen for it. A nudge of its weights goes if their grid changes."""
+    if setting is None:
+        return
+    if not layer.activation_range.is_set():  # nothing can have been trained through the table yet
+        layer.note_float_weights()
+    if layer.correction is not None and (layer.equalizer is not None or setting.equalizer is not None):
+        layer.correction.nudge = None
+    with torch.inference_mode(False), torch.no_grad():
+        layer.set_equalizer(copy.deepcopy(setting.equalizer))
+        layer.weight_range.set_clipping(None if setting.weight_stretch is None else setting.weight_stretch.clone())
+    layer.activation_range.set(setting.bounds, setting.shrink, setting.extremes)
+    layer.weight_range.set_shares(setting.shares)
 
 
 def check_method(method: str, percentile: float) -> None:
+    """Raises a ValueError unless these are options of `calibrate`."""
     if method not in METHODS:
         raise ValueError(f"unknown calibration method {method!r}; choose from {', '.join(METHODS)}")
     if not 50 < percentile <= 100:
         raise ValueError(f"percentile must be above 50 and at most 100, not {percentile}")
 
 
+def calibrate_layers(model: nn.Module, calibration: Calibration, ranks_may_differ: bool) -> None:
+    """Sets all layers' ranges. If other ranks may choose differently, all get tensors that can hold any choice."""
+    if calibration.unseen:
+        warnings.warn(
+            f"these layers did not run in eval mode, so they were not calibrated: {calibration.unseen}", stacklevel=3
+        )
+    layers = approximate_layers(model)
+    settings = {name: calibration.setting_for(name, layer) for name, layer in layers.items()}
+    for name, layer in layers.items():
+        setting = settings[name]
+        if ranks_may_differ and setting is not None:
+            setting = calibration.with_all_tensors(name, layer, setting)
+        apply_setting(layer, setting)
+
+
 def calibrate(
     model: nn.Module,
     batches: Iterable[Any],
     *,
-    method: str = "minmax",
+    method: str = "auto",
     percentile: float = 99.9,
     forward: Forward | None = None,
 ) -> None:
     """Sets every approximate layer's ranges from what the float model computes on `batches`.
 
-    The model runs in eval mode with exact products. Nothing but the ranges changes, and on an error not even those.
-    Learned ranges start, within what `method` gives, where the squared error is least; so does the weights' clipping.
+    The model runs in eval mode with exact products. Its weights do not change, and on an error nothing does.
 
     Args:
         batches: read once and moved to the model's device. Each is a tensor, an (input, label) pair, a pair of
             several inputs and a label, a mapping of keyword arguments or a list of images. A tensor or a mapping is
             one batch.
         forward: for any other batch; `forward(model, batch)` runs the model.
-        method: "minmax", "percentile" or "mse" (the least squared quantization error).
+        method: "auto" clips each layer's operands, and equalizes or centres its input channels, where that lowers the
+            measured error of its output. "minmax", "percentile" and "mse" apply one rule to every layer's inputs.
         percentile: with that method, each end of the range leaves out 100 - percentile percent of the values.
     """
-    check_method(method, percentile)
-    layers = approximate_layers(model)
-    fitted = any(x.activation_range.stretch is not None or x.weight_range.shares is not None for x in layers.values())
-    calibration = Calibration(model, batches, histograms=fitted or method != "minmax", forward=forward)
-    if calibration.unseen:
-        warnings.warn(
-            f"these layers did not run in eval mode, so they were not calibrated: {calibration.unseen}", stacklevel=2
-        )
-    for name, layer in layers.items():
-        calibration.apply(name, layer, method, percentile)
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    calibration = Calibration(model, batches, method, percentile, forward)
+    calibrate_layers(model, calibration, ranks_may_differ=is_distributed and torch.distributed.get_world_size() > 1)

@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from importlib.util import find_spec
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,18 +16,22 @@ from torch import Tensor, nn
 from .integer import bench
 from .integer.model import IntegerModel
 from .multipliers.base import BaseMultiplier
+from .multipliers.costing import is_rom
+from .multipliers.trainable import TrainableMultiplier
 from .nn.approximate import Observed, approximate_layers
 from .nn.attention import AMProjection
 from .nn.batches import Feed, Forward, example_feed
 from .nn.description import described, golden_vectors, without_input
+from .nn.norms import FoldedNorm
 from .nn.running import evaluating, run_example
 from .ops.internals import refresh_weights
+from .quantization.state import FixedDtypeModule
 from .staging import staging
 
-EXPORT_VERSION = 2
+EXPORT_VERSION = 3
 
 _OWN_FILE = re.compile(r"table_\d+\.(npz|v)|(layers|norms|steps)/\d+\.npz|model\.onnx|bench/(\d+/)?\w+\.(hex|vh?|sh)")
-_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+_NORM_TENSORS = "weight", "bias", "running_mean", "running_var"
 
 
 class _Writer:
@@ -37,9 +42,12 @@ class _Writer:
         self.manifest: dict[str, Any] = {"format": "amnn-export", "version": EXPORT_VERSION, "tables": [], "layers": []}
 
     def table(self, multiplier: BaseMultiplier) -> dict[str, Any]:
-        if (key := multiplier.identity()) not in self._tables:
+        if (key := multiplier.circuit_identity()) not in self._tables:
             name, widths = f"table_{len(self._tables)}", {"bits": multiplier.bits, "signed": tuple(multiplier.signed)}
             entry = {"file": f"{name}.npz", **widths, "output_bits": multiplier.output_bits, "name": multiplier.label}
+            entry["is_rom"] = is_rom(multiplier)
+            if isinstance(multiplier, TrainableMultiplier):
+                multiplier.warn_if_unmoved()
             multiplier.save(self.folder / f"{name}.npz")
             if self._verilog:
                 multiplier.save(self.folder / f"{name}.v")
@@ -88,33 +96,55 @@ def _write_layers(model: nn.Module, writer: _Writer, example: Feed | None) -> No
                 own = layer.own_parameters()
             if own is None:
                 raise layer.error("only a call shows its operands; pass export an example_input that reaches it")
-            calls[name] = without_input(layer.describe(own[0], *own)), {}
+            calls[name] = without_input(layer.describe(None, *own)), {}
         call, vectors = calls[name]
         entry, arrays = described(layer, call)
         writer.layer(name, layer.multiplier, entry, arrays | vectors)
 
 
+def _is_batch_norm(module: nn.Module) -> bool:
+    """Whether it is one of torch's BatchNorms, or a frozen one such as torchvision's."""
+    has_tensors = all(hasattr(module, name) for name in (*_NORM_TENSORS, "eps"))
+    return has_tensors and "BatchNorm" in " ".join(base.__name__ for base in type(module).__mro__)
+
+
 def _write_norms(model: nn.Module, writer: _Writer) -> None:
     for name, norm in model.named_modules():
-        if isinstance(norm, _NORMS) and not getattr(norm, "folded", False):
-            own = {key: getattr(norm, key) for key in ("weight", "bias", "running_mean", "running_var")}
-            writer.add(
-                "norms", {"name": name, "eps": norm.eps}, {key: x.float() for key, x in own.items() if x is not None}
-            )
+        if _is_batch_norm(norm):
+            tensors = {key: getattr(norm, key) for key in _NORM_TENSORS}
+            arrays = {key: tensor.float() for key, tensor in tensors.items() if tensor is not None}
+            writer.add("norms", {"name": name, "eps": norm.eps}, arrays)
+
+
+def _exported_tensors(model: nn.Module, manifest: dict[str, Any]) -> set[Tensor]:
+    """Returns the parameters and buffers whose values are in the export, in any form."""
+    exported_layers = {model.get_submodule(layer["name"]) for layer in manifest["layers"]}
+    exported: set[Tensor] = set()
+    for module in model.modules():
+        tensors = dict(chain(module.named_parameters(), module.named_buffers()))
+        if isinstance(module, FixedDtypeModule):
+            exported.update(tensors.values())
+        elif _is_batch_norm(module) or isinstance(module, FoldedNorm):
+            exported.update(tensor for name, tensor in tensors.items() if name in _NORM_TENSORS)
+        elif module in exported_layers:  # pruning and weight norms keep a weight's parts under names like these
+            starts = "weight", "bias", "parametrizations."
+            exported.update(tensor for name, tensor in tensors.items() if name.startswith(starts))
+        elif all(isinstance(getattr(module, f"{letter}_proj", None), AMProjection) for letter in "qkv"):
+            exported.update(tensor for name, tensor in module.named_parameters(recurse=False) if "proj" in name)
+    return exported
 
 
 def _warn_of_the_rest(model: nn.Module, manifest: dict[str, Any]) -> None:
-    holders = [model.get_submodule(layer["name"]) for layer in manifest["layers"]]
-    held = {
-        p for module in model.modules() if isinstance(module, _NORMS) or module in holders for p in module.parameters()
-    }
-    for block in model.modules():
-        if all(isinstance(getattr(block, f"{x}_proj", None), AMProjection) for x in "qkv"):
-            held |= {p for name, p in block.named_parameters(recurse=False) if "proj" in name}
-    held |= {p for layer in approximate_layers(model).values() if layer.may_be_unused for p in layer.parameters()}
-    if left := [name for name, parameter in model.named_parameters() if parameter not in held]:
-        shown = ", ".join([*left[:6], *[f"and {len(left) - 6} more"] * (len(left) > 6)])
-        warnings.warn(f"the export leaves out these parameters: {shown}", stacklevel=3)
+    exported = _exported_tensors(model, manifest)
+    state = model.state_dict(keep_vars=True)
+    left_out = [
+        name
+        for name, tensor in chain(model.named_parameters(), model.named_buffers())
+        if name in state and tensor.is_floating_point() and tensor not in exported
+    ]
+    if left_out:
+        more = f", and {len(left_out) - 6} more" if len(left_out) > 6 else ""
+        warnings.warn(f"the export leaves out these parameters: {', '.join(left_out[:6])}{more}", stacklevel=3)
 
 
 def _write_integer(model: IntegerModel, writer: _Writer, example: Feed | None) -> None:
@@ -134,7 +164,8 @@ def _write_integer(model: IntegerModel, writer: _Writer, example: Feed | None) -
     writer.manifest["input_shape"] = model.input_shape
 
 
-def _earlier_files(folder: Path) -> set[str]:
+def exported_files(folder: Path) -> set[str]:
+    """Returns the files of the export in this folder, besides its manifest."""
     path = folder / "manifest.json"
     if not path.exists():
         return set()
@@ -167,7 +198,7 @@ def export(
     example = None if example_input is None else example_feed(model, example_input, forward)
     if isinstance(model, IntegerModel) and not (verilog := verilog or find_spec("pyosys") is not None):
         warnings.warn("the export gets no Verilog and no test bench without the extra 'hardware'", stacklevel=2)
-    with staging(folder, _earlier_files(folder)) as staged, torch.no_grad():
+    with staging(folder, exported_files(folder)) as staged, torch.no_grad():
         writer = _Writer(staged, verilog)
         if isinstance(model, IntegerModel):
             _write_integer(model, writer, example)

@@ -37,12 +37,12 @@ def _with_spare_columns(table: BaseMultiplier, weights: Tensor, **options: Any) 
     largest weights would choose them for their level, noise and all.
     """
     shares, found = weights.sum(1) / weights.sum(), [realize(table, weights=weights, **options)]
-    if len((inner := inner_columns(table, shares)).unique()) >= _FEWEST_COLUMNS:
+    if len((inner := inner_columns(table.table, table.table_format, shares)).unique()) >= _FEWEST_COLUMNS:
         repeated = Multiplier(table.table.cpu()[:, inner], table.signed, output_bits=table.output_bits)
         importance = torch.where(inner == torch.arange(len(inner)), 1, _SPARE_WEIGHT)
         with suppress(NoCircuit):
             found.append(realize(repeated, weights=weights * importance, **options))
-    return min(found, key=lambda circuit: column_noise(circuit, shares))
+    return min(found, key=lambda circuit: column_noise(circuit.table, circuit.table_format, shares))
 
 
 def circuits_for(

@@ -15,7 +15,7 @@ from .nn.approximate import Observed, approximate_layers
 from .nn.running import model_device, observing
 from .ops.geometry import PAD_MODES, Geometry, Padding
 from .ops.product import integer_sums
-from .ops.rows import scaled
+from .ops.rows import divided, scaled
 from .ops.settings import TableFormat
 from .storage import check_version, read_arrays
 
@@ -31,7 +31,18 @@ class _ExportedLayer:
             for name in ("weight_codes", "weight_scale", "weight_offset", "bias")
         )
         self.row_bias = torch.from_numpy(arrays["row_bias"]).float() if "row_bias" in arrays else None
+        self.input_gain, self.input_shift = (
+            torch.from_numpy(arrays[name])[:, None, None] if name in arrays else None
+            for name in ("input_gain", "input_shift")
+        )
         self.geometry = Geometry._make([*entry["stride"], *entry["dilation"], entry["groups"]])
+
+    def equalized(self, x: Tensor) -> Tensor:
+        """Returns the input after the gain and the shift of each channel, if the export has those."""
+        if self.input_gain is None:
+            return x
+        gain = self.input_gain.to(x.device)
+        return x * gain if self.input_shift is None else torch.addcmul(self.input_shift.to(x.device), x, gain)
 
     def _input_codes(self, x: Tensor) -> Tensor:
         grid, table = self.entry["activation"], self.multiplier.table_format
@@ -103,13 +114,15 @@ def checking_export(model: nn.Module, folder: Path) -> Iterator[None]:
 
     def compare(name: str, call: Observed, out: Tensor) -> None:
         if name in exported and out.numel():
-            found = exported[name].output(call.x.to(device)).to(torch.promote_types(out.dtype, torch.float32))
+            assert call.given_x is not None
+            x = divided(exported[name].equalized(call.given_x), call.scales)
+            found = exported[name].output(x.to(device)).to(torch.promote_types(out.dtype, torch.float32))
             found = found.to(out.device)
             found, row_bias = scaled(found, call.scales), exported[name].row_bias
             found = found if row_bias is None else found + row_bias.to(out.device)[:, None, None]
             found = found if call.residual is None else found + call.residual
             allowed = max(_TOLERANCE, torch.finfo(out.dtype).eps) * out.abs().max()
-            if (difference := (found - out).abs().max()) > allowed:
+            if not (difference := (found - out).abs().max()) <= allowed:  # as NaN is not
                 raise ValueError(f"the export in {folder} gives outputs that differ by up to {difference:.3g}")
 
     with observing(model, compare):

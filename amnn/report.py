@@ -13,10 +13,11 @@ from torch.utils.flop_counter import flop_registry
 
 from .functional.product import kernel_of
 from .multipliers.base import BaseMultiplier
-from .multipliers.costing import Cost, cost
+from .multipliers.costing import ROM_REMARK, Cost, cost
 from .nn.approximate import ApproximateLayer, Observed, approximate_layers
 from .nn.batches import Forward, example_feed
-from .nn.derived import OwnForward
+from .nn.choices import Choices, choices_of
+from .nn.own_forward import OwnForward
 from .nn.running import run_example
 from .ops.internals import TRILINEAR, TorchDispatchMode
 from .ops.masked import active_taps
@@ -28,6 +29,7 @@ class LayerReport:
 
     multiplier: BaseMultiplier
     kernel: str
+    choices: Choices
     products: int = 0  # through the table; masked and skipped taps are not counted
     scalings: int = 0  # exact multiplications that apply scales and offsets to the sums
     pairs: Tensor | None = None  # int64, of the table's shape: how often each (x, w) pair occurred
@@ -81,16 +83,26 @@ class Report:
             return None
         return sum((energy or 0) * products for energy, products in costed)
 
+    @property
+    def has_rom(self) -> bool:
+        """Whether any of the costs is that of a bare table, as a ROM."""
+        return any(layer.cost is not None and layer.cost.is_rom for layer in self.layers.values())
+
     def summary(self) -> str:
         lines = [
             f"{self.approximate_products:,} approximate products ({100 * self.approximate_share:.2f}%), "
             f"{self.exact_products:,} exact ones, and {self.scalings:,} exact multiplications by scales and offsets"
         ]
-        circuits = {layer.multiplier.identity(): (name, layer.cost) for name, layer in reversed(self.layers.items())}
+        needs = Counter(need for layer in self.layers.values() for need in layer.choices.hardware_needs)
+        lines += [f"In {count} of {len(self.layers)} layers the hardware needs {need}" for need, count in needs.items()]
+        circuits = {
+            layer.multiplier.circuit_identity(): (name, layer.cost) for name, layer in reversed(self.layers.items())
+        }
         lines += [f"Multiplier of {name}: {found}" for name, found in reversed(circuits.values()) if found]
         if self.relative_cost is not None:
             lines.append(
-                f"Weighted by products, that is {100 * self.relative_cost:.1f}% of the exact multipliers' cost"
+                f"Weighted by products, that is {100 * self.relative_cost:.1f}% of the cost of exact multipliers of "
+                f"the same widths{f' (with {ROM_REMARK})' if self.has_rom else ''}"
             )
         if self.baseline_cost is not None:
             lines.append(f"Against the baseline multiplier it is {100 * self.baseline_cost:.1f}%")
@@ -99,14 +111,14 @@ class Report:
         return "\n".join(lines)
 
     def __str__(self) -> str:
-        rows = [("layer", "multiplier", "kernel", "products")]
+        rows = [("layer", "multiplier", "quantization", "kernel", "products")]
         rows += [
-            (name, f"{r.multiplier.label}, {r.multiplier.extra_repr()}", r.kernel, f"{r.products:,}")
+            (name, f"{r.multiplier.label}, {r.multiplier.extra_repr()}", str(r.choices), r.kernel, f"{r.products:,}")
             for name, r in self.layers.items()
         ]
-        rows += [(name or "(model)", "exact", "torch", f"{count:,}") for name, count in self.exact.items()]
-        widths = [max(len(row[column]) for row in rows) for column in range(4)]
-        lines = ["  ".join([*map(str.ljust, row[:3], widths), row[3].rjust(widths[3])]) for row in rows]
+        rows += [(name or "(model)", "exact", "none", "torch", f"{count:,}") for name, count in self.exact.items()]
+        widths = [max(len(row[column]) for row in rows) for column in range(5)]
+        lines = ["  ".join([*map(str.ljust, row[:4], widths), row[4].rjust(widths[4])]) for row in rows]
         return "\n".join([*lines, self.summary()])
 
 
@@ -144,6 +156,8 @@ def _add_call(entry: LayerReport, layer: ApproximateLayer, call: Observed, pairs
             entry.pairs = counts if entry.pairs is None else entry.pairs + counts
     # Each sum is scaled, and the activations' sum is multiplied by the weights' offset if there is one.
     per_sum = 1 + (call.scales is not None) + (settings.w_codes.scheme_name != "symmetric")
+    if layer.equalizer is not None and call.given_x is not None:
+        entry.scalings += call.given_x.numel()
     entry.scalings += results * per_sum * (channels if settings.granularity == "kernel" else 1)
     entry.products += products
 
@@ -166,7 +180,9 @@ class _ProductCounter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
-        if formula := flop_registry.get(func.overloadpacket):
+        if "grouped_mm" in func.name():  # fused experts, in torch's operator or in Hugging Face's stand-in for it
+            self.counts[self.running[-1]] += args[0].numel() * args[1].shape[-1]
+        elif formula := flop_registry.get(func.overloadpacket):
             self.counts[self.running[-1]] += formula(*args, **(kwargs or {}), out_val=out) // 2
         elif count := _OTHER_PRODUCTS.get(func.overloadpacket):
             self.counts[self.running[-1]] += count(*args)
@@ -219,7 +235,9 @@ def report(
     def record(name: str, call: Observed) -> None:
         layer = layers[name]
         if name not in result.layers:
-            result.layers[name] = LayerReport(layer.multiplier, kernel_of(call.x, call.weight, call.settings))
+            result.layers[name] = LayerReport(
+                layer.multiplier, kernel_of(call.x, call.weight, call.settings), choices_of(layer)
+            )
         _add_call(result.layers[name], layer, call, pairs)
 
     feed = example_feed(model, example_input, forward)
@@ -230,7 +248,7 @@ def report(
     if costs is not False:
         options, known = {} if costs is True else costs, dict[Any, Cost]()
         for name, entry in result.layers.items():
-            key = name if pairs else entry.multiplier.identity()
+            key = name if pairs else entry.multiplier.circuit_identity()
             weights = entry.pairs if entry.products else None
             entry.cost = known[key] = known.get(key) or cost(entry.multiplier, **{"weights": weights, **options})
     return result

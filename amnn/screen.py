@@ -3,31 +3,37 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 from tqdm import tqdm
 
-from .adapt import adapt
-from .calibrate import Calibration, check_method
+from .adapt import adapt_layers, retrained_layers
+from .bypassed import bypassed
+from .calibrate import Calibration, apply_setting
 from .convert import convert
 from .multipliers import exact
 from .multipliers.base import BaseMultiplier
 from .nn.approximate import ApproximateLayer, approximate_layers
 from .nn.batches import Forward, each_feed
 from .nn.running import evaluating
+from .range_search import Setting
+from .storage import fingerprint
 
 Metric = Callable[[nn.Module], float]
 
 
 @dataclass(frozen=True)
 class Screened:
-    """One multiplier's scores. `adapted` is None for a table with nothing that weights could use."""
+    """One multiplier's scores, beside those that show its share of any loss."""
 
     swapped: float
-    adapted: float | None
+    adapted: float | None  # None for a table with nothing that weights could use
+    exact_swapped: float  # of the exact multiplier of the same widths
+    exact_adapted: float | None
+    float_score: float
 
 
 class Trial:
@@ -42,30 +48,45 @@ class Trial:
         percentile: float,
         forward: Forward | None = None,
     ) -> None:
-        check_method(method, percentile)
-        self.model, patterns = copy.deepcopy(model), [keep] if isinstance(keep, str) else list(keep)
+        self.model = copy.deepcopy(model)
         if not any(isinstance(module, ApproximateLayer) for module in self.model.modules()):
-            convert(self.model, exact(), kinds="all")
-        self.layers, self.inputs = approximate_layers(self.model), list(each_feed(self.model, batches, forward))
+            convert(self.model, exact())
+        self.layers = approximate_layers(self.model)
+        patterns = [keep] if isinstance(keep, str) else list(keep)
         for pattern in patterns:
             if not any(fnmatchcase(name, pattern) for name in self.layers):
                 raise ValueError(f"the keep pattern {pattern!r} matches no approximate layer")
         self.open = [name for name in self.layers if not any(fnmatchcase(name, pattern) for pattern in patterns)]
         if not self.open:
             raise ValueError("the keep patterns leave no layer to try a multiplier in")
-        self._quants = {name: layer.quant for name, layer in self.layers.items()}
-        self._calibration, self._method = Calibration(self.model, self.inputs, histograms=True), (method, percentile)
+
+        self.inputs = list(each_feed(self.model, batches, forward))
+        self._quants = {
+            name: replace(layer.asked_quant, ranges=layer.quant.ranges) for name, layer in self.layers.items()
+        }
+        self._settings: dict[tuple[Any, ...], Setting | None] = {}
+        self._calibration = Calibration(self.model, self.inputs, method, percentile, forward, for_any_options=True)
         for name, layer in self.layers.items():
-            self._calibration.apply(name, layer, *self._method)
+            if name not in self.open:
+                apply_setting(layer, self._calibration.setting_for(name, layer))
 
     def use(self, multipliers: Mapping[str, BaseMultiplier], fitted: bool) -> None:
-        """By layer. If `fitted`, weights choose their columns and are clipped; if not, they lie on a uniform grid."""
+        """Gives layers these multipliers. If `fitted`, their weights choose columns, whatever the table."""
+        tables = {multiplier: fingerprint(multiplier.identity()) for multiplier in set(multipliers.values())}
         for name, multiplier in multipliers.items():
-            layer, quant = self.layers[name], self._quants[name]
-            options = quant.fitted() if fitted else quant.uniform(), layer.gradient, layer.kernel
-            layer.configure(multiplier, *options, layer.activation_range.bounds.device)
+            layer = self.layers[name]
+            quant = self._quants[name].fitted() if fitted else self._quants[name].uniform()
+            layer.configure(multiplier, quant, layer.gradient, layer.kernel, layer.activation_range.bounds.device)
             layer.set_correction(None)
-            self._calibration.apply(name, layer, *self._method)
+            key = name, tables[multiplier], layer.quant
+            if key not in self._settings:
+                self._settings[key] = self._calibration.setting_for(name, layer)
+            apply_setting(layer, self._settings[key])
+
+    def adapt(self, compensate: bool = False) -> None:
+        """Adapts every layer that has not been retrained for its multiplier."""
+        retrained = retrained_layers(self.model)
+        adapt_layers(self.model, [name for name in self.layers if name not in retrained], self.inputs, compensate)
 
     def score(self, metric: Metric) -> float:
         with evaluating(self.model):
@@ -88,14 +109,15 @@ def screen(
     metric: Metric,
     *,
     keep: str | Iterable[str] = (),
-    method: str = "percentile",
+    method: str = "auto",
     percentile: float = 99.9,
     forward: Forward | None = None,
     compensate: bool = False,
 ) -> dict[str, Screened]:
     """Scores a trained model with each multiplier, as swapped in and as adapted, without a gradient step.
 
-    To adapt, weights take the `table` scheme, ranges are clipped as learned ones start, and `adapt` corrects the rest.
+    To adapt, weights take the `table` scheme and `adapt` corrects the rest. Each result also holds the scores of the
+    float model and of the exact multiplier of the same widths.
 
     Args:
         model: it does not change. Convert it first to choose the layers and their options.
@@ -105,16 +127,29 @@ def screen(
         method: as for `calibrate`, like `percentile` and `forward`.
         compensate: as for `adapt`.
     """
-    trial, results = Trial(model, batches, keep, method, percentile, forward), {}
-    for name, given in tqdm(multipliers.items(), desc="screening", leave=False, disable=None):
-        everywhere, adapted = dict.fromkeys(trial.open, copy.deepcopy(given)), None
-        for layer in trial.layers.values():
-            layer.set_correction(None)
-        trial.use(everywhere, fitted=False)
-        swapped = trial.score(metric)
-        if is_usable(given, name):
-            trial.use(everywhere, fitted=True)
-            adapt(trial.model, trial.inputs, compensate=compensate)
-            adapted = trial.score(metric)
-        results[name] = Screened(swapped, adapted)
+    trial = Trial(model, batches, keep, method, percentile, forward)
+    with bypassed(trial.model):
+        float_score = trial.score(metric)
+    known_scores: dict[tuple[Any, ...], tuple[float, float | None]] = {}
+
+    def scores_of(multiplier: BaseMultiplier, name: str) -> tuple[float, float | None]:
+        key = multiplier.identity(), multiplier.needs_table_scheme
+        if key not in known_scores:
+            everywhere = dict.fromkeys(trial.open, copy.deepcopy(multiplier))
+            for layer in trial.layers.values():
+                layer.set_correction(None)
+            trial.use(everywhere, fitted=False)
+            swapped = trial.score(metric)
+            adapted = None
+            if is_usable(multiplier, name):
+                trial.use(everywhere, fitted=True)
+                trial.adapt(compensate)
+                adapted = trial.score(metric)
+            known_scores[key] = swapped, adapted
+        return known_scores[key]
+
+    results = {}
+    for name, multiplier in tqdm(multipliers.items(), desc="screening", leave=False, disable=None):
+        exact_scores = scores_of(exact(multiplier.bits, multiplier.signed), "exact")
+        results[name] = Screened(*scores_of(multiplier, name), *exact_scores, float_score)
     return results

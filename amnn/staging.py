@@ -22,6 +22,19 @@ def _move(names: Collection[str], source: Path, target: Path) -> None:
         (source / name).replace(target / name)
 
 
+def _remove_empty_parents(folder: Path, names: Collection[str]) -> None:
+    for parent in sorted({parent for name in names for parent in Path(name).parents[:-1]}, reverse=True):
+        with suppress(OSError):  # it is still in use
+            (folder / parent).rmdir()
+
+
+def remove_files(folder: Path, names: Collection[str]) -> None:
+    """Removes those of the files that exist, and the subfolders that this leaves empty."""
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+    _remove_empty_parents(folder, names)
+
+
 def _swap(folder: Path, staged: Path, aside: Path, earlier: Collection[str]) -> None:
     new = sorted(
         (str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file()),
@@ -35,9 +48,7 @@ def _swap(folder: Path, staged: Path, aside: Path, earlier: Collection[str]) -> 
         _move([name for name in new if not (staged / name).exists()], folder, staged)
         _move([name for name in old if (aside / name).exists()], aside, folder)
         raise
-    for parent in sorted({parent for name in old for parent in Path(name).parents[:-1]}, reverse=True):
-        with suppress(OSError):  # it is still in use
-            (folder / parent).rmdir()
+    _remove_empty_parents(folder, old)
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """`amnn.penalty` and `amnn.freeze`, which act on a model's trainable multipliers."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from .multipliers.base import BaseMultiplier
 from .multipliers.trainable import TrainableMultiplier
 from .nn.approximate import approximate_layers
 from .nn.running import model_device
@@ -29,9 +30,13 @@ def freeze(model: Model) -> Model:
     Layers that shared one go on sharing, and keep their ranges and corrections. On an error the model is unchanged.
     """
     layers = approximate_layers(model).values()
-    frozen: dict[nn.Module, nn.Module] = {own: own.freeze() for own in trainable_multipliers(model)}
+    frozen: dict[Any, Any] = {own: own.freeze() for own in trainable_multipliers(model)}
+    for trainable, fixed in frozen.items():
+        if not isinstance(fixed, BaseMultiplier) or fixed.table_format.shape != trainable.table_format.shape:
+            raise TypeError(f"{type(trainable).__name__}.freeze must return a Multiplier of the same widths")
+        if not type(trainable).freeze.__module__.startswith("amnn."):  # amnn's own have warned already
+            trainable.warn_if_unmoved()
     for layer in layers:
         if layer.multiplier in frozen:
-            correction, layer.multiplier = layer.correction, frozen[layer.multiplier]  # type: ignore[assignment]
-            layer.set_correction(correction)
+            layer.replace_frozen(frozen[layer.multiplier])
     return model

@@ -60,12 +60,12 @@ def _overrides(name: str) -> list[str]:
 
 
 def _train(folder: Path, overrides: list[str]) -> None:
-    """Skips a finished run, and goes on with an interrupted one."""
-    if not (folder / "metrics.json").exists():
-        own = f"output_dir='{folder}'", "resume=true", "hardware.cost=true", "hardware.verilog=true"
-        command = [sys.executable, "-m", "amnn.training", *overrides, *own]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        print(f"finished {folder}", flush=True)
+    """Resumes any earlier run in the folder, which train.py refuses if that run had other settings."""
+    fixed = f"output_dir='{folder}'", "resume=true", "hardware.cost=true", "hardware.verilog=true"
+    command = [sys.executable, "-m", "amnn.training", *overrides, *fixed]
+    if subprocess.run(command, check=False, stdout=subprocess.DEVNULL).returncode:
+        raise SystemExit(f"the run in {folder} failed")
+    print(f"finished {folder}", flush=True)
 
 
 def _row(name: str, folders: list[Path]) -> Row:

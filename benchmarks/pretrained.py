@@ -1,98 +1,88 @@
-"""Pretrained models under real multipliers, as swapped in and adapted. Needs timm and transformers."""
+"""Pretrained models under amnn's defaults, with exact 8-bit multipliers and your own. Needs timm, transformers."""
 
 import argparse
+import copy
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
 import torch
 import transformers
-from PIL import Image
 from torch import nn
 
 import amnn
-from amnn.training.step import logits
-
-Task = tuple[nn.Module, list[Any], Callable[[nn.Module], float]]  # with batches to calibrate on, and a metric
+from amnn.training.data import shuffled
+from amnn.training.datasets import from_npz
+from amnn.training.loop import accuracy
 
 _WINDOW = 512  # tokens
+_CALIBRATION_BATCHES = 8
+_IMAGES_PER_BATCH = 32
 
 
-def _classifier(
-    model: nn.Module, prepare: Callable[[Any], Any], calibrated_on: int, options: argparse.Namespace
-) -> Task:
-    """The folder holds one image a class, in the order of the labels. Calibration takes images that are not scored."""
-    files = sorted(options.data.glob("*.JPEG"))
-    order = torch.randperm(len(files), generator=torch.Generator().manual_seed(0))
-    if options.count > len(files) - calibrated_on:
-        raise SystemExit(f"at most {len(files) - calibrated_on} images can be scored")
-
-    def batch(labels: torch.Tensor) -> torch.Tensor:
-        return torch.stack([prepare(Image.open(files[label]).convert("RGB")) for label in labels]).to(options.device)
-
-    scored = [(batch(labels), labels) for labels in order[: options.count].split(10)]
-
-    def accuracy(model: nn.Module) -> float:
-        return 100 * sum(int((logits(model(x)).argmax(1).cpu() == y).sum()) for x, y in scored) / options.count
-
-    return model, [batch(labels) for labels in order[-calibrated_on:].split(8)], accuracy
+class Task(NamedTuple):
+    model: nn.Module
+    batches: list[Any]  # to calibrate on; the metric never sees them
+    metric: Callable[[nn.Module], float]
 
 
-def _vit(options: argparse.Namespace) -> Task:
-    name = "google/vit-base-patch16-224"
-    prepare = transformers.AutoImageProcessor.from_pretrained(name)
-    model = transformers.AutoModelForImageClassification.from_pretrained(name)
-    return _classifier(model, lambda image: prepare(image, return_tensors="pt").pixel_values[0], 16, options)
+def _images(options: argparse.Namespace) -> Task:
+    """The metric is the accuracy in percent on the test images of an .npz as train.py reads it."""
+    data = from_npz(options.data, device=torch.device(options.device), validation=0.05, shift=0, flip=False)
+    order = shuffled(data.train, _IMAGES_PER_BATCH, 0)[:_CALIBRATION_BATCHES]
+    batches = [data.normalized(images) for images, _ in data.train.batches(order)]
+    model = timm.create_model(options.model, pretrained=True)
+    return Task(model, batches, lambda model: accuracy(model, data, data.test, 50))
 
 
-def _resnet(options: argparse.Namespace) -> Task:
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True)
-    return _classifier(model, timm.data.create_transform(**timm.data.resolve_model_data_config(model)), 64, options)
-
-
-def _language_model(options: argparse.Namespace) -> Task:
-    """The folder holds WikiText-2's valid.txt and test.txt."""
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+def _language(options: argparse.Namespace) -> Task:
+    """The metric is the perplexity on the start of WikiText-2's test.txt. Calibration reads valid.txt."""
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
 
     def windows(file: str, count: int) -> list[torch.Tensor]:
-        text = (options.data / file).read_text(encoding="utf-8")[: 8 * count]
-        return list(tokenizer(text, return_tensors="pt").input_ids[:, :count].to(options.device).split(_WINDOW, 1))
+        text = (Path(options.data) / file).read_text(encoding="utf-8")[: 8 * count]
+        tokens = tokenizer(text, return_tensors="pt").input_ids[:, :count]
+        return list(tokens.to(options.device).split(_WINDOW, 1))
 
     def perplexity(model: nn.Module) -> float:
-        losses = [float(model(ids, labels=ids).loss) for ids in windows("test.txt", options.count)]
+        losses = [float(model(tokens, labels=tokens).loss) for tokens in windows("test.txt", options.tokens)]
         return math.exp(sum(losses) / len(losses))
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return model, windows("valid.txt", 2 * _WINDOW), perplexity
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    return Task(model, windows("valid.txt", 2 * _WINDOW), perplexity)
 
 
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pretrained", description=__doc__)
-    parser.add_argument("task", choices=["resnet", "vit", "language"])
-    parser.add_argument("data", type=Path)
-    parser.add_argument("count", type=int, help="of the images or tokens that are scored")
-    parser.add_argument("multipliers", type=Path, nargs="*", help="files; signed ones for the transformers")
-    parser.add_argument("--compensate", action="store_true", help="the option of amnn.adapt")
-    parser.add_argument("--ranges", help="by default token for the transformers")
+    parser.add_argument("task", choices=["images", "language"])
+    parser.add_argument("model", help="its name in timm or on Hugging Face")
+    parser.add_argument("data", help="an .npz of images, or the folder of WikiText-2")
+    parser.add_argument("multipliers", type=Path, nargs="*", help="files to screen")
+    parser.add_argument("--tokens", type=int, default=2 * _WINDOW, help="that are scored")
+    parser.add_argument("--screen", action="store_true", help="also screen the two exact multipliers")
+    parser.add_argument("--integer", action="store_true", help="also score the integer networks")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
-    model, batches, metric = {"resnet": _resnet, "vit": _vit, "language": _language_model}[options.task](options)
-    signed = options.task != "resnet"
-    quant = amnn.QuantConfig(ranges=options.ranges or ("token" if signed else "moving"))
-    layers: Any = {"kinds": "linear", "skip": "lm_head"} if options.task == "language" else {"kinds": "all"}
-    with torch.no_grad():
-        print(f"float: {metric(model.to(options.device).eval()):.2f}", flush=True)
-        amnn.convert(model, amnn.multipliers.exact(8, signed), quant=quant, **layers)
-        amnn.calibrate(model, batches)
-        share = amnn.report(model, batches[0]).approximate_share
-        print(f"exact 8-bit in {share:.1%} of the products: {metric(model):.2f}", flush=True)
-    for file in options.multipliers:
-        own: Any = {"method": "minmax" if signed else "percentile", "compensate": options.compensate}
-        (scores,) = amnn.screen(model, {file.stem: amnn.Multiplier.load(file)}, batches, metric, **own).values()
-        print(f"{file.stem}: {scores.swapped:.2f} as swapped in, {scores.adapted:.2f} adapted", flush=True)
+    model, batches, metric = {"images": _images, "language": _language}[options.task](options)
+    model = model.to(options.device).eval()
+    print(f"float: {metric(model):.2f}", flush=True)
+
+    exact = {"unsigned exact 8-bit": amnn.multipliers.exact(8), "signed exact 8-bit": amnn.multipliers.exact(8, True)}
+    for name, multiplier in exact.items():
+        converted = amnn.convert(copy.deepcopy(model), multiplier)
+        amnn.calibrate(converted, batches)
+        share = amnn.report(converted, batches[0]).approximate_share
+        print(f"{name} in {share:.1%} of the products: {metric(converted):.2f}", flush=True)
+        if options.integer:
+            print(f"  in integers only: {metric(amnn.integerize(converted, batches[:3])):.2f}", flush=True)
+
+    candidates = dict(exact) if options.screen else {}
+    candidates |= {file.stem: amnn.Multiplier.load(file) for file in options.multipliers}
+    for name, scores in amnn.screen(model, candidates, batches, metric).items() if candidates else ():
+        print(f"{name}, screened: {scores.swapped:.2f} as swapped in, {scores.adapted:.2f} adapted", flush=True)
 
 
 if __name__ == "__main__":

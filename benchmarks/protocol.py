@@ -57,7 +57,7 @@ class _Student:
         options: dict[str, Any] = {"quant": quant, **contender.options, "overrides": overrides}
         self.model = amnn.convert(copy.deepcopy(teacher), copy.deepcopy(contender.multiplier), **options).train()
         order = shuffled(data.train, BATCH, contender.seed)[:8]
-        amnn.calibrate(self.model, (data.normalized(x) for x, _ in data.train.batches(order)), method="percentile")
+        amnn.calibrate(self.model, (data.normalized(x) for x, _ in data.train.batches(order)))
         groups = amnn.param_groups(self.model, recipe.lr, table_lr=contender.table_lr)
         self.rates, on_gpu = [group["lr"] for group in groups], device.type == "cuda"
         for number, group in enumerate(groups):
@@ -137,7 +137,8 @@ def main() -> None:
     parser.add_argument("--table-bits", type=int, default=8, help="the least output bits of a learned table")
     parser.add_argument("--table-lr", type=float)
     options, device = parser.parse_args(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    data, teacher = from_npz(options.data, device=device, validation=0.02, shift=4, flip=True), resnet20(3, 10)
+    data = from_npz(options.data, device=device, validation=0.02, shift=4, flip=True)
+    teacher = resnet20(3, data.classes)
     load_weights(teacher, options.weights)
     seeds = range(options.seeds)
     contenders = {

@@ -3,7 +3,7 @@ defaults:
   - _self_
   - model: small_cnn
   - data: fashion_sample
-  - multiplier: truncated
+  - multiplier: starter
   - quant: default
   - optimizer: adam
   - optimizer@pretrain.optimizer: sgd
@@ -31,26 +31,26 @@ pretrain:
 convert:
   skip: []
   overrides: {}
-  kinds: [conv, linear]
+  kinds: [all]
   share: true
   gradient: ste
   kernel: auto
   fold_bn: false
 
 calibration:
-  method: percentile
-  percentile: 99.9
+  method: auto # or minmax, percentile or mse
+  percentile: 99.9 # for that method
   batches: 8
 
 retrain:
   epochs: 4
-  learn: both # weights, tables or both
+  learn: null # weights, tables or both. null holds a multiplier that you chose fixed, unless `realize` has a budget
   schedule: cosine # or thirds
   table_lr: null # null: scaled to the table's output range
   distillation: 0.9 # the share of the loss that compares with the float model's outputs
   remap: true # weights take the columns that serve them best: by the table scheme, or with `grid` on a uniform grid
   range_lr: 2.0e-3 # of learned ranges
-  learn_overrides: true # false holds the multipliers of convert.overrides fixed
+  learn_overrides: null # whether the multipliers of convert.overrides are learned too; null: if you set `learn`
   table_bits: 8 # under the table scheme, a learned table gets at least this many output bits
   table: # constraints on a learned table
     dropped_bits: 0
@@ -74,7 +74,7 @@ hardware:
   power: null
   baseline: null # the multiplier that costs are also compared with; null: exact 8x8
   integer: false # also export the network in integers, with an ONNX graph and a test bench
-  activation_bits: 16 # of that network's tensors between the layers
+  activation_bits: null # of that network's tensors between the layers; null: 16, and more where needed
   accumulator_bits: null # its sums wrap at this width
 
 hydra:

@@ -51,6 +51,7 @@ def test_a_trainable_multiplier_is_one_class(device):
 def test_a_shared_table_is_built_once_a_call_and_is_never_stale(device):
     own, x = RankOne(), torch.randn(4, 3, 8, 8, device=device)
     model = amnn.convert(small_model().to(device), own)
+    own.builds = 0
     model(x).sum().backward()
     assert own.builds == 1
     first, apart = model.eval()(x), copy.deepcopy(model)
@@ -117,7 +118,7 @@ def test_estimators_that_do_not_fit_are_refused():
 
 
 def test_assigned_options_are_checked_like_the_constructors():
-    quant, tables = amnn.QuantConfig(scheme="symmetric"), (torch.ones(16, 16),) * 2
+    quant, tables = amnn.QuantConfig(scheme="symmetric", ranges="moving"), (torch.ones(16, 16),) * 2
     linear = amnn.AMLinear(4, 4, multiplier=(own := exact(4, signed=True)), quant=quant, gradient=tables)
     for name, value, error, message in [
         ("multiplier", own.table, TypeError, "amnn.Multiplier"),

@@ -121,7 +121,7 @@ def test_every_product_converts(name, tmp_path):
     output(model.train(not isinstance(batch, list)), batch).square().mean().backward()
     optimizer.step()
     assert 0 < distance(output(model.eval(), batch), before) < torch.inf
-    amnn.calibrate(amnn.convert(plain, amnn.Multiplier(torch.zeros(256, 256)), kinds="all"), [batch])
+    amnn.calibrate(amnn.convert(plain, amnn.Multiplier(torch.zeros(256, 256)), kinds="all"), [batch], method="minmax")
     assert not distance(output(plain, batch), wanted) < 0.5
 
 
@@ -201,8 +201,7 @@ def test_attention_gives_one_result_however_it_is_written(kind):
     inputs, table = tuple(torch.randn(3, 2, 3, 5, 4)), truncated(8, 7)
     model = amnn.convert(kind(), table, kinds="all").eval()
     amnn.calibrate(model, [(inputs, None)])
-    ranges = model.am_scores.activation_range.bounds, None, model.am_mix.activation_range.bounds, None
-    wanted = amnn.functional.scaled_dot_product_attention(*inputs, is_causal=True, multiplier=table, ranges=ranges)
+    wanted = amnn.functional.scaled_dot_product_attention(*inputs, is_causal=True, multiplier=table)
     torch.testing.assert_close(model(*inputs), wanted)
     found = amnn.report(model, inputs)
     assert (found.approximate_products, found.exact_products) == (6 * 4 * (25 + 15), 0)

@@ -58,15 +58,16 @@ def test_float_checkpoint_loads_and_resets_calibration():
 
 def test_tables_that_do_not_fit_are_refused_and_nothing_is_lost():
     model = converted(exact(4))
-    future, oversized = saved(model), saved(model)
+    future, edited = saved(model), saved(converted(truncated(4, 3)))
     future["0.multiplier.format"][0] = 2
-    oversized["0.multiplier._table"][0, 0] = 256
+    for key in ("0", "3.0", "6"):
+        edited[f"{key}.multiplier._table"][0, 0] = 256
     for state, message in [
         (saved(converted(truncated(4, 3), overrides={"6": truncated(4, 2)})), "one shared table.*share=False"),
         (saved(converted(exact(4, signed=True))), "signed"),
         (saved(converted(exact(5))), "bits"),
         (future, "upgrade amnn"),
-        (oversized, "holds only 0 to 255"),
+        (edited, "entries have been changed"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             model.load_state_dict(state)
@@ -110,7 +111,8 @@ def test_weight_averaging_spares_tables_and_their_factors(multiplier):
 def test_tables_follow_the_model_to_another_device():
     model = amnn.convert(small_model(), amnn.LearnedMultiplier(exact(4)), overrides={"6": truncated()}).to("meta")
     tensors = [value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value)]
-    assert len(tensors) >= 6 and all(value.is_meta for value in [*tensors, *model.state_dict().values()])
+    state = [value for key, value in model.state_dict().items() if not key.endswith("_extra_state")]
+    assert len(tensors) >= 6 and all(value.is_meta for value in [*tensors, *state])
 
 
 @pytest.mark.parametrize("way", ["to_empty", "through meta", "assign"])

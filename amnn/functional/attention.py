@@ -2,6 +2,9 @@
 
 A batch of matrix products is a 1x1 convolution with one group per matrix: the rows are its pixels, and each column of
 the second matrix is the weight of one output.
+
+No range reaches across positions. Each key has a scale of its own. So has each value, whose scale moves into its
+probability. A position is therefore quantized once and for all, as a key-value cache and a causal model need it.
 """
 
 import math
@@ -10,11 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from ..multipliers.base import BaseMultiplier
 from ..ops.geometry import Sliding
-from ..ops.settings import Inputs
-from ..quantization.config import QuantConfig
+from ..ops.settings import TABLE_SIDE, CodeFormat, Inputs
+from ..quantization.config import QuantConfig, code_formats
+from ..quantization.weights import typical_shares
 from .product import new_call, settings_for, table_product
 
 MASKED_BELOW = -1e4  # an additive mask at or below this masks a tap
@@ -58,6 +63,28 @@ def own_copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def value_scales(columns: Tensor) -> Tensor:
+    """Returns each value's largest magnitude, [batch, 1, S], for values that are laid out as [batch, feature, S]."""
+    scales = columns.detach().abs().amax(1, keepdim=True)
+    return scales.where(scales > 0, 1)
+
+
+def unit_bounds(codes: CodeFormat) -> tuple[float, float]:
+    """Returns the range of a grid that holds -1, 0 and 1 without clipping any of them."""
+    half = (codes.highest - codes.lowest) // 2
+    return (-(half + 1) / half if codes.scheme_name == "affine" else -1.0), 1.0
+
+
+def wide_product(product: Product, rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
+    """Returns the product in a type that holds scores which have not been scaled yet, as float16 may not."""
+    kind = rows.device.type
+    is_cast = kind != "meta" and torch.is_autocast_enabled(kind)
+    if (torch.get_autocast_dtype(kind) if is_cast else rows.dtype) != torch.float16:
+        return product(rows, columns, active)
+    with torch.autocast(kind, enabled=False):
+        return product(rows.float(), columns.float(), active)
+
+
 def _softmax(scores: Tensor, like: Tensor) -> Tensor:
     """Leaves the rows outermost, and does not let autocast widen a result that would be narrowed again."""
     return scores.movedim(-2, 0).softmax(-1, like.dtype if scores.dtype == like.dtype else None).movedim(0, -2)
@@ -68,6 +95,9 @@ def _split_mask(
 ) -> tuple[Tensor | None, Tensor | None]:
     """Which taps are active, and what is added to their scores."""
     active, added = None, None
+    if isinstance(mask, CausalBias):
+        diagonal = shape[-1] - shape[-2] if mask.variant == CausalVariant.LOWER_RIGHT else 0
+        mask = torch.ones(shape[-2], shape[-1], dtype=torch.bool, device=device).tril(diagonal)
     if mask is not None:
         if mask.dim() > len(shape) or any(m not in (1, s) for m, s in zip(mask.shape[::-1], shape[::-1], strict=False)):
             raise ValueError(f"attn_mask of shape {tuple(mask.shape)} does not broadcast to the scores, {tuple(shape)}")
@@ -97,7 +127,7 @@ def attend(
     active, added = _split_mask(mask, causal, shape, query.device)
     if active is not None:  # keys that no query sees must not widen a range
         key, value = (x.where(active.any(-2)[..., None], 0) for x in (key, value))
-    scores = products[0](flat_rows(query, batch), flat_columns(key, batch), None).view(shape)
+    scores = wide_product(products[0], flat_rows(query, batch), flat_columns(key, batch), None).view(shape)
     scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
     for term in (added, bias):
         scores = scores if term is None else scores + term
@@ -126,6 +156,62 @@ def _checked_ranges(ranges: Any, device: torch.device) -> list[Tensor | None]:
     return [None if pair is None else pair.to(device) for pair in bounds]
 
 
+class _TableProduct:
+    """One of the two products of the function below. An operand without bounds gets a scale for each position."""
+
+    def __init__(
+        self,
+        multiplier: BaseMultiplier,
+        quant: QuantConfig,
+        row_bounds: Tensor | None,
+        column_bounds: Tensor | None,
+        is_mix: bool,
+    ) -> None:
+        self.multiplier = multiplier
+        self.quant = quant
+        self.row_bounds = row_bounds
+        self.column_bounds = column_bounds
+        self.is_mix = is_mix
+
+    def __call__(self, rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
+        if rows.numel() == 0 or columns.numel() == 0:
+            return exact_product(rows, columns, active)
+        if not self.is_mix or self.column_bounds is not None:
+            return self._multiply(rows, columns, active, self.column_bounds)
+        scales = value_scales(columns)
+        bounds = _constant(unit_bounds(code_formats(self.quant, self.multiplier.table_format)[1]), rows)
+        if self.row_bounds is None:
+            return self._multiply(rows * scales, columns / scales, active, bounds)
+        # The probabilities must stay in their range, so the largest scale that a row meets is applied afterwards.
+        largest = (scales if active is None else scales * active).amax(2, keepdim=True)
+        largest = largest.where(largest > 0, 1)
+        return self._multiply(rows * (scales / largest).clamp(max=1), columns / scales, active, bounds) * largest
+
+    def _multiply(self, rows: Tensor, columns: Tensor, active: Tensor | None, column_bounds: Tensor | None) -> Tensor:
+        x, weight, active, sliding = as_convolution(rows, columns, active, self.quant)
+        scaled_rows = "group" if self.row_bounds is None else "none"
+        settings = settings_for(self.multiplier, self.quant, "auto", sliding, weight, scaled_rows)
+        settings = settings._replace(granularity="channel" if column_bounds is None else "tensor")
+        row_bounds = self.row_bounds
+        if row_bounds is None:
+            row_bounds = _constant((0.0 if self.is_mix else -1.0, 1.0), x)
+        shares = None
+        if settings.chooses_columns:
+            shares = typical_shares(settings.x_codes).float().to(x.device)
+            shares = torch.nn.functional.pad(shares, (0, TABLE_SIDE - len(shares)))
+        table = self.multiplier.for_kernels(x.device)
+        inputs = Inputs(
+            *(x, weight, None, None, table.entries, None, None),
+            *(row_bounds, column_bounds, shares, table.planes, table.check, active),
+        )
+        return as_matrices(table_product(new_call(x, weight, settings), inputs, None, None), len(rows))
+
+
+def _constant(values: Sequence[float], like: Tensor) -> Tensor:
+    """Returns the values on the tensor's device without a copy from the host, which a CUDA graph could not hold."""
+    return torch.stack([like.new_full((), value, dtype=torch.float32) for value in values])
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -142,11 +228,11 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """torch's function; with a `multiplier`, both products go through its table and masked taps contribute nothing.
 
-    The query and the probabilities are the row operand. The key and the value are quantized like weights: a channel
-    is one key, or one feature of one head's values.
+    The query and the probabilities are the row operand, and the key and the value the column operand.
 
     Args:
-        ranges: (low, high) or None for each of the query, key, probabilities and value. None takes it from this call.
+        ranges: (low, high) or None for each of the query, key, probabilities and value. With None, each
+            position has a scale of its own.
     """
     if multiplier is None:
         if quant is not None or ranges is not None:
@@ -168,22 +254,10 @@ def scaled_dot_product_attention(
                 f"the query's heads must be divisible by those of key and value, but the shapes are {shapes}"
             )
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    bounds, config = _checked_ranges(ranges, query.device), (quant or QuantConfig()).uniform()
-    table = multiplier.for_kernels(query.device)
-
-    def product(row_bounds: Tensor | None, column_bounds: Tensor | None) -> Product:
-        def multiply(rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
-            if rows.numel() == 0 or columns.numel() == 0:
-                return exact_product(rows, columns, active)
-            x, weight, active, sliding = as_convolution(rows, columns, active, config)
-            settings = settings_for(multiplier, config, "auto", sliding, weight)
-            settings = settings if column_bounds is None else settings._replace(granularity="tensor")
-            own = torch.stack(x.detach().aminmax()).float() if row_bounds is None else row_bounds
-            others = {"w_bounds": column_bounds, "planes": table.planes, "check": table.check, "active": active}
-            inputs = Inputs(x, weight, None, None, table.entries, None, None, own, **others)
-            return as_matrices(table_product(new_call(x, weight, settings), inputs, None, None), len(rows))
-
-        return multiply
-
-    products = [product(*bounds[:2]), product(*bounds[2:])]
+    bounds = _checked_ranges(ranges, query.device)
+    quant = (quant or QuantConfig()).uniform().settled(multiplier.needs_table_scheme)
+    products = [
+        _TableProduct(multiplier, quant, bounds[0], bounds[1], is_mix=False),
+        _TableProduct(multiplier, quant, bounds[2], bounds[3], is_mix=True),
+    ]
     return own_copy(attend(query, key, value, products, attn_mask, dropout_p, is_causal, scale)[0])

@@ -92,7 +92,7 @@ def _estimate(estimator: Estimator, plan: Plan, saved: Tensor, entries: Tensor) 
         )
     )
     found = [
-        torch.atleast_2d(values).float()
+        torch.atleast_2d(values).to(saved.device, torch.float32)
         for values in estimator.estimate(entries.float().round().clamp(form.low, form.high), x, w)
     ]
     if any(
@@ -181,7 +181,8 @@ def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | N
         active = masked.active_taps(operands[0], active, settings)
         assert active is not None
         x_values = None if x_values is None else x_values * active.permute(0, 3, 1, 2)
-        grad_table = masked.gradient(*operands, active, weighted, settings) if for_table else None
+        if for_table:
+            grad_table = masked.gradient(*operands, plan.layout.columns(saved), active, weighted, settings)
     elif x_values is not None and plan.skips_inexact_zero:
         x_values = x_values - plan.skipped_values(saved).to(grad.dtype)
 

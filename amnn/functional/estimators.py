@@ -110,6 +110,21 @@ _NAMED: dict[str, Estimator | None] = {
 }
 
 
+def description_of(estimator: Estimator | None) -> Any:
+    """Returns an estimator's name, or {"half_width": n} for a `Difference`, or else the name of its class."""
+    for name, named in _NAMED.items():
+        if named == estimator:
+            return name
+    return {"half_width": estimator.half_width} if type(estimator) is Difference else type(estimator).__name__
+
+
+def gradient_from(description: Any) -> Gradient | None:
+    """Returns the gradient that `description_of` described, or None if it was the user's own."""
+    if isinstance(description, dict):
+        return Difference(description["half_width"])
+    return description if description in _NAMED else None
+
+
 def load_tables(path: str | PathLike[str]) -> tuple[Tensor, Tensor]:
     """dT/dx and dT/dw from an AppMult file, which stores them times 16."""
     x, w = (torch.tensor(table, dtype=torch.float32) for table in formats.read_gradients(path))

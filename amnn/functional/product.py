@@ -199,7 +199,8 @@ def float_product(
     else:
         implicit = pad.mode == 0 and pad.left == pad.right and pad.top == pad.bottom
         x, sides = (x, (pad.top, pad.left)) if implicit else (pad.apply(x), (0, 0))
-        out = torch.conv2d(x, weight, bias, geometry.stride, sides, geometry.dilation, geometry.groups)
+        # A view of the weight keeps a parent that watches for the parameter itself from taking this call.
+        out = torch.conv2d(x, weight[:], bias, geometry.stride, sides, geometry.dilation, geometry.groups)
     return out if residual is None else out + residual
 
 
@@ -216,7 +217,7 @@ def table_product(call: Call, inputs: Inputs, motion: Motion | None, estimator: 
     else:
         if motion is not None:
             motion.seen.copy_(
-                track_range(x.detach(), inputs.x_bounds, motion.shrink, motion.momentum, motion.holds_zero)
+                track_range(x.detach(), inputs.x_bounds, motion.shrink, motion.momentum, motion.holds_zero, False)
             )
         out, _ = _Traced.apply(call._replace(plan=traced.TracedPlan(plan.shapes)), estimator, *inputs)
     return out.double() if x.dtype is torch.float64 else out

@@ -36,6 +36,15 @@ def _with_constants(blif: str) -> str:
     return blif
 
 
+def _in_declared_order(module_ports: dict[str, Any], model: str, blif: str) -> dict[str, Any]:
+    """Yosys reorders a BLIF model's ports as it joins their bits, but the first input must stay the activation."""
+    statements = blif.replace("\\\n", " ")
+    start = re.search(rf"(?m)^\s*\.model\s+{re.escape(model)}\s", statements)
+    declared = " ".join(re.findall(r"(?m)^\s*\.inputs\s(.*)", statements[start.start() if start else 0 :])).split()
+    names = [name if name in module_ports else name.rpartition("[")[0] for name in declared]
+    return {name: module_ports[name] for name in (*names, *module_ports) if name in module_ports}
+
+
 def _line_of(error: Exception) -> int:
     return int(found[1]) if (found := re.search(r"line (\d+)", str(error))) else 0
 
@@ -122,4 +131,7 @@ class Design:
                 "cd",
             ]
         commands = ["opt_expr -keepdc", "flatten", *tying, *_LOWERING]
-        return self._run(commands, top if is_plain else None, parameters)[top], list(modules.values())
+        flat = self._run(commands, top if is_plain else None, parameters)[top]
+        if "blif" in self._reader:
+            flat["ports"] = _in_declared_order(flat["ports"], top, "\n".join(self._sources.files.values()))
+        return flat, list(modules.values())

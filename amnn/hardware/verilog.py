@@ -32,12 +32,30 @@ def module_name(text: str) -> str:
     return name if re.match("[A-Za-z]", name) and not _KEYWORD_LIKE.fullmatch(name) else f"mul_{name}"
 
 
+def is_plain_body(body: str) -> bool:
+    """Whether the statements are free of directives and system tasks, which could reach files."""
+    return not {"$", "`"} & set(body)
+
+
+def _terms(values: np.ndarray) -> np.ndarray:
+    """Returns the weight of each AND of input bits in a table by bit patterns. It has an axis for each bit."""
+    terms = values.astype(np.int64).reshape([2] * sum(_widths(values)))
+    for axis in range(terms.ndim):
+        terms = np.diff(terms, axis=axis, prepend=0)
+    return terms
+
+
+def is_array_multiplier(values: np.ndarray) -> bool:
+    """Whether the table is a sum of ANDs of one bit from each operand, so that it shows its own circuit."""
+    activation_bits = _widths(values)[0]
+    places = np.argwhere(_terms(values))
+    return bool((places[:, :activation_bits].sum(1) <= 1).all() and (places[:, activation_bits:].sum(1) <= 1).all())
+
+
 def partial_products(values: np.ndarray, output_bits: int) -> str | None:
     """The table, by bit patterns, as a weighted sum of ANDs of input bits, if it takes few of them."""
     widths = _widths(values)
-    terms = values.astype(np.int64).reshape([2] * sum(widths))
-    for axis in range(terms.ndim):
-        terms = np.diff(terms, axis=axis, prepend=0)
+    terms = _terms(values)
     constant, columns = 0, defaultdict[int, list[str]](list)
     if np.count_nonzero(terms) > MAX_TERMS:
         return None

@@ -22,7 +22,8 @@ INT32 = (1 << 31) - 1
 
 _HEADROOM = 2.0  # of a tensor's range over the largest value on the batches
 _MULTIPLIER_BITS, _MAX_SHIFT = 24, 56
-_MAX_FRACTION_BITS, _ROOMY_BITS = 8, 28  # sums get fraction bits as long as they stay this narrow
+_MAX_FRACTION_BITS = 14
+_ROOMY_BITS = 30  # sums get fraction bits as long as they stay this narrow
 
 
 class Value(NamedTuple):
@@ -37,6 +38,14 @@ class Value(NamedTuple):
     @property
     def is_clamped(self) -> bool:
         return (self.low, self.high) != (-math.inf, math.inf)
+
+
+class Precision(NamedTuple):
+    """The widths that one operation works with."""
+
+    bits: int  # of its tensors
+    table_bits: int  # of the input of a function's table
+    splits_tails: bool = False  # whether a function's straight ends are computed apart from its table
 
 
 class Grid(NamedTuple):
@@ -54,12 +63,18 @@ def plain(step: int, scale: float | Tensor) -> Value:
 
 
 class Arithmetic:
-    def __init__(self, batches: list[Tensor], activation_bits: int, accumulator_bits: int | None) -> None:
-        self.steps, self.data, self.name = list[Step](), {-1: batches}, ""
-        self.activation_bits, self._accumulator_bits = activation_bits, accumulator_bits
+    """Collects the steps. `name` and `precision` are those of the operation that is being built."""
+
+    def __init__(self, batches: list[Tensor], precision: Precision, accumulator_bits: int | None) -> None:
+        self.steps: list[Step] = []
+        self.data = {-1: batches}  # each step's results on the batches
+        self.name = ""
+        self.precision = precision
         self.narrowest: dict[str, int] = {}
+        self.last_layer_input: Value | None = None  # the codes that the last layer took, with what they are worth
+        self._accumulator_bits = accumulator_bits
         self._tables: dict[BaseMultiplier, Multiplier] = {}
-        self._narrow: set[int] = set()  # steps whose results fit `activation_bits`
+        self._widths: dict[int, int] = {}  # of the steps whose results are settled
 
     def _run(self, step: Step) -> int:
         self.data[len(self.steps)] = [
@@ -72,9 +87,22 @@ class Arithmetic:
         return self._run(Step(kind, self.name, inputs, **settings))
 
     def moved(self, kind: str, *inputs: Value, **settings: Any) -> Value:
-        """A step that only selects or rearranges values of one grid."""
-        self._narrow.add(step := self.add(kind, *(value.step for value in inputs), **settings))
+        """Adds a step that only selects or rearranges values of one grid."""
+        step = self.add(kind, *(value.step for value in inputs), **settings)
+        self._widths[step] = max(self._widths.get(value.step, self.precision.bits) for value in inputs)
         return inputs[0]._replace(step=step)
+
+    def wraps(self, name: str) -> bool:
+        """Whether this layer's sums on the batches overflow the accumulator that the user asked for."""
+        return self._accumulator_bits is not None and self.narrowest[name] > self._accumulator_bits
+
+    def width_of(self, value: Value) -> int:
+        """Returns the bits of a settled value."""
+        return self._widths[value.step]
+
+    def floats(self, value: Value, batch: int = 0) -> Tensor:
+        """Returns what the value is worth on one of the batches, in float64."""
+        return torch.addcmul(value.offset, self.data[value.step][batch], value.scale).clamp(value.low, value.high)
 
     def reach(self, value: Value) -> float:
         """Its largest magnitude on the batches."""
@@ -82,7 +110,7 @@ class Arithmetic:
         return max(float(pair.clamp(value.low, value.high).abs().max()) for pair in ends) or 1.0
 
     def grid_for(self, *values: Value, bits: int | None = None, headroom: float = _HEADROOM) -> Grid:
-        highest = (1 << (bits or self.activation_bits) - 1) - 1
+        highest = (1 << (bits or self.precision.bits) - 1) - 1
         return Grid(headroom * max(map(self.reach, values)) / highest, -highest, highest)
 
     def on_grid(self, value: Value, grid: Grid) -> Value:
@@ -110,11 +138,14 @@ class Arithmetic:
             grid.scale,
         )
 
-    def settled(self, value: Value) -> Value:
-        """With one scale and nothing waiting, in `activation_bits`."""
+    def settled(self, value: Value, most_bits: int = 31) -> Value:
+        """Returns the value with one scale and nothing waiting, in the present precision or in `most_bits`."""
         is_plain = value.scale.dim() == 0 and value.scale > 0 and not value.offset.any() and not value.is_clamped
-        if not (is_plain and value.step in self._narrow):
-            self._narrow.add((value := self.on_grid(value, self.grid_for(value))).step)
+        if is_plain and self._widths.get(value.step, 32) <= most_bits:
+            return value
+        bits = min(self.precision.bits, most_bits)
+        value = self.on_grid(value, self.grid_for(value, bits=bits))
+        self._widths[value.step] = bits
         return value
 
     def together(self, *values: Value) -> list[Value]:
@@ -125,9 +156,15 @@ class Arithmetic:
 
     def affine(self, value: Value, gain: Any, shift: Any) -> Value:
         gain, shift = (torch.as_tensor(x, dtype=torch.float64) for x in (gain, shift))
-        widens = torch.broadcast_tensors(value.scale, gain, shift)[0].numel() > value.scale.numel() > 1
-        value = self.settled(value) if value.is_clamped or value.step < 0 or widens else value
-        return Value(value.step, value.scale * gain, value.offset * gain + shift)
+        shape = torch.broadcast_shapes(value.scale.shape, gain.shape, shift.shape)
+        # A layer's sums are requantized by output channel, so what varies in any other way has to come after that.
+        varies_more = shape.numel() > value.scale.numel() and value.step not in self._widths
+        keeps_clamp = value.low in (0, -math.inf) and value.high == math.inf and (gain > 0).all() and not shift.any()
+        if (value.is_clamped and not keeps_clamp) or value.step < 0 or varies_more:
+            value = self.settled(value)
+        result = Value(value.step, value.scale * gain, value.offset * gain + shift, value.low, value.high)
+        own_shape = self.data[value.step][0].shape
+        return result if torch.broadcast_shapes(own_shape, shape) == own_shape else self.settled(result)
 
     def _table(self, multiplier: BaseMultiplier) -> Multiplier:
         if multiplier not in self._tables:
@@ -143,6 +180,8 @@ class Arithmetic:
         codes, padding = call.settings.x_codes, call.settings.padding
         zero = (0, activation["offset"]) if activation["scheme"] == "offset" else (activation["zero_point"], 0.0)
         step = self.on_grid(value, Grid(activation["scale"], codes.lowest, codes.highest, *zero)).step
+        offset = torch.tensor(activation["offset"], dtype=torch.float64)
+        self.last_layer_input = plain(step, activation["scale"])._replace(offset=offset)
         sides = {"before": [0, 0, padding.top, padding.left], "after": [0, 0, padding.bottom, padding.right]}
         mode = PAD_MODES[padding.mode] if padding.mode else "constant"
         return self.add("pad", step, **sides, mode=mode, value=activation["zero_point"]) if any(padding.sides) else step
@@ -157,6 +196,12 @@ class Arithmetic:
         ):
             if used:
                 raise ValueError(f"{what} has no integer form")
+        if layer.equalizer is not None:
+            if value.step < 0:  # so finely that the layer's own rounding is the only one that counts
+                value = self.on_grid(value, self.grid_for(value, bits=_MULTIPLIER_BITS))
+                self._widths[value.step] = _MULTIPLIER_BITS
+            gain, shift = layer.equalizer.gain, layer.equalizer.shift
+            value = self.affine(value, gain[:, None, None], 0 if shift is None else shift[:, None, None])
         source, x_grid, codes = (
             self._input_codes(value, entry["activation"], call),
             entry["activation"],
@@ -177,7 +222,7 @@ class Arithmetic:
         )
         if not width <= 31:
             raise ValueError(f"its sums of {taps} products could need {width + 1:.0f} bits, and would overflow 32")
-        fraction = max(0, min(_MAX_FRACTION_BITS, _ROOMY_BITS - int(width)))
+        fraction = min(_MAX_FRACTION_BITS, max(_ROOMY_BITS - int(width), int(width < 31)))
         ends = [entry_sums(x, table, codes, settings.geometry).aminmax() for x in self.data[source]]
         seen = bits_for(min(-signed, *(int(pair.min) for pair in ends)), max(0, *(int(pair.max) for pair in ends)))
         self.narrowest[self.name] = max(seen, self.narrowest.get(self.name, 0))

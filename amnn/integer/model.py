@@ -12,12 +12,13 @@ from torch.nn import functional as F
 
 from ..multipliers import Multiplier
 from ..ops.geometry import Geometry
+from ..ops.internals import tree_map_only
 from ..ops.product import integer_sums
 from ..ops.settings import TableFormat, code_range
 from ..quantization.state import FixedDtypeModule
 from ..storage import check_version
 
-INTEGER_VERSION = 1
+INTEGER_VERSION = 2
 
 
 class Step(FixedDtypeModule):
@@ -45,6 +46,9 @@ class Step(FixedDtypeModule):
         self.options = json.loads(bytes(state.tolist()))
 
     def forward(self, *inputs: Tensor) -> Tensor:
+        if len(devices := {tensor.device for tensor in (*inputs, *self.arrays().values())}) > 1:
+            found = " and ".join(sorted(map(str, devices)))
+            raise ValueError(f"the step {self.name!r} and its input are on the devices {found}; move them to one")
         own = [self.table] if self.kind == "layer" else []
         return _KINDS[self.kind](*inputs, *own, **self.options, **self.arrays())
 
@@ -130,6 +134,7 @@ _KINDS: dict[str, Callable[..., Tensor]] = {
     "concatenate": lambda *parts, axis: torch.cat(parts, axis),
     "pad": _pad,
     "slice": lambda x, axis, start, end, step: x[(slice(None),) * axis + (slice(start, end, step),)],
+    "gather": lambda x, axis, places: x.index_select(axis, places),
     "reshape": lambda x, shape: x.reshape(shape),
     "transpose": lambda x, order: x.permute(order),
     "dequantize": lambda x, scale: x.float() * scale,
@@ -143,11 +148,18 @@ class IntegerModel(nn.Module):
     """
 
     version: Tensor
+    result: Any = None  # what the model returns, with each tensor's position among the `outputs` in its place
 
     def __init__(
-        self, steps: Sequence[Step], outputs: Sequence[int], input_shape: Sequence[int], narrowest: dict[str, int]
+        self,
+        steps: Sequence[Step],
+        outputs: Sequence[int],
+        input_shape: Sequence[int],
+        narrowest: dict[str, int],
+        result: Any,
     ) -> None:
         super().__init__()
+        self.result = result
         self.steps: Any = nn.ModuleList(steps)
         self.outputs, self.input_shape, self.narrowest_accumulators = list(outputs), list(input_shape), narrowest
         self.register_buffer("version", torch.tensor(INTEGER_VERSION))
@@ -171,7 +183,11 @@ class IntegerModel(nn.Module):
                 if last_use[source] == number:
                     del values[source]
         results = tuple(values[number] for number in self.outputs)
-        return values if self._keeps_all else results[0] if len(results) == 1 else results
+        if self._keeps_all:
+            return values
+        if self.result is None:  # in models of version 1
+            return results[0] if len(results) == 1 else results
+        return tree_map_only(int, results.__getitem__, self.result)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         check_version(int(state_dict.get(f"{prefix}version", INTEGER_VERSION)), INTEGER_VERSION, "the integer model")

@@ -145,6 +145,9 @@ class _Graph:
     def slice(self, x: str, axis: int, start: int, end: int, step: int) -> str:
         return self.node("Slice", x, [start], [end], [axis], [step])
 
+    def gather(self, x: str, axis: int, places: Any) -> str:
+        return self.node("Gather", x, places, axis=axis)
+
     def reshape(self, x: str, shape: list[int]) -> str:
         return self.node("Reshape", x, shape)
 

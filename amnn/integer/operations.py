@@ -1,5 +1,6 @@
 """The integer form of each of torch's operations. A rule gets the node's arguments, with a `Value` for each tensor."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -9,15 +10,17 @@ import torch
 from torch import Tensor, fx
 
 from .arithmetic import Arithmetic, Value, plain
+from .functions import tabulated
 from .tracing import IMAGES, operation
 
-_LOOKUP_BITS, _LOOKUP_HEADROOM = 10, 1.25
+_FACTOR_BITS = 16  # so that a product of two tensors fits 32
 _ELEMENTWISE = "gelu silu mish elu selu celu softplus hardswish hardsigmoid leaky_relu sigmoid tanh threshold"
 _FLOAT_PRODUCTS = "conv1d conv2d convolution linear"
 
 
-def _pair(value: Sequence[int]) -> list[int]:
-    return [value[0], value[-1]]
+def _pair(value: Sequence[int], axes: int, neutral: int) -> list[int]:
+    """Returns a setting for the height and the width. With one pooled axis, the height gets the neutral value."""
+    return [value[0] if axes == 2 else neutral, value[-1]]
 
 
 class Rules:
@@ -29,7 +32,8 @@ class Rules:
     @property
     def shape(self) -> list[int]:
         """Of the result."""
-        return list(self.node.meta["val"].shape)
+        result = self.node.meta["val"]
+        return list((result if isinstance(result, Tensor) else result[0]).shape)
 
     @property
     def input_shape(self) -> list[int]:
@@ -79,7 +83,7 @@ class Rules:
         a, b = (a, b) if isinstance(a, Value) else (b, a)
         if not isinstance(b, Value):
             return self.steps.affine(a, self._per_image(b), 0)
-        a, b = self.steps.settled(a), self.steps.settled(b)
+        a, b = self.steps.settled(a, _FACTOR_BITS), self.steps.settled(b, _FACTOR_BITS)
         return plain(self.steps.add("multiply", a.step, b.step), a.scale * b.scale)
 
     def div(self, a: Value, b: Any, rounding_mode: str | None = None) -> Value:
@@ -88,17 +92,19 @@ class Rules:
         return self.mul(a, 1 / b)
 
     def lookup(self, x: Value, *arguments: Any, **options: Any) -> Value:
-        x = self.steps.settled(x) if x.step < 0 else x
-        grid, function = self.steps.grid_for(x, bits=_LOOKUP_BITS, headroom=_LOOKUP_HEADROOM), self.node.target
-        assert callable(function)
-        values = function(
-            torch.arange(grid.low, grid.high + 1, dtype=torch.float64) * grid.scale, *arguments, **options
-        )
-        if not (values.is_floating_point() and values.isfinite().all()):
-            raise ValueError(f"{operation(self.node)} is not a finite number everywhere, so it has no integer form")
-        scale = float(values.abs().max()) / ((1 << self.steps.activation_bits - 1) - 1) or 1.0
-        codes = plain(self.steps.on_grid(x, grid).step, scale)
-        return self.steps.moved("lookup", codes, entries=(values / scale).round().int(), low=grid.low)
+        def function(inputs: Tensor) -> Tensor:
+            assert callable(self.node.target)
+            values = self.node.target(inputs, *arguments, **options)
+            if not (values.is_floating_point() and values.isfinite().all()):
+                raise ValueError(f"{operation(self.node)} is not a finite number everywhere, so it has no integer form")
+            return values
+
+        return tabulated(self.steps, x, function)
+
+    def _pooled_axes(self) -> range:
+        """Returns the last one or two axes, as the operation's name says."""
+        dimensions = len(self.input_shape)
+        return range(self._axis(dimensions - (1 if "1d" in operation(self.node) else 2)), dimensions)
 
     def max_pool(
         self,
@@ -109,46 +115,82 @@ class Rules:
         dilation: Any = (1,),
         ceil_mode: bool = False,
     ) -> Value:
-        kernel, stride, padding, dilation = map(_pair, (kernel, stride or kernel, padding, dilation))
-        sizes = zip(self.shape[2:], self.input_shape[2:], kernel, stride, padding, dilation, strict=True)
+        """The step takes images, so other tensors are reshaped for it."""
+        axes = self._pooled_axes()
+        kernel, stride, dilation = (_pair(values, len(axes), 1) for values in (kernel, stride or kernel, dilation))
+        padding = _pair(padding, len(axes), 0)
+        input_size = _pair(self.input_shape[axes[0] :], len(axes), 1)
+        output_size = _pair(self.shape[axes[0] :], len(axes), 1)
+        sizes = zip(output_size, input_size, kernel, stride, padding, dilation, strict=True)
         after = [max(0, (out - 1) * s + d * (k - 1) + 1 - size - p) for out, size, k, s, p, d in sizes]
-        x, lowest = self.steps.settled(x), -(1 << self.steps.activation_bits - 1)
+
+        x = self.steps.settled(x)
+        is_image = len(self.shape) == 4
+        if not is_image:
+            x = self.steps.moved("reshape", x, shape=[-1, math.prod(self.shape[1 : axes[0]]), *input_size])
         if any(padding + after):
+            lowest = -(1 << self.steps.width_of(x) - 1)
             x = self.steps.moved("pad", x, before=[0, 0, *padding], after=[0, 0, *after], mode="constant", value=lowest)
-        return self.steps.moved("max_pool", x, kernel=kernel, stride=stride, dilation=dilation)
+        x = self.steps.moved("max_pool", x, kernel=kernel, stride=stride, dilation=dilation)
+        return x if is_image else self.steps.moved("reshape", x, shape=[-1, *self.shape[1:]])
+
+    def adaptive_max_pool(self, x: Value, _: Any) -> list[Any]:
+        axes = self._pooled_axes()
+        if any(self.input_shape[axis] % self.shape[axis] for axis in axes):
+            raise ValueError("adaptive maximum pooling has an integer form only where its windows are equally large")
+        return [self.max_pool(x, [self.input_shape[axis] // self.shape[axis] for axis in axes]), None]
 
     def _sums(self, x: Value, windows: dict[int, tuple[Tensor, Tensor]]) -> tuple[int, Tensor]:
-        """The step, and the scale that makes means of its sums."""
-        x = self.steps.settled(x)
-        step, counts = x.step, torch.ones((), dtype=torch.float64)
+        """Returns the step, and the scale that makes means of its sums."""
+        counts = torch.ones((), dtype=torch.float64)
+        for axis, (starts, ends) in windows.items():
+            counts = counts * (ends - starts).view(-1, *[1] * (len(self.input_shape) - 1 - axis))
+        most_bits = 32 - int(counts.max()).bit_length()
+        if most_bits < 4:
+            raise ValueError(f"a sum of {counts.max():.0f} values would overflow 32 bits")
+        x = self.steps.settled(x, most_bits)
+        step = x.step
         for axis, (starts, ends) in windows.items():
             step = self.steps.add("sum_pool", step, axis=axis, starts=starts.int(), ends=ends.int())
-            counts = counts * (ends - starts).view(-1, *[1] * (len(self.input_shape) - 1 - axis))
-        if counts.max() * 2 ** (self.steps.activation_bits - 1) >= 2**31:
-            raise ValueError(f"a sum of {counts.max():.0f} values would overflow 32 bits; lower activation_bits")
         return step, x.scale / counts
 
     def _pooled(self, step: int, scale: Tensor) -> Value:
         return plain(step, scale.flatten()[0] if (scale == scale.flatten()[0]).all() else scale)
 
     def avg_pool(self, x: Value, kernel: Any, stride: Any = (), padding: Any = (0,), *others: Any) -> Value:
-        windows, sizes = {}, self.input_shape
-        for axis, k, s, p in zip((2, 3), *map(_pair, (kernel, stride or kernel, padding)), strict=True):
-            starts = torch.arange(self.shape[axis]) * s - p
-            windows[axis] = starts.clamp(min=0), (starts + k).clamp(max=sizes[axis])
-        (step, scale), ones = self._sums(x, windows), torch.ones(1, *sizes[2:], dtype=torch.float64)
-        return self._pooled(step, scale * torch.ops.aten.avg_pool2d(ones, kernel, stride, padding, *others)[0])
+        axes = self._pooled_axes()
+        windows = {}
+        settings = (_pair(values, 2, 0)[-len(axes) :] for values in (kernel, stride or kernel, padding))
+        for axis, size, step, before in zip(axes, *settings, strict=True):
+            starts = torch.arange(self.shape[axis]) * step - before
+            windows[axis] = starts.clamp(min=0), (starts + size).clamp(max=self.input_shape[axis])
+        total, scale = self._sums(x, windows)
+        ones = torch.ones(1, *self.input_shape[axes[0] :], dtype=torch.float64)
+        assert callable(self.node.target)
+        return self._pooled(total, scale * self.node.target(ones, kernel, stride, padding, *others)[0])
 
     def adaptive_avg_pool(self, x: Value, _: Any) -> Value:
         windows = {}
-        for axis in range(2, len(self.shape)):
+        for axis in self._pooled_axes():
             ends = torch.arange(self.shape[axis] + 1) * self.input_shape[axis]
             windows[axis] = ends[:-1] // self.shape[axis], -(-ends[1:] // self.shape[axis])
         return self._pooled(*self._sums(x, windows))
 
-    def mean(self, x: Value, dims: Sequence[int] = (0,), keepdim: bool = False) -> Value:
+    def mean(self, x: Value, dims: Sequence[int] = (0,), keepdim: bool = False, dtype: Any = None) -> Value:
         windows = {self._axis(d): (torch.tensor([0]), torch.tensor([self.input_shape[d]])) for d in dims or (0,)}
         return self.reshape(self._pooled(*self._sums(x, windows)))
+
+    def upsample(self, x: Value, *arguments: Any) -> Value:
+        """torch's own function, applied to the positions, says which one each output repeats."""
+        assert callable(self.node.target)
+        sizes = self.input_shape[2:]
+        positions = torch.arange(math.prod(sizes), dtype=torch.float32).view(1, 1, *sizes)
+        sources = torch.unravel_index(self.node.target(positions, *arguments)[0, 0].long(), sizes)
+        x = self.steps.settled(x)
+        for axis, places in enumerate(sources):
+            along_axis = places.movedim(axis, 0).reshape(places.shape[axis], -1)[:, 0]
+            x = self.steps.moved("gather", x, axis=axis + 2, places=along_axis.int().contiguous())
+        return x
 
     def cat(self, parts: Sequence[Any], dim: int = 0) -> Value:
         if not all(isinstance(part, Value) for part in parts):
@@ -159,10 +201,12 @@ class Rules:
         before, after = (
             [0] * (len(self.shape) - len(own)) + own[::-1] for own in (list(sides[::2]), list(sides[1::2]))
         )
+        if mode != "constant" and (any(before[:2] + after[:2]) or len(self.shape) not in (3, 4)):
+            raise ValueError(f"{mode} padding has an integer form only along the one or two axes after the channels")
         if before[0] or after[0]:
             self._axis(0)
         x = self.steps.settled(x)
-        if not abs(code := (value or 0) / float(x.scale)) < 1 << self.steps.activation_bits - 1:
+        if not abs(code := (value or 0) / float(x.scale)) < 1 << self.steps.width_of(x) - 1:
             raise ValueError(f"the padding value {value} lies outside the tensor's range")
         return self.steps.moved("pad", x, before=before, after=after, mode=mode, value=round(code))
 
@@ -210,8 +254,10 @@ _RULES: dict[str, Callable[..., Any]] = {
     "sub": lambda rules, a, b, alpha=1: rules.add(a, b, -alpha),
     "mul": Rules.mul,
     "div": Rules.div,
-    "max_pool2d": Rules.max_pool,
-    "avg_pool2d": Rules.avg_pool,
+    "max_pool1d max_pool2d": Rules.max_pool,
+    "adaptive_max_pool1d adaptive_max_pool2d": Rules.adaptive_max_pool,
+    "upsample_nearest1d upsample_nearest2d _upsample_nearest_exact1d _upsample_nearest_exact2d": Rules.upsample,
+    "avg_pool1d avg_pool2d": Rules.avg_pool,
     "adaptive_avg_pool1d adaptive_avg_pool2d": Rules.adaptive_avg_pool,
     "mean": Rules.mean,
     "cat concat concatenate": Rules.cat,
@@ -244,4 +290,9 @@ def applied(steps: Arithmetic, node: fx.Node, arguments: Any, options: Any) -> A
             name in _FLOAT_PRODUCTS.split()
         )
         raise ValueError(f"{name} has no integer form{advice}")
-    return rule(Rules(steps, node), *arguments, **options)
+    rules = Rules(steps, node)
+    try:
+        inspect.signature(rule).bind(rules, *arguments, **options)
+    except TypeError as error:
+        raise ValueError(f"{name} has no integer form with these arguments: {error}") from error
+    return rule(rules, *arguments, **options)

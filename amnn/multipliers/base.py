@@ -2,13 +2,17 @@
 
 from os import PathLike
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from .. import migrations
 from ..ops.settings import NO_FACTORS, FactorLayout, TableFormat, code_range
+from ..packing import EXTRA_STATE, packed, unpacked
 from ..quantization.state import FixedDtypeModule
 from . import formats
+from .column_use import common_slope, is_product_by_columns_only
 from .metrics import Metrics, measure
 from .tables import Signedness, operand_codes
 
@@ -16,42 +20,57 @@ STATE_VERSION = 1
 
 
 class KernelTable(NamedTuple):
-    """What kernels read. `entries` are int32, or float32 that they round and clamp."""
+    """The tensors that kernels read. `entries` are int32, or float32 that the kernels round and clamp."""
 
     entries: Tensor
     planes: Tensor | None  # the table's factors, with the multiplier's `factor_layout`
     check: Tensor | None  # a number that is not finite if the table has diverged or the planes are stale
 
 
+class _Load(NamedTuple):
+    """One call of `load_state_dict`, which visits a shared table once for each of its layers."""
+
+    errors: list[str]  # torch passes the same list throughout the call
+    first_prefix: str
+    state_before: dict[str, Tensor]
+
+
 class BaseMultiplier(FixedDtypeModule):
     """An integer table T[activation, weight], with both operands in ascending order of value.
 
-    In a state_dict, `format` holds the version, both operands' signedness and the output width.
+    In a state_dict, `format` holds the version, both operands' signedness and the output width. The extra state holds
+    the rest of `description()`.
     """
 
     format: Tensor
     table_format: TableFormat
     factor_layout: FactorLayout = NO_FACTORS
     name: str | None = None  # that of the file it came from, without the suffix
-    needs_table_scheme = False  # known to be no product unless weights choose their columns
+    fraction_bits = 0  # output bits that lie below the product's unit
+    _is_for_table_scheme = False  # its maker says so, whatever the entries look like
+    _is_product_by_columns_only = False
     _origin: str | None = None  # the call that made it, such as "exact(bits=4)"
-    _body: str | None = None
-    _saved_as = ""  # its first prefix in the last state_dict
+    _body: str | None = None  # its netlist, as Verilog statements
+    _load: _Load | None = None
+    _first_saved: tuple[str, Tensor] | None = None  # its first key in the last state_dict, and that key's value
 
     def __init__(self, bits: tuple[int, int], signed: Signedness, output_bits: int) -> None:
         super().__init__()
-        self._bits, self._signed, self._output_bits = bits, tuple(signed), output_bits
-        self.register_constant(
-            "format", torch.tensor([STATE_VERSION, *signed, output_bits], dtype=torch.int32), persistent=True
-        )
-        self._loading: tuple[list[str], str, dict[str, Tensor]] | None = None
+        self._bits = bits
+        self._signed = tuple(signed)
+        self._output_bits = output_bits
+        stored_format = torch.tensor([STATE_VERSION, *signed, output_bits], dtype=torch.int32)
+        self.register_constant("format", stored_format, persistent=True)
+        self.users: WeakSet[Any] = WeakSet()  # the layers to tell when another table is loaded
         self._describe_table()
 
     def _describe_table(self) -> None:
-        (x_bits, w_bits), (x_signed, w_signed) = self._bits, self._signed
-        (x_lowest, _), (w_lowest, _) = code_range(x_bits, x_signed), code_range(w_bits, w_signed)
-        outputs = code_range(self._output_bits, x_signed or w_signed)
-        self.table_format = TableFormat(1 << x_bits, 1 << w_bits, x_lowest, w_lowest, *outputs)
+        x_bits, w_bits = self._bits
+        x_signed, w_signed = self._signed
+        x_lowest, _ = code_range(x_bits, x_signed)
+        w_lowest, _ = code_range(w_bits, w_signed)
+        low, high = code_range(self._output_bits, x_signed or w_signed)
+        self.table_format = TableFormat(1 << x_bits, 1 << w_bits, x_lowest, w_lowest, low, high)
 
     @property
     def bits(self) -> tuple[int, int]:
@@ -60,16 +79,17 @@ class BaseMultiplier(FixedDtypeModule):
 
     @property
     def signed(self) -> Signedness:
-        """(activation, weight); true if either is signed."""
+        """The pair (activation, weight), which is true if either operand is signed."""
         return Signedness(*self._signed)
 
     @property
     def output_bits(self) -> int:
+        """The width of the product."""
         return self._output_bits
 
     @property
     def label(self) -> str:
-        """Names it in results: by its file, or else by the call that made it, or else by its class."""
+        """Its name in results: that of its file, or else the call that made it, or else its class."""
         return self.name or self._origin or type(self).__name__
 
     @property
@@ -82,106 +102,176 @@ class BaseMultiplier(FixedDtypeModule):
             raise ValueError("the learned table has NaN or infinite entries; training has diverged")
         return entries.round().clamp(self.table_format.low, self.table_format.high).int()
 
+    @property
+    def needs_table_scheme(self) -> bool:
+        """Whether it multiplies only if weights choose their columns. Layers then use the table scheme by default."""
+        return self._is_for_table_scheme or self._is_product_by_columns_only
+
+    def has_other_columns(self) -> bool:
+        """Whether its columns do not stand for their codes, so that errors against the product mean nothing."""
+        if not self.fraction_bits:
+            return self.needs_table_scheme
+        return is_product_by_columns_only(self.table >> self.fraction_bits, self.table_format)
+
+    def _look_at_columns(self, table: Tensor) -> None:
+        """Decides `needs_table_scheme` from the entries. Training does not change that decision."""
+        self._is_product_by_columns_only = is_product_by_columns_only(table, self.table_format)
+
     def metrics(self, weights: Any = None) -> Metrics:
-        """Errors against the exact product; `weights`, of the table's shape, says how often each pair occurs."""
-        return measure(self.table, torch.mul(*operand_codes(self.bits, self.signed)), self.output_bits, weights)
+        """Measures the errors against the exact product. `weights` says how often each pair of the table occurs."""
+        exact = torch.mul(*operand_codes(self.bits, self.signed))
+        return measure(self.table, exact, self.output_bits, weights, self.fraction_bits)
 
     def save(self, path: str | PathLike[str], *, format: str | None = None) -> None:
-        """Writes the table in the format that the suffix names; for .txt, `format` may be "approxtorch" or "tram"."""
+        """Writes the table in the format that the suffix names. For .txt, `format` may be "approxtorch" or "tram"."""
         formats.write(path, self.stored(), format)
 
     def stored(self) -> formats.Stored:
-        return formats.Stored(self.table.cpu(), self.signed, self.output_bits, self._body)
+        """Returns all that a file can hold of it."""
+        return formats.Stored(
+            self.table.cpu(),
+            self.signed,
+            self.output_bits,
+            self._body,
+            is_for_table_scheme=self._is_for_table_scheme,
+            fraction_bits=self.fraction_bits,
+        )
 
     def _entries(self) -> Tensor:
-        """int32, or float32 that is not yet rounded and clamped."""
+        """Returns int32 entries, or float32 ones that are not yet rounded and clamped."""
         raise NotImplementedError
 
     def for_kernels(self, device: torch.device) -> KernelTable:
-        """For a call whose input is on this device."""
+        """Returns its tensors for a call whose input is on this device."""
         raise NotImplementedError
 
     def identity(self) -> tuple[Any, ...]:
-        """Equal for multipliers with the same table and widths."""
+        """Returns a value that is equal for multipliers with the same table and widths."""
         return self._bits, self._signed, self._output_bits, self.table.cpu().numpy().tobytes()
 
+    def circuit_identity(self) -> tuple[Any, ...]:
+        """Returns a value that is equal for multipliers with the same table, widths and netlist."""
+        return *self.identity(), self._body
+
     def graph_key(self) -> tuple[Any, ...]:
-        """What a CUDA graph of this module depends on, besides its parameters and buffers."""
+        """Returns what a CUDA graph of this module depends on, besides its parameters and buffers."""
         constants = [vars(self)[name] for name in self._constants]
-        return self.table_format, self.factor_layout, *[None if x is None else x.data_ptr() for x in constants]
+        addresses = [None if constant is None else constant.data_ptr() for constant in constants]
+        return self.table_format, self.factor_layout, *addresses
 
     def check_columns(self) -> None:
         """Raises a ValueError unless weights have something to choose from under the table scheme."""
-        if self.format.is_meta:
-            return
-        table = self.table.cpu().double()
-        centred = torch.arange(len(table), dtype=torch.float64) - (len(table) - 1) / 2
-        slopes = centred @ table / centred.square().sum()
-        if slopes.max() - slopes.min() < 1 / 256:
+        slope = None if self.format.is_meta else common_slope(self.table)
+        if slope is not None:
             raise ValueError(
                 f"{self.name or 'the table'} has no usable column: all of them follow the activation with the same "
-                f"slope, {slopes[0] + 0:.3g}, so no weight can differ from another"
+                f"slope, {slope:.3g}, so no weight can differ from another"
             )
 
-    def _check_state(self, state: dict[str, Tensor], output_bits: int) -> None:
-        """Raises a ValueError if these values must not be loaded."""
+    def description(self) -> dict[str, Any]:
+        """Returns what a state_dict must hold besides the tensors, to make this multiplier again."""
+        return {
+            "class": type(self).__name__,
+            "bits": list(self._bits),
+            "signed": list(self._signed),
+            "output_bits": self._output_bits,
+            "fraction_bits": self.fraction_bits,
+            "is_for_table_scheme": self._is_for_table_scheme,
+            "name": self.name,
+            "origin": self._origin,
+        }
+
+    def _adopt(self, description: dict[str, Any]) -> None:
+        """Takes over the description of the state that has just been loaded."""
+        self.fraction_bits = description["fraction_bits"]
+        self._is_for_table_scheme = description["is_for_table_scheme"]
+        self.name = description["name"]
+        self._origin = description["origin"]
+
+    def get_extra_state(self) -> Tensor:
+        return packed(self.description())
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Does nothing, since the description is adopted only after the tensors have been loaded."""
+
+    def _check_state(self, state: dict[str, Tensor], output_bits: int, description: dict[str, Any] | None) -> None:
+        """Raises a ValueError if these values must not be loaded. It may mend them in `state`."""
 
     def _state_changed(self) -> None:
         self._output_bits = int(self.format[3])
         self._describe_table()
 
-    def _refusal(self, state: dict[str, Tensor]) -> str | None:
-        found = [int(value) for value in state.get("format", self.format).flatten().tolist()]
-        if len(found) != 4 or found[0] != STATE_VERSION:
-            return f"its format is {found}, and this release reads version {STATE_VERSION}; upgrade amnn"
+    def _check_loadable(self, state: dict[str, Tensor]) -> dict[str, Any] | None:
+        """Mends what averaging has worn down, and returns the state's description, if it has one."""
+        found = [round(value) for value in state.get("format", self.format).flatten().tolist()]
+        if len(found) != 4 or found[0] > STATE_VERSION:
+            raise ValueError(f"its format is {found}, and this release reads version {STATE_VERSION}; upgrade amnn")
+        description = unpacked(state[EXTRA_STATE]) if EXTRA_STATE in state else None
+        if description is not None and "format" in state:
+            found = [STATE_VERSION, *description["signed"], description["output_bits"]]
+            state["format"] = torch.tensor(found, dtype=torch.int32, device=state["format"].device)
         if tuple(found[1:3]) != self._signed:
-            return f"it has signed={tuple(map(bool, found[1:3]))}, but the model's has signed={self._signed}"
-        try:
-            self._check_state(state, found[3])
-        except ValueError as error:
-            return str(error)
-        return None
+            raise ValueError(f"it has signed={tuple(map(bool, found[1:3]))}, but the model's has signed={self._signed}")
+        self._check_state(state, found[3], description)
+        return description
 
-    def _save_to_state_dict(self, *arguments: Any) -> None:
-        """The layers after the first get copies of a shared table, since safetensors refuses shared memory."""
-        (destination, prefix, keep_vars), known = arguments, set(arguments[0])
-        first = destination.get(f"{self._saved_as}format")
-        super()._save_to_state_dict(*arguments)
-        if keep_vars or not isinstance(first, Tensor) or first.is_meta or not first.is_set_to(self.format):
-            self._saved_as = prefix
-        else:
-            destination.update({key: destination[key].clone() for key in destination.keys() - known})
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Hands out copies of its integers, so that no moving average can wear them down.
+
+        Layers after the first get copies of the parameters too, since safetensors refuses shared memory.
+        """
+        is_repeat = self._first_saved is not None and destination.get(self._first_saved[0]) is self._first_saved[1]
+        own_entries: dict[str, Tensor] = {}
+        super()._save_to_state_dict(own_entries, prefix, keep_vars)
+        for key, value in own_entries.items():
+            is_copied = not keep_vars and (is_repeat or not value.is_floating_point())
+            destination[key] = value.clone() if is_copied else value
+        if not is_repeat:
+            self._first_saved = f"{prefix}format", destination[f"{prefix}format"]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        errors, own = arguments[-1], self.state_dict()
-        state = {name: state_dict[prefix + name] for name in own if prefix + name in state_dict}
-        # A shared table is visited once for each of its layers; `errors` is the same list throughout one load.
-        if state and self._loading and self._loading[0] is errors:
-            _, first, before = self._loading
-            if not all(_same(own[name], value) for name, value in state.items()):
+        errors = arguments[-1]
+        present = self.state_dict()
+        state = {name: state_dict[prefix + name] for name in present if prefix + name in state_dict}
+        if not state:
+            return super()._load_from_state_dict(state_dict, prefix, *arguments)
+        try:
+            description = self._check_loadable(state)
+        except ValueError as error:
+            errors.append(f"cannot load the multiplier {prefix[:-1]}: {error}")
+            return None
+        if self._load is not None and self._load.errors is errors:
+            if not all(_same(present[name], value) for name, value in state.items() if name != EXTRA_STATE):
                 errors.append(
-                    f"{first[:-1]} and {prefix[:-1]} are one shared table, but the checkpoint holds different "
-                    "values for them; convert the model with share=False"
+                    f"{self._load.first_prefix[:-1]} and {prefix[:-1]} are one shared table, but the checkpoint holds "
+                    "different values for them; convert the model with share=False"
                 )
-                for name, value in before.items():
-                    own[name].copy_(value)
-                self._state_changed()
-            return
-        if refusal := self._refusal(state):
-            errors.append(f"cannot load the multiplier {prefix[:-1]}: {refusal}")
-            return
-        if state:
-            self._loading = errors, prefix, {name: value.clone() for name, value in own.items()}
+                self.load_state_dict(self._load.state_before)
+            return None
+
+        before = {name: value.clone() for name, value in present.items()}
+        self._load = _Load(errors, prefix, before)
+        state_dict.update({prefix + name: value for name, value in state.items()})
+        state_dict.setdefault(prefix + EXTRA_STATE, present[EXTRA_STATE])
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         self._state_changed()
+        if description is not None:
+            self._adopt(description)
+        tensors = [name for name in before if name != EXTRA_STATE and prefix + name in state_dict]
+        if not all(before[name].is_meta or _same(before[name], state_dict[prefix + name]) for name in tensors):
+            for layer in list(self.users):
+                layer.table_was_loaded(errors)
+        return None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Records are made anew, so that no pickle names their classes."""
-        state = {**super().__getstate__(), "_loading": None}
-        return {key: value for key, value in state.items() if key not in ("table_format", "factor_layout")}
+        """Leaves out what is made anew, so that no pickle names the classes of those values."""
+        made_anew = "table_format", "factor_layout", "users", "_load", "_first_saved"
+        return {key: value for key, value in super().__getstate__().items() if key not in made_anew}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        migrations.upgrade_pickled_multiplier(state)
         super().__setstate__(state)
+        self.users = WeakSet()
         self._describe_table()
 
     def extra_repr(self) -> str:

@@ -1,5 +1,7 @@
 """A multiplier whose structure is trained."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -9,7 +11,7 @@ from .multiplier import Multiplier
 from .tables import BitsLike, SignedLike, bit_values, checked_bits, checked_signed
 from .trainable import TrainableMultiplier, straight_through
 
-# Transistors, fitted to exact and truncated multipliers under the flow of `cost`. A partial product takes an AND and
+# Transistors, fitted to exact and truncated multipliers in static CMOS gates. A partial product takes an AND and
 # about one full adder, and each column in use saves most of an adder.
 _PER_PRODUCT, _PER_COLUMN, _PER_CONSTANT_BIT = 53.8, -46.0, 14.0
 
@@ -23,7 +25,7 @@ class LearnedCircuit(TrainableMultiplier):
     the discrete circuit, on which the weights should be retrained.
 
     Args:
-        budget: in transistors, as `amnn.multipliers.cost` counts them.
+        budget: for `area()`, in whose units exact 8x8 takes about 2,750. `amnn.multipliers.cost` gives the real area.
     """
 
     _x_bits: Tensor
@@ -51,6 +53,7 @@ class LearnedCircuit(TrainableMultiplier):
         # No choice of gates, with any constant up to this, leaves the output range.
         positive = (torch.outer(x.sum(0).sign(), w.sum(0).sign()) > 0) << column
         self._headroom = code_range(sum(widths), bool(signs))[1] - int(positive.sum())
+        self.note_start()
 
     def gates(self) -> Tensor:
         """From 0 (shut) to 1, [activation bit, weight bit]."""
@@ -114,6 +117,9 @@ class LearnedCircuit(TrainableMultiplier):
                 break
         return self._fixed(self._table_of(gates * self._full, constant))
 
-    def _check_state(self, state: dict[str, Tensor], output_bits: int) -> None:
+    def description(self) -> dict[str, Any]:
+        return {**super().description(), "budget": self.budget}
+
+    def _check_state(self, state: dict[str, Tensor], output_bits: int, description: dict[str, Any] | None) -> None:
         if state.get("cuts", self.cuts).shape != self.cuts.shape or output_bits != self.output_bits:
             raise ValueError(f"it is no circuit of {self.bits} bits")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..hardware import cells, gates_library, synthesis, verilog, yosys
+from ..hardware import cells, gates_library, yosys
 from ..hardware import liberty as liberty_files
 from ..hardware.flow import Circuit
 from ..hardware.logic import Logic, from_words
@@ -21,7 +21,7 @@ from ..ops.build import BuildError
 from .base import BaseMultiplier
 from .families import exact
 from .formats.cells import text_of
-from .formats.netlists import structure_of, verilog_of
+from .formats.netlists import is_bare_table, structure_of, verilog_of
 from .formats.words import by_pattern, words_of
 from .metrics import checked_weights
 from .powers import key_of, read_powers
@@ -31,22 +31,21 @@ _MAX_LIBERTY_BYTES = 256 << 20
 Liberty = str | PathLike[str] | Sequence[str | PathLike[str]] | None
 
 
+ROM_REMARK = "a bare table, costed as a ROM"
+
+
 @dataclass(frozen=True)
 class Cost:
-    """Every figure but `power` is an estimate, and is None where that figure of the user's replaces synthesis.
+    """What a multiplier costs. Every figure but `power` is an estimate, and is None where `power` replaces it.
 
-    `ratio` compares with the exact multiplier of the same widths: by power, or else area, or else transistors.
-    A lane is one product's part of a dot product of 16 terms, adders included.
+    A lane is one product's part of a dot product of 16 terms, adders included. Both ratios compare lanes' areas, or
+    else the user's figures of power. Delays and energies are None for a cell library that gives areas alone.
     """
 
-    ratio: float
-    transistors: int | None = None
-    depth: int | None = None
-    exact_transistors: int | None = None
-    exact_depth: int | None = None
-    area: float | None = None  # under Yosys' plain mapping, in the units of the user's library
+    ratio: float  # against the exact multiplier of the same widths
+    baseline_ratio: float | None = None  # against one baseline for all widths
     power: float | None = None  # the user's own figure
-    baseline_ratio: float | None = None  # against one baseline for all widths: by power, or else by lane area
+    is_rom: bool = False  # whether its logic came from a bare table, and so may be far larger than its real circuit
     area_um2: float | None = None
     delay_ps: float | None = None
     energy_fj: float | None = None  # for one product, glitches included
@@ -56,19 +55,19 @@ class Cost:
     lane_energy_fj: float | None = None
 
     def __str__(self) -> str:
-        share = f"{100 * self.ratio:.1f}% of the exact multiplier's"
         if self.power is not None:
-            return f"power {self.power:g} (your figure), {share}"
-        parts = [f"estimated {self.transistors} transistors (exact: {self.exact_transistors})"]
-        parts += [f"depth {self.depth} (exact: {self.exact_depth})"]
-        parts += [] if self.area is None else [f"estimated area {self.area:g}"]
-        lines = [", ".join([*parts, share])]
+            return f"power {self.power:g} (your figure), {self.ratio:.1%} of the exact multiplier's"
+        alone = f"{self.area_um2:.3g} µm²"
+        lane = f"{self.lane_area_um2:.3g} µm²"
         if self.energy_fj is not None:
-            alone = f"{self.area_um2:.3g} µm², {self.delay_ps:.0f} ps, {self.energy_fj:.3g} fJ a product"
-            lane = f"{self.lane_area_um2:.3g} µm², {self.lane_delay_ps:.0f} ps, {self.lane_energy_fj:.3g} fJ a product"
-            lines += [f"  alone: {alone}, or {self.luts} LUT6s"]
-            lines += [f"  as a lane: {lane}, {self.baseline_ratio:.1%} of the baseline's area"]
-        return "\n".join(lines)
+            alone += f", {self.delay_ps:.0f} ps, {self.energy_fj:.3g} fJ a product"
+            lane += f", {self.lane_delay_ps:.0f} ps, {self.lane_energy_fj:.3g} fJ a product"
+        return (
+            f"estimated lane area: {self.ratio:.1%} of the exact multiplier's of the same widths, "
+            f"{self.baseline_ratio:.1%} of the baseline's{f' ({ROM_REMARK})' if self.is_rom else ''}\n"
+            f"  as a lane: {lane}\n"
+            f"  alone: {alone}, or {self.luts} LUT6s"
+        )
 
 
 def liberty_paths(liberty: Liberty) -> list[Path]:
@@ -125,43 +124,32 @@ def pair_shares(multiplier: BaseMultiplier, weights: Any) -> np.ndarray:
     return by_pattern(stored._replace(table=checked_weights(weights, stored.table.shape)))
 
 
-def synthesized(
-    multiplier: BaseMultiplier, liberty: Liberty, time_limit: float = yosys.TIME_LIMIT
-) -> synthesis.Synthesized:
-    design, texts = verilog_of(multiplier.stored(), verilog.module_name("design")), _liberty_texts(liberty)
+def lane_area(multiplier: BaseMultiplier, liberty: Liberty = None, time_limit: float = yosys.TIME_LIMIT) -> float:
+    """Returns `cost(multiplier).lane_area_um2`, without the work for the other figures."""
+    library = library_of(liberty)
     try:
-        return synthesis.synthesize(design, texts, time_limit)
+        return circuit_of(multiplier, library, time_limit).lane_area
     except ValueError as error:
-        name = multiplier.name or "the multiplier"
-        raise ValueError(
-            f"cannot synthesize {name}{''.join(f' with {p}' for p in liberty_paths(liberty))}: {error}"
-        ) from error
+        raise ValueError(f"cannot map {multiplier.label} to cells: {error}") from error
 
 
-def _in_real_units(
-    found: Cost,
-    multiplier: BaseMultiplier,
-    baseline: BaseMultiplier,
-    library: cells.Library,
-    shares: np.ndarray,
-    time_limit: float,
-) -> Cost:
-    if library.lacks:
-        raise ValueError(f"the cell library gives no delay or energy, since {library.lacks}")
-    gates_library.prepare()
-    circuit = circuit_of(multiplier, library, time_limit)
-    alone, lane = circuit.figures(shares)
-    return replace(
-        found,
-        baseline_ratio=lane.area / max(circuit_of(baseline, library, time_limit).lane_area, 1e-9),
-        area_um2=alone.area,
-        delay_ps=alone.delay,
-        energy_fj=alone.energy,
-        luts=circuit.luts,
-        lane_area_um2=lane.area,
-        lane_delay_ps=lane.delay,
-        lane_energy_fj=lane.energy,
-    )
+def is_rom(multiplier: BaseMultiplier) -> bool:
+    """Whether the multiplier is a bare table, whose cost is that of a ROM."""
+    return is_bare_table(multiplier.stored())
+
+
+def _users_figure(multiplier: BaseMultiplier, baseline: BaseMultiplier, path: Path) -> Cost | None:
+    """Returns the cost by the multiplier's row in a file of power figures, if it has one."""
+    powers = read_powers(path)
+    if multiplier.name is None:
+        return None
+    power = powers.get(key_of(multiplier.name))
+    if power is None:
+        warnings.warn(f"{path} has no row for {multiplier.name}, so its cost is an estimate", stacklevel=3)
+        return None
+    is_own_exact = baseline.bits == multiplier.bits and not baseline.metrics().wce
+    baseline_power = powers.get(key_of(baseline.name or ("exact" if is_own_exact else "")))
+    return Cost(power / powers["exact"], power / baseline_power if baseline_power else None, power)
 
 
 def cost(
@@ -184,22 +172,32 @@ def cost(
             unless it is the exact multiplier of the same widths.
         weights: how often each pair occurs, for the energy. By default all are equally likely.
     """
-    own_exact, baseline = exact(multiplier.bits, multiplier.signed), baseline or exact()
-    powers, key = {} if power is None else read_powers(Path(power)), key_of(multiplier.name or "")
-    if power is not None and multiplier.name and key not in powers:
-        warnings.warn(f"{power} has no row for {multiplier.name}, so its cost is an estimate", stacklevel=2)
-    if multiplier.name and key in powers:
-        is_exact = baseline.bits == multiplier.bits and not baseline.metrics().wce
-        own_power, base_power = powers[key], powers.get(key_of(baseline.name or ("exact" if is_exact else "")))
-        return Cost(
-            own_power / powers["exact"], power=own_power, baseline_ratio=own_power / base_power if base_power else None
-        )
-    shares, library = pair_shares(multiplier, weights), library_of(liberty)
-    own, base = (synthesized(each, liberty, time_limit) for each in (multiplier, own_exact))
-    ratio = own.area / base.area if own.area is not None and base.area else own.transistors / max(base.transistors, 1)
-    found = Cost(ratio, own.transistors, own.depth, base.transistors, base.depth, own.area)
+    baseline = baseline or exact()
+    if power is not None and (given := _users_figure(multiplier, baseline, Path(power))) is not None:
+        return given
+    shares = pair_shares(multiplier, weights)
+    library = library_of(liberty)
+    own_area, exact_area, baseline_area = (
+        lane_area(circuit, liberty, time_limit)
+        for circuit in (multiplier, exact(multiplier.bits, multiplier.signed), baseline)
+    )
+    circuit = circuit_of(multiplier, library, time_limit)
+    areas = Cost(
+        ratio=own_area / max(exact_area, 1e-9),
+        baseline_ratio=own_area / max(baseline_area, 1e-9),
+        is_rom=is_rom(multiplier),
+        area_um2=circuit.alone.area,
+        luts=circuit.luts,
+        lane_area_um2=own_area,
+    )
     try:
-        return _in_real_units(found, multiplier, baseline, library, shares, time_limit)
+        if library.lacks:
+            raise ValueError(f"the cell library gives none, since {library.lacks}")
+        gates_library.prepare()
+        alone, lane = circuit.figures(shares)
     except (ValueError, BuildError) as error:
-        warnings.warn(f"{multiplier.label} has no cost in real units: {error}", stacklevel=2)
-        return found
+        warnings.warn(f"{multiplier.label} has no delay and no energy: {error}", stacklevel=2)
+        return areas
+    return replace(
+        areas, delay_ps=alone.delay, energy_fj=alone.energy, lane_delay_ps=lane.delay, lane_energy_fj=lane.energy
+    )

@@ -103,7 +103,7 @@ def inverting(bits: BitsLike = (4, 2)) -> Multiplier:
         (x ^ (w >> (m - 1)) * ((1 << n) - 1)) * (w % (1 << (m - 1))), output_bits=n + m - 1 - (m == 2)
     )
     multiplier._body = f"wire [{n - 1}:0] y = a ^ {{{n}{{b[{m - 1}]}}}};\nassign o = y * b[{m - 2}:0];"
-    multiplier.needs_table_scheme = True
+    multiplier._is_for_table_scheme = True
     return multiplier
 
 
@@ -209,7 +209,10 @@ def kulkarni(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
 def finer(start: BaseMultiplier, bits: int) -> Multiplier:
     """The same table with more output bits below its own. Only the table scheme makes up for its larger scale."""
     _check("bits", bits, 0, MAX_OUTPUT_BITS - start.output_bits)
-    return Multiplier(start.table << bits, start.signed, output_bits=start.output_bits + bits)
+    multiplier = Multiplier(start.table << bits, start.signed, output_bits=start.output_bits + bits)
+    multiplier._is_for_table_scheme = True
+    multiplier.fraction_bits = start.fraction_bits + bits
+    return multiplier
 
 
 @family

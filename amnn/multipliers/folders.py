@@ -22,7 +22,7 @@ def _of_folder(folder: Path, left_out: set[Path]) -> tuple[dict[str, Multiplier]
         try:
             if file.is_file() and not any(filecmp.cmp(folder / twin, file, shallow=False) for twin in twins):
                 multiplier = Multiplier.load(file)
-                if all(found[twin].identity() != multiplier.identity() for twin in twins):
+                if all(found[twin].circuit_identity() != multiplier.circuit_identity() for twin in twins):
                     found[own] = multiplier
         except (ValueError, OSError) as error:
             skipped.append(str(error))

@@ -1,5 +1,7 @@
 """A table whose entries are trained."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -36,9 +38,12 @@ class LearnedMultiplier(TrainableMultiplier):
         self._origin = f"learned from {start.label}"
         self.dropped_bits, self.keep_zeros, self.symmetric = dropped_bits, keep_zeros, symmetric
         self.entries = nn.Parameter(start.table.float())
-        self.register_constant("_start", start.table.float())
+        self._is_for_table_scheme = start.needs_table_scheme
+        self.fraction_bits = start.fraction_bits
+        self.register_constant("_start", start.table.float(), persistent=True)
         self.register_constant("_nonzero", torch.mul(*operand_codes(self.bits, self.signed)) != 0)
         self.to(self.entries.device)
+        self.note_start()
 
     def penalty(self) -> Tensor:
         """The mean squared distance from the start, in units of the output range. Add a multiple of it to the loss."""
@@ -51,7 +56,16 @@ class LearnedMultiplier(TrainableMultiplier):
             entries = straight_through(entries, (entries / step).round().clamp(low // step, high // step) * step)
         return entries * self._nonzero if self.keep_zeros else entries
 
-    def _check_state(self, state: dict[str, Tensor], output_bits: int) -> None:
+    def options(self) -> dict[str, Any]:
+        return {"dropped_bits": self.dropped_bits, "keep_zeros": self.keep_zeros, "symmetric": self.symmetric}
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        if f"{prefix}entries" in state_dict:
+            state_dict.setdefault(f"{prefix}_start", self._start)  # states of version 2 and earlier have none
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def _check_state(self, state: dict[str, Tensor], output_bits: int, description: dict[str, Any] | None) -> None:
+        super()._check_state(state, output_bits, description)
         bits = bits_of_shape(state.get("entries", self.entries).shape)
         if bits != self.bits:
             raise ValueError(f"it has {bits} bits, but the model's has {self.bits}")

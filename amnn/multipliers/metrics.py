@@ -14,7 +14,7 @@ class Metrics:
 
     mae: float  # mean absolute error
     nmed: float  # mae / (2^output_bits - 1)
-    wce: int  # largest absolute error
+    wce: float  # largest absolute error
     mse: float  # mean squared error
     error_rate: float  # share of pairs with an error
     mre: float  # mean relative error, over pairs whose exact product is not 0
@@ -36,19 +36,20 @@ def checked_weights(weights: Any, shape: torch.Size) -> Tensor:
     return share
 
 
-def measure(table: Tensor, exact: Tensor, output_bits: int, weights: Any = None) -> Metrics:
+def measure(table: Tensor, exact: Tensor, output_bits: int, weights: Any = None, fraction_bits: int = 0) -> Metrics:
     """`weights` says how often each pair occurs; pairs that never do are left out, of `wce` too."""
-    error = (table.cpu() - exact).double()
+    error = table.cpu().double() / 2**fraction_bits - exact
     share = checked_weights(weights, error.shape)
 
     def mean(values: Tensor, counts: Tensor = share) -> float:
         return float((values * counts).sum() / counts.sum()) if counts.any() else 0.0
 
     size = error.abs()
+    largest = float(size[share > 0].max())
     return Metrics(
         mae=mean(size),
-        nmed=mean(size) / (2**output_bits - 1),
-        wce=int(size[share > 0].max()),
+        nmed=mean(size) / (2 ** (output_bits - fraction_bits) - 1),
+        wce=largest if fraction_bits else int(largest),
         mse=mean(error.square()),
         error_rate=mean(error != 0),
         mre=mean(size / exact.abs().clamp(min=1), share * (exact != 0)),

@@ -5,11 +5,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..hardware.verilog import is_plain_body
 from ..ops.factorization import factorize
 from ..ops.settings import NO_FACTORS, FactorLayout
+from ..storage import fingerprint
 from . import formats
 from .base import BaseMultiplier, KernelTable
 from .tables import (
@@ -108,7 +111,11 @@ class Multiplier(BaseMultiplier):
         super()._state_changed()
         if self.identity() != self._described:
             self.name = self._origin = self._body = None
-            self.published, self._described, self.needs_table_scheme = {}, self.identity(), False
+            self.published = {}
+            self._described = self.identity()
+            self._is_for_table_scheme = False
+            self.fraction_bits = 0
+        self._look_at_columns(self._table)
         factors = factorize(self._table, self.table_format.x_lowest, self.table_format.w_lowest)
         if self._planes is not None and self._current is not None:
             if (
@@ -136,16 +143,52 @@ class Multiplier(BaseMultiplier):
     def __setstate__(self, state: dict[str, Any]) -> None:
         reach, *widths = state.pop("_layout") or (0, *NO_FACTORS.widths)
         super().__setstate__({**state, "factor_layout": FactorLayout(reach, tuple(widths))})
+        if "_is_product_by_columns_only" not in state:
+            self._look_at_columns(self._table)
 
-    def _check_state(self, state: dict[str, Tensor], output_bits: int) -> None:
-        table = integer_entries(state.get("_table", self._table))
-        if table.shape != self._table.shape:
-            raise ValueError(f"it has {bits_of_shape(table.shape)} bits, but the model's has {self.bits}")
-        checked_output_bits(table, self.signed, output_bits)
+    def description(self) -> dict[str, Any]:
+        entries = self._described[-1]
+        return {
+            **super().description(),
+            "class": "Multiplier",
+            "netlist": self._body,
+            "published": self.published,
+            "table": fingerprint(np.frombuffer(entries, np.int32)),
+        }
+
+    def _adopt(self, description: dict[str, Any]) -> None:
+        super()._adopt(description)
+        self._body = description.get("netlist")
+        self.published = description.get("published", {})
+
+    def _described_table(self, table: Tensor, description: dict[str, Any]) -> Tensor:
+        """Returns the table that was saved, which an average of several states may have changed a little."""
+        for candidate in (table.double().round(), self._table):
+            if not candidate.is_meta and fingerprint(candidate.int().cpu().numpy().ravel()) == description["table"]:
+                return candidate.to(table.device, torch.int32)
+        raise ValueError(
+            "its entries have been changed since it was saved, perhaps by a moving average; "
+            "convert the model with the multiplier that the state was made with"
+        )
+
+    def _check_state(self, state: dict[str, Tensor], output_bits: int, description: dict[str, Any] | None) -> None:
+        if "_table" not in state:
+            return
+        if state["_table"].shape != self._table.shape:
+            raise ValueError(f"it has {bits_of_shape(state['_table'].shape)} bits, but the model's has {self.bits}")
+        if description is not None:
+            if not is_plain_body(description["netlist"] or ""):
+                raise ValueError("its netlist must be plain Verilog statements, without directives or system tasks")
+            state["_table"] = self._described_table(state["_table"], description)
+        checked_output_bits(integer_entries(state["_table"]), self.signed, output_bits)
 
 
 def from_stored(stored: formats.Stored, name: str) -> Multiplier:
-    """The multiplier that a file of this name held."""
+    """Returns the multiplier that a file of this name held."""
     multiplier = Multiplier(stored.table, stored.signed, output_bits=stored.output_bits)
-    multiplier.name, multiplier.published, multiplier._body = name, stored.published or {}, stored.body
+    multiplier.name = name
+    multiplier.published = stored.published or {}
+    multiplier.fraction_bits = stored.fraction_bits
+    multiplier._body = stored.body
+    multiplier._is_for_table_scheme = stored.is_for_table_scheme
     return multiplier

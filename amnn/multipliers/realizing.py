@@ -58,7 +58,7 @@ class _Search:
         halves = [side // 2 * signed for side, signed in zip(self.goal.target.shape, target.signed, strict=True)]
         found = Multiplier(np.roll(self.table(logic), halves, (0, 1)), target.signed, output_bits=len(logic.outputs))
         found._body, found._origin = logic.body(target.bits[1]), f"circuit for {target.label}"
-        found.needs_table_scheme = self.goal.free_columns or target.needs_table_scheme
+        found._is_for_table_scheme = self.goal.free_columns or target.needs_table_scheme
         return found
 
     def area(self, multiplier: BaseMultiplier) -> float:

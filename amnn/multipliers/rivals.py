@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-from ..hardware import yosys
 from ..quantization.config import QuantConfig, code_formats
 from ..quantization.weights import typical_shares
 from . import families
 from .column_use import ACTIVATION_WEIGHT, column_noise
-from .costing import Liberty, circuit_of, library_of
+from .costing import Liberty, lane_area
 from .multiplier import Multiplier
 from .tables import MAX_BITS, MIN_BITS
 
@@ -40,17 +39,13 @@ class Rival(NamedTuple):
         return getattr(families, self.family)(**self.options)
 
 
-def lane_area(multiplier: Multiplier, liberty: Liberty) -> float:
-    return circuit_of(multiplier, library_of(liberty), yosys.TIME_LIMIT).lane_area
-
-
 @cache
 def noise(rival: Rival) -> float:
     """The share of error in a layer's output, for typical activations and their rounding."""
     multiplier = rival.multiplier()
     shares = typical_shares(code_formats(QuantConfig(), multiplier.table_format)[0])
     rounding = _TWO_BIT_NOISE * _NOISE_PER_BIT ** (rival.bits[0] - 2)
-    return column_noise(multiplier, shares) + ACTIVATION_WEIGHT * rounding
+    return column_noise(multiplier.table, multiplier.table_format, shares) + ACTIVATION_WEIGHT * rounding
 
 
 def within(family: str, share: float, liberty: Liberty) -> Iterator[Rival]:

@@ -1,12 +1,14 @@
 """The base of multipliers that are trained, and what makes a shared one build its table once for all its layers."""
 
 import threading
+import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..ops.internals import is_plain, version_of
+from ..storage import fingerprint
 from .base import BaseMultiplier, KernelTable
 from .multiplier import Multiplier
 from .tables import MAX_OUTPUT_BITS, BitsLike, SignedLike, checked_bits, checked_signed
@@ -67,6 +69,8 @@ class TrainableMultiplier(BaseMultiplier):
         output_bits: by default the sum of the operands' widths.
     """
 
+    _first_table: str | None = None  # the fingerprint of the table before any training
+
     def __init__(self, bits: BitsLike = 8, signed: SignedLike = False, *, output_bits: int | None = None) -> None:
         widths = checked_bits(bits)
         if output_bits is not None and output_bits not in range(1, MAX_OUTPUT_BITS + 1):
@@ -86,9 +90,44 @@ class TrainableMultiplier(BaseMultiplier):
         return self._fixed(self.table)
 
     def _fixed(self, table: Tensor) -> Multiplier:
+        self.warn_if_unmoved()
         fixed = Multiplier(table, self.signed, output_bits=self.output_bits).to(self.format.device)
         fixed._origin = self.label
+        fixed._is_for_table_scheme = self._is_for_table_scheme
+        fixed.fraction_bits = self.fraction_bits
         return fixed
+
+    def note_start(self) -> None:
+        """Remembers the present table as the one from which training starts, unless one is known."""
+        if self._first_table is None and not self.format.is_meta:
+            table = self.table.cpu()
+            self._first_table = fingerprint(table.numpy())
+            self._look_at_columns(table)
+
+    def warn_if_unmoved(self) -> None:
+        """Warns if the table is still the one from which training started."""
+        if self._first_table == fingerprint(self.table.cpu().numpy()):
+            warnings.warn(
+                f"the trainable table {self.label} has not moved from its start. Its entries are integers, so it needs "
+                "a far higher rate than weights do: build the optimizer from amnn.param_groups(model, lr)",
+                stacklevel=2,
+            )
+
+    def options(self) -> dict[str, Any]:
+        """Returns the constructor's options that change the table. A state loads only where they are equal."""
+        return {}
+
+    def description(self) -> dict[str, Any]:
+        return {**super().description(), "options": self.options(), "first_table": self._first_table}
+
+    def _adopt(self, description: dict[str, Any]) -> None:
+        super()._adopt(description)
+        self._first_table = description.get("first_table")
+
+    def _check_state(self, state: dict[str, Tensor], output_bits: int, description: dict[str, Any] | None) -> None:
+        stored = self.options() if description is None else description.get("options", self.options())
+        if stored != self.options():
+            raise ValueError(f"it has the options {stored}, but the model's has {self.options()}")
 
     def _entries(self) -> Tensor:
         kind = self.format.device.type

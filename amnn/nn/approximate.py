@@ -8,28 +8,35 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..functional.estimators import Estimator, GivenTables, Gradient, estimator_of
+from .. import migrations
+from ..functional.estimators import Estimator, GivenTables, Gradient, description_of, estimator_of
 from ..functional.product import Quantized, call_for, float_product, quantized, settings_for, table_product
 from ..multipliers.base import BaseMultiplier
+from ..multipliers.trainable import TrainableMultiplier
 from ..ops.choice import check_kernel
 from ..ops.geometry import Sliding
+from ..ops.internals import is_sharded
 from ..ops.rows import divided, scales_of
 from ..ops.settings import Inputs, Motion, Settings
+from ..packing import EXTRA_STATE, packed, unpacked
 from ..quantization.config import QuantConfig, code_formats
+from ..quantization.equalizer import Equalizer
 from ..quantization.ranges import ActivationRange
 from ..quantization.state import leave_meta
 from ..quantization.weights import WeightRange
 from ..storage import check_version
+from . import layer_state
 from .correction import Correction
 
-PICKLE_VERSION = 2
+PICKLE_VERSION = 3
+ARITHMETIC_VERSION = 3
 
 _GradientTables = GivenTables  # pickles of version 1 name it here
 _OPTIONS = "multiplier", "quant", "gradient", "kernel"
 
 
 class Observed(NamedTuple):
-    """One product as a convolution, with an NCHW input and an OIHW weight."""
+    """One product as a convolution, with an NCHW input and an OIHW weight, as they are about to be quantized."""
 
     x: Tensor
     weight: Tensor
@@ -38,6 +45,8 @@ class Observed(NamedTuple):
     active: Tensor | None  # for attention, the NHWC taps that are not masked
     settings: Settings
     scales: Tensor | None = None  # with token ranges, what each row of `x` has been divided by
+    given_x: Tensor | None = None  # the input before it was equalized or divided
+    sliding: Sequence[Any] | None = None  # the fields of `Sliding`
 
 
 def _with_divided_rows(call: Observed) -> Observed:
@@ -50,6 +59,7 @@ ProductHook = Callable[["ApproximateLayer", Observed, Tensor], Tensor | None]
 
 
 def check_options(multiplier: BaseMultiplier, quant: QuantConfig | None, gradient: Gradient, kernel: str) -> None:
+    """Raises an error unless a layer can take these options together."""
     if not isinstance(multiplier, BaseMultiplier):
         raise TypeError(
             f"multiplier must be an amnn.Multiplier or amnn.TrainableMultiplier, not {type(multiplier).__name__}"
@@ -58,28 +68,37 @@ def check_options(multiplier: BaseMultiplier, quant: QuantConfig | None, gradien
         raise TypeError(f"quant must be an amnn.QuantConfig, not {type(quant).__name__}")
     estimator_of(gradient, multiplier.table_format.shape)
     check_kernel(kernel)
-    if code_formats(quant or QuantConfig(), multiplier.table_format)[1].scheme_name == "table":
+    settled = (quant or QuantConfig()).settled(multiplier.needs_table_scheme)
+    if code_formats(settled, multiplier.table_format)[1].scheme_name == "table":
         multiplier.check_columns()
 
 
 class ApproximateLayer(nn.Module):
-    """Holds a multiplier, a quantizer for each operand and, after `amnn.adapt`, a correction.
+    """Holds a multiplier and a quantizer for each operand, and what `amnn.calibrate` and `amnn.adapt` add.
 
     `multiplier`, `quant`, `gradient` and `kernel` can be assigned, and are checked as the constructor checks them.
     """
 
     multiplier: BaseMultiplier
-    quant: QuantConfig
+    quant: QuantConfig  # with the choices that were left open made
+    asked_quant: QuantConfig  # as the user gave it
     kernel: str
     activation_range: ActivationRange
     weight_range: WeightRange
+    equalizer: Equalizer | None
     correction: Correction | None
 
     label = ""  # its name in the converted model, for error messages
     is_bypassed = False
     export_kind = "linear"
     token_rows = "image"  # what has a scale of its own under token ranges
+    usual_ranges = "moving"  # if the user leaves them open
     may_be_unused = False  # since it was added on a guess about the model's code
+    is_converted_by_default = False  # since `convert` was given no `kinds`
+    shares_multiplier = True  # false if `convert` gave it a copy
+    arithmetic_version = ARITHMETIC_VERSION  # lower while it holds the state of an earlier release
+    _agrees_with_other_ranks = False
+    _load_errors: list[str] | None = None  # identifies the last call of `load_state_dict` that reached it
 
     def configure(
         self,
@@ -89,25 +108,87 @@ class ApproximateLayer(nn.Module):
         kernel: str,
         device: torch.device,
     ) -> None:
-        """Ranges that the layer has already are kept. A correction is dropped, since it was for another product."""
+        """Sets the layer's options. Its ranges stay, but what was fitted to another product is dropped."""
         check_options(multiplier, quant, gradient, kernel)
-        quant, own = quant or QuantConfig(), torch.device("cpu") if device.type == "meta" else device
+        state_device = torch.device("cpu") if device.type == "meta" else device
         if "activation_range" not in self._modules:
-            self.activation_range, self._hooks = (
-                ActivationRange(own).train(self.training),
-                OrderedDict[int, ProductHook](),
-            )
-            self.weight_range = WeightRange().train(self.training)
-        if multiplier is not self._modules.get("multiplier") or quant != vars(self).get("quant"):
-            self.set_correction(None)
+            self.activation_range = ActivationRange(state_device).train(self.training)
+            self.weight_range = WeightRange(state_device).train(self.training)
+            self._hooks = OrderedDict[int, ProductHook]()
+            self.set_equalizer(None)
+        earlier_multiplier = self._modules.get("multiplier")
         super().__setattr__("multiplier", multiplier if device.type == "meta" else multiplier.to(device))
-        vars(self).update(quant=quant, kernel=kernel)
-        self._set_estimator(gradient, own)
-        (x_codes, w_codes), learned = code_formats(quant, multiplier.table_format), quant.ranges == "learned"
+        if multiplier is not earlier_multiplier:
+            if isinstance(earlier_multiplier, BaseMultiplier):
+                earlier_multiplier.users.discard(self)
+            multiplier.users.add(self)
+            self._forget_table()
+        if isinstance(multiplier, TrainableMultiplier):
+            multiplier.note_start()
+        vars(self).update(asked_quant=quant or QuantConfig(), kernel=kernel)
+        self._set_estimator(gradient, state_device)
+        self.use_quant(self._settled_quant())
+
+    def _settled_quant(self) -> QuantConfig:
+        return self.asked_quant.settled(self.multiplier.needs_table_scheme, self.usual_ranges)
+
+    def use_quant(self, quant: QuantConfig) -> None:
+        """Gives the quantizers the tensors that these settled options need."""
+        if quant != vars(self).get("quant"):
+            self.set_correction(None)
+            self.weight_range.clipping = None
+        vars(self)["quant"] = quant
+        device = self.activation_range.bounds.device
+        x_codes, w_codes = code_formats(quant, self.multiplier.table_format)
+        is_learned = quant.ranges == "learned"
         self.activation_range.set_per_row(quant.ranges == "token")
-        self.activation_range.learn(int(learned), own)
-        self.weight_range.learn(self.weight_rows() if learned else 0, own)
-        self.weight_range.expect(x_codes if w_codes.scheme_name == "table" else None, own)
+        self.activation_range.learn(int(is_learned), device)
+        self.weight_range.learn(self.weight_rows() if is_learned else 0, device)
+        self.weight_range.expect(x_codes if w_codes.scheme_name == "table" else None, device)
+
+    def product_quant(self) -> QuantConfig:
+        """Returns the options that the kernels get."""
+        return self.quant
+
+    def _forget_table(self) -> None:
+        self.set_correction(None)
+        self.weight_range.clipping = None
+        self.note_float_weights()
+
+    def expect_state(self, load_errors: list[str]) -> None:
+        """Notes that the call of `load_state_dict` with this list of errors brings the layer's own state."""
+        self._load_errors = load_errors
+
+    def table_was_loaded(self, load_errors: list[str]) -> None:
+        """Treats a table that was loaded into the multiplier as a new one, unless the layer's state came with it."""
+        if load_errors is not self._load_errors:
+            self._forget_table()
+            self.use_quant(self._settled_quant())
+
+    def replace_frozen(self, frozen: BaseMultiplier) -> None:
+        """Takes the fixed result of its trainable multiplier, and keeps everything else."""
+        self.multiplier.users.discard(self)
+        super().__setattr__("multiplier", frozen.to(self.activation_range.bounds.device))
+        frozen.users.add(self)
+
+    def _main_parameter(self) -> Tensor | None:
+        return max(self.parameters(recurse=False), key=Tensor.numel, default=None)
+
+    def note_float_weights(self) -> None:
+        """Remembers the present weights as those of the float model."""
+        self.weight_range.note_float_weights(self._main_parameter())
+
+    def is_retrained(self) -> bool:
+        """Whether its weights have been trained since it got its multiplier."""
+        return self.weight_range.differs_from_float_weights(self._main_parameter())
+
+    def has_folded_norm(self) -> bool:
+        """Whether a BatchNorm is part of its weight and bias."""
+        return False
+
+    def gradient_description(self) -> Any:
+        """Returns its `gradient` as plain values."""
+        return description_of(self._estimator)
 
     def _set_estimator(self, gradient: Gradient, device: torch.device) -> None:
         estimator = estimator_of(gradient, self.multiplier.table_format.shape)
@@ -125,12 +206,18 @@ class ApproximateLayer(nn.Module):
         if name not in _OPTIONS or self._modules.get("multiplier") is None or self._modules["activation_range"] is None:
             return super().__setattr__(name, value)
         options = {option: value if option == name else getattr(self, option) for option in _OPTIONS}
+        options["quant"] = value if name == "quant" else self.asked_quant
         self.configure(**options, device=self.activation_range.bounds.device)
 
     def set_correction(self, correction: Correction | None) -> None:
         """None leaves no trace among the submodules."""
         self._modules.pop("correction", None)
         self.correction = correction
+
+    def set_equalizer(self, equalizer: Equalizer | None) -> None:
+        """None leaves no trace among the submodules."""
+        self._modules.pop("equalizer", None)
+        self.equalizer = equalizer
 
     def register_product_hook(self, hook: ProductHook) -> RemovableHandle:
         """Calls `hook(layer, call, output)` after each product. What it returns, unless None, replaces the output."""
@@ -161,17 +248,45 @@ class ApproximateLayer(nn.Module):
     def error(self, cause: object) -> ValueError:
         return ValueError(f"{type(self).__name__}{f' {self.label!r}' if self.label else ''}: {cause}")
 
-    def describe(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Observed:
-        """The product that a call with these tensors stands for."""
-        weight, bias = (weight, bias) if self.correction is None else self.correction(weight, bias)
-        return Observed(
-            x, weight, bias, None, None, settings_for(self.multiplier, self.quant, self.kernel, self.sliding(), weight)
-        )
+    def _prepared(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Returns the operands and the bias after the equalizer and the correction."""
+        if self.equalizer is not None:
+            x = self.equalizer.inputs(x)
+            weight, bias = self.equalizer.operands(weight, bias)
+        if self.correction is not None:
+            weight, bias = self.correction(weight, bias)
+        return x, weight, bias
+
+    def prepared(self, call: Observed) -> Observed:
+        """Returns the approximate product that takes the place of a bypassed one."""
+        x, weight, bias = self._prepared(call.x if call.given_x is None else call.given_x, call.weight, call.bias)
+        if call.scales is None:
+            return call._replace(x=x, weight=weight, bias=bias)
+        settings = call.settings._replace(rows=self.token_rows)
+        return _with_divided_rows(call._replace(x=x, weight=weight, bias=bias, settings=settings))
+
+    def settings_for(self, weight: Tensor, sliding: Sequence[Any] | None = None) -> Settings:
+        """Returns the settings of a product with this OIHW weight."""
+        return settings_for(self.multiplier, self.product_quant(), self.kernel, sliding or self.sliding(), weight)
+
+    def describe(self, x: Tensor | None, weight: Tensor, bias: Tensor | None) -> Observed:
+        """Returns the product that a call with these tensors stands for. None stands for an empty batch."""
+        settings = self.settings_for(weight)
+        if x is None:
+            x = weight.new_empty(0, weight.shape[1] * settings.geometry.groups, 1, 1)
+        return self.prepared(Observed(x, weight, bias, None, None, settings))
+
+    def _agree_with_other_ranks(self) -> None:
+        """FSDP leaves buffers alone, so ranks that were calibrated on different batches would differ for good."""
+        modules = [self.activation_range, self.weight_range, self.equalizer, self.correction]
+        for buffer in (buffer for module in modules if module is not None for buffer in module.buffers()):
+            torch.distributed.broadcast(buffer, 0)
+        self._agrees_with_other_ranks = True
 
     def _inputs(self, call: Observed, moves: bool) -> tuple[Inputs, Motion | None]:
         slots: Any = self._modules  # several times as fast as attributes
         table, ranges, quant = slots["multiplier"].for_kernels(call.x.device), slots["activation_range"], self.quant
-        x = ranges.range_of(call.x, call.settings, quant) if moves else ranges.still(call.x)
+        x = ranges.range_of(call.x, call.settings, quant, is_sharded(self)) if moves else ranges.still(call.x)
         w = slots["weight_range"].range_of(call.weight, call.settings, quant)
         trained = x.values, w.values, call.bias, call.residual, table.entries, x.stretch, w.stretch
         return Inputs(*trained, x.bounds, w.bounds, w.shares, table.planes, table.check, call.active), x.motion
@@ -190,13 +305,17 @@ class ApproximateLayer(nn.Module):
         active: Tensor | None = None,
     ) -> Tensor:
         """The convolution of an NCHW input with an OIHW weight."""
+        given_x = x
+        sliding = sliding or self.sliding()
         try:
-            if self.correction is not None and not self.is_bypassed:
-                weight, bias = self.correction(weight, bias)
+            if self.training and is_sharded(self) and not self._agrees_with_other_ranks:
+                self._agree_with_other_ranks()
             multiplier: Any = self._modules["multiplier"]
             rows = self.token_rows if self.quant.ranges == "token" else "none"
-            call = call_for(x, weight, multiplier, self.quant, self.kernel, sliding or self.sliding(), rows)
-            observed = Observed(x, weight, bias, residual, active, call.plan.settings)
+            call = call_for(x, weight, multiplier, self.product_quant(), self.kernel, sliding, rows)
+            if not self.is_bypassed:
+                x, weight, bias = self._prepared(x, weight, bias)
+            observed = Observed(x, weight, bias, residual, active, call.plan.settings, None, given_x, sliding)
             if self.is_bypassed:
                 out = float_product(x, weight, bias, residual, observed.settings)
             else:
@@ -211,46 +330,65 @@ class ApproximateLayer(nn.Module):
             raise self.error(error) from None
 
     def graph_key(self) -> tuple[Any, ...]:
-        """What a CUDA graph of this module depends on, besides its tensors and submodules."""
-        return self.quant, self.kernel, id(self._estimator), self.is_bypassed, *self._hooks
+        """Returns what a CUDA graph of this module depends on, besides its tensors and submodules."""
+        return self.quant, self.kernel, id(self._estimator), self.is_bypassed, self.arithmetic_version, *self._hooks
 
-    def complete_float_state(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """A float layer's checkpoint keeps the multiplier and resets the ranges, which belonged to other weights."""
-        own = {f"{prefix}{name}.": getattr(self, name) for name in ("multiplier", "activation_range", "weight_range")}
-        if not any(key.startswith(tuple(own)) for key in state_dict):
-            self.activation_range.reset()
-            self.weight_range.reset()
-            for start, module in own.items():
-                state_dict.update(module.state_dict(prefix=start, keep_vars=True))
+    def get_extra_state(self) -> Tensor:
+        return packed(layer_state.conversion_of(self))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.arithmetic_version = unpacked(state)["arithmetic_version"]
+
+    def complete_float_state(self, state_dict: dict[str, Any], prefix: str) -> bool:
+        """Adds the layer's own keys to a float layer's checkpoint, and returns whether it was one.
+
+        The multiplier stays. The ranges are reset, since they belonged to other weights.
+        """
+        children = {
+            f"{prefix}{name}.": getattr(self, name) for name in ("multiplier", "activation_range", "weight_range")
+        }
+        if any(key.startswith(tuple(children)) for key in state_dict):
+            return False
+        self.activation_range.reset()
+        self.weight_range.reset()
+        self.arithmetic_version = ARITHMETIC_VERSION
+        for child_prefix, child in children.items():
+            state_dict.update(child.state_dict(prefix=child_prefix, keep_vars=True))
+        state_dict[prefix + EXTRA_STATE] = self.get_extra_state()
+        return True
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        if any(key.startswith(prefix) for key in state_dict):
-            if arguments[0].get("assign_to_params_buffers"):
-                leave_meta(self)
-            self.complete_float_state(state_dict, prefix)
-            nudge = state_dict.get(f"{prefix}correction.nudge")
-            if f"{prefix}correction.gain" not in state_dict:
-                self.set_correction(None)
-            elif self.correction is None or (self.correction.nudge is None) != (nudge is None):
-                device = self.activation_range.bounds.device
-                room = None if nudge is None else torch.empty_like(nudge, dtype=torch.float32, device=device)
-                self.set_correction(Correction(self.outputs(), device, room))
+        if not any(key.startswith(prefix) for key in state_dict):
+            return super()._load_from_state_dict(state_dict, prefix, *arguments)
+        metadata, *_, errors = arguments
+        self.expect_state(errors)
+        earlier_ranges = self.asked_quant.ranges if self.asked_quant.ranges == "token" else "moving"
+        if found := layer_state.differences(self, state_dict, prefix, earlier_ranges):
+            raise RuntimeError(f"cannot load the layer {prefix[:-1]!r}: {'; '.join(found)}")
+        if metadata.get("assign_to_params_buffers"):
+            leave_meta(self)
+        if layer_state.is_earlier_state(state_dict, prefix):
+            layer_state.follow_earlier_state(self, state_dict, prefix, earlier_ranges)
+        is_float = self.complete_float_state(state_dict, prefix)
+        layer_state.make_room(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+        if is_float:
+            self.note_float_weights()
+        return None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no product hooks, and is not bypassed."""
-        return {**super().__getstate__(), "_hooks": OrderedDict(), "is_bypassed": False, "_pickled": PICKLE_VERSION}
+        fresh = {"_hooks": OrderedDict(), "is_bypassed": False, "_load_errors": None, "_pickled": PICKLE_VERSION}
+        return {**super().__getstate__(), **fresh}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         version = state.pop("_pickled", 1)
         check_version(version, PICKLE_VERSION, "the pickled layer")
+        if version < PICKLE_VERSION:
+            weight_range = WeightRange(state["_modules"]["activation_range"].bounds.device).train(state["training"])
+            migrations.upgrade_pickled_layer(state, version, weight_range)
         super().__setstate__(state)
-        if version == 1:
-            own = vars(self)
-            own.update(label=own.pop("_name", ""), _hooks=OrderedDict(), correction=None)
-            self.weight_range = WeightRange().train(self.training)
-            if (tables := self._modules.pop("_own_gradients", None)) is not None:
-                self._estimator = tables  # type: ignore[assignment]
+        self.multiplier.users.add(self)
 
 
 def approximate_layers(model: nn.Module) -> dict[str, ApproximateLayer]:

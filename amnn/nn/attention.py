@@ -1,16 +1,26 @@
 """What `convert` makes of attention blocks that multiply without calling a submodule."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..functional.attention import Product, as_convolution, as_matrices, attend, exact_product
-from ..multipliers.base import BaseMultiplier
-from ..quantization.config import QuantConfig
-from .approximate import ApproximateLayer
+from ..functional.attention import (
+    Product,
+    as_convolution,
+    as_matrices,
+    attend,
+    exact_product,
+    unit_bounds,
+    value_scales,
+)
+from ..migrations import EARLIER_ARITHMETIC
+from ..ops.settings import Inputs, Motion
+from ..quantization.config import QuantConfig, code_formats
+from .approximate import ApproximateLayer, Observed
 from .layers import AMLinear
 
 
@@ -19,16 +29,49 @@ class AMProduct(ApproximateLayer):
 
     export_kind = "attention"
     token_rows = "group"
+    is_mix = False  # whether it multiplies probabilities with values, and not queries with keys
+
+    def __init__(self, is_mix: bool) -> None:
+        super().__init__()
+        self.is_mix = is_mix
+
+    def _scales_values(self) -> bool:
+        return self.is_mix and self.arithmetic_version != EARLIER_ARITHMETIC
 
     def forward(self, rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
         if rows.numel() == 0 or columns.numel() == 0 or (self.is_bypassed and not self._hooks):
             return exact_product(rows, columns, active)
+        if self._scales_values():
+            scales = value_scales(columns)
+            rows = rows * scales
+            columns = columns / scales
         x, weight, active, sliding = as_convolution(rows, columns, active, self.quant)
         return as_matrices(self.product(x, weight, None, None, sliding, active), len(rows))
 
-    def configure(self, multiplier: BaseMultiplier, quant: QuantConfig | None, *others: Any, **options: Any) -> None:
-        """Keys and values are not known offline, so they cannot choose their columns."""
-        super().configure(multiplier, quant.uniform() if isinstance(quant, QuantConfig) else quant, *others, **options)
+    def _settled_quant(self) -> QuantConfig:
+        """A choice of column for each key and value costs hardware, so only a table that needs it gets it."""
+        return self.asked_quant.uniform().settled(self.multiplier.needs_table_scheme, self.usual_ranges)
+
+    def use_quant(self, quant: QuantConfig) -> None:
+        super().use_quant(quant)
+        self._own_quant = replace(quant, granularity="tensor" if self.is_mix else "channel")
+        bounds = unit_bounds(code_formats(quant, self.multiplier.table_format)[1]) if self.is_mix else None
+        self.weight_range.fix_bounds(bounds)
+
+    def product_quant(self) -> QuantConfig:
+        return self.quant if self.arithmetic_version == EARLIER_ARITHMETIC else self._own_quant
+
+    def _inputs(self, call: Observed, moves: bool) -> tuple[Inputs, Motion | None]:
+        inputs, motion = super()._inputs(call, moves)
+        if self._scales_values():
+            inputs = inputs._replace(w_bounds=self.weight_range.fixed_bounds)
+        return inputs, motion
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "is_mix" not in state:  # pickles of versions 1 and 2
+            self.is_mix = self.label.endswith("mix")
+            self.use_quant(self.quant)
 
 
 class AMProjection(ApproximateLayer):

@@ -4,7 +4,10 @@ The method is that of GPTQ (Frantar et al., 2023), for the levels that a table o
 are correlated, so that one tap can stand in for another.
 """
 
+from collections import Counter
+
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -16,9 +19,35 @@ from .description import without_input
 _DAMPING = 0.05  # added to each tap's variance, as a share of their mean
 _BLOCK = 128  # taps whose errors reach the later ones in one matrix product
 _VALUES_AT_ONCE = 1 << 24
+_COPIES_TO_INVERT = 6  # of a covariance, in float64
 
 
-class Inputs:
+def _free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def check_memory(calls: dict[str, Observed]) -> None:
+    """Raises a ValueError unless all layers' covariances fit their device, and the largest one can be inverted."""
+    if not calls:
+        return
+    sizes = {name: call.settings.geometry.groups * call.weight[0].numel() ** 2 for name, call in calls.items()}
+    largest = max(sizes, key=sizes.__getitem__)
+    device = calls[largest].weight.device
+    needs = Counter({device: 4 * (sum(sizes.values()) + 2 * sizes[largest])})
+    needs[torch.device("cpu")] += 8 * _COPIES_TO_INVERT * sizes[largest]
+    for place, needed in needs.items():
+        if needed > _free_bytes(place):
+            raise ValueError(
+                f"compensate=True needs {needed / 2**30:.1f} GiB on {place}, of which {_free_bytes(place) / 2**30:.1f} "
+                f"are free. The layer {largest!r} takes the most, with {calls[largest].weight[0].numel()} taps; "
+                "adapt without compensate"
+            )
+
+
+class TapCovariance:
     """The covariance of a layer's taps over some calls, for each group."""
 
     def __init__(self, call: Observed) -> None:
@@ -46,7 +75,7 @@ class Inputs:
         return (factor / factor.diagonal(0, 1, 2)[..., None]).float().numpy()
 
 
-def nudge_for(layer: ApproximateLayer, inputs: Inputs) -> Tensor:
+def nudge_for(layer: ApproximateLayer, inputs: TapCovariance) -> Tensor:
     """What to add to the weights. The extremes of each range stay, so the grids do."""
     call, spreading = inputs.call, inputs.spreading()
     (_, w, columns), count = layer.quantized(call), call.settings.table.columns

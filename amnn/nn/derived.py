@@ -1,21 +1,23 @@
 """Changing a module's class in place, so that it keeps its parameters, its hooks and every reference to it."""
 
-import warnings
-from collections.abc import Callable
+from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
-from torch.overrides import TorchFunctionMode
 
-from .layers import WeightedLayer, sliding_of
-from .other_layers import AMConv1d, sliding_1d
+from .layers import WeightedLayer
+from .own_forward import OwnForward
+from .watching import Watched
 
 
 def _blank(*bases: type) -> Any:
     return object.__new__(derived_class(*bases))
 
+
+_FORWARD_METHODS = "forward", "_conv_forward"
+_STOCK_SUBCLASSES = "Conv2d", "NonDynamicallyQuantizableLinear"  # of torch and amnn, which add nothing that must stay
 
 _classes: dict[tuple[type, ...], type] = {}
 
@@ -28,8 +30,21 @@ def derived_class(*bases: type) -> type:
 
     name = next((base for base in bases if not base.__module__.startswith("amnn.nn")), bases[-1]).__name__
     if bases not in _classes:
-        _classes[bases] = type(name, bases, {"__reduce_ex__": reduce, "__module__": __name__})
+        members: dict[str, Any] = {"__reduce_ex__": reduce, "__module__": __name__}
+        if issubclass(bases[0], Watched) and len(bases) > 1:
+            members["forward"] = _with_signature(bases[0].forward, bases[1].forward)  # type: ignore[attr-defined]
+        _classes[bases] = type(name, bases, members)
     return _classes[bases]
+
+
+def _with_signature(forward: Any, original: Any) -> Any:
+    """Hugging Face and others read the arguments that a model takes from the signature of its `forward`."""
+
+    @wraps(original)
+    def wrapper(self: nn.Module, *arguments: Any, **options: Any) -> Any:
+        return forward(self, *arguments, **options)
+
+    return wrapper
 
 
 def base_named(module: nn.Module, name: str) -> type[nn.Module] | None:
@@ -37,96 +52,50 @@ def base_named(module: nn.Module, name: str) -> type[nn.Module] | None:
     return next((base for base in type(module).__mro__ if f"{base.__module__}.{base.__name__}" == name), None)
 
 
-class _Redirect(TorchFunctionMode):
-    """Sends the first convolution or `F.linear` on a weight of the layer's shape through the layer's table."""
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self.layer, self.approximate, self.exact, self.inside = layer, 0, 0, False
-
-    def _conv2d(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Any = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: int = 1,
-    ) -> Tensor:
-        sliding = sliding_of(stride, padding, dilation, groups, "zeros")
-        out = self.layer.product(self.layer.as_image(input), weight, bias, None, sliding)
-        return out if input.dim() == 4 else out[0]
-
-    def _conv1d(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Any = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: int = 1,
-    ) -> Tensor:
-        return AMConv1d._conv_forward(
-            self.layer, input, weight, bias, sliding_1d(stride, padding, dilation, groups, "zeros")
-        )
-
-    def _linear(self, input: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
-        return self.layer.linear_forward(input, weight, bias)
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.inside or not (func is torch.conv2d or func is torch.conv1d or func is nn.functional.linear):
-            return func(*args, **kwargs)
-        weight = args[1] if len(args) > 1 else kwargs["weight"]
-        if self.approximate or weight.shape != self.layer.weight.shape:
-            self.exact += 1
-            return func(*args, **kwargs)
-        own = self._conv2d if func is torch.conv2d else self._conv1d if func is torch.conv1d else self._linear
-        return own(*args, **kwargs)
+def _stored_forwards(module: nn.Module) -> list[str]:
+    """Returns the attributes that hold the class's `forward` bound to this module, as accelerate's hooks keep it."""
+    forward = type(module).forward
+    return [
+        name
+        for name, value in vars(module).items()
+        if isinstance(value, MethodType) and value.__self__ is module and value.__func__ is forward
+    ]
 
 
-class OwnForward(nn.Module):
-    """Goes in front of a subclass that has a `forward` of its own, which may call torch's functions directly."""
+def set_class(module: nn.Module, new_class: type[nn.Module]) -> None:
+    """Changes the module's class, also for whatever has stored the old class's `forward` in the module."""
+    stored = _stored_forwards(module)
+    module.__class__ = new_class
+    for name in stored:
+        vars(module)[name] = MethodType(new_class.forward, module)
 
-    def own_parameters(self) -> None:
-        """Such a forward may compute the weight that it uses."""
 
-    def product(self: Any, *arguments: Any) -> Tensor:
-        mode = self.__dict__.get("_redirect") or _Redirect(self)
-        mode.approximate, mode.inside = mode.approximate + 1, True
-        out = super().product(*arguments)  # type: ignore[misc]
-        mode.inside = False
-        return out
+def _hides_its_forward(module: nn.Module) -> bool:
+    """Whether the module has a `forward` of its own, which may hold on to that of its old class."""
+    return "forward" in vars(module) and not _stored_forwards(module)
 
-    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
-        mode = self._redirect = _Redirect(self)
-        try:
-            with mode:
-                out = super().forward(*arguments, **options)
-        finally:
-            self._redirect = None
-        if (mode.exact or not mode.approximate) and not torch.compiler.is_compiling():
-            part = "some of its products stay" if mode.approximate else "it stays"
-            warnings.warn(f"{self.label} has a forward of its own, and {part} exact; see amnn.report", stacklevel=2)
-        return out
+
+def _call_watched(module: Watched, forward: Any, *arguments: Any, **options: Any) -> Any:
+    return module.watched(forward, *arguments, **options)
 
 
 def reclass(module: nn.Module, base: type[nn.Module], new: type[nn.Module]) -> None:
     """Puts `new` in front of `base` among the module's classes. What a subclass overrides stays in force."""
     if isinstance(module, new):
         return
-    own = parametrize.type_before_parametrizations(module)
-    overrides = any(getattr(own, name, None) is not getattr(base, name, None) for name in ("forward", "_conv_forward"))
-    replacement = new if issubclass(new, base) else derived_class(new, base)
-    if own is base or (
-        own.__module__.startswith(("amnn.", "torch.")) and own.__name__ in ("Conv2d", "NonDynamicallyQuantizableLinear")
-    ):
-        result = replacement
-    else:
-        front = [OwnForward] if overrides and issubclass(new, WeightedLayer) else []
-        result = derived_class(*front, own, replacement)
-    if own is not type(module):  # torch keeps a parametrized module's properties in a class of its own
+    own_class = parametrize.type_before_parametrizations(module)
+    overrides = any(getattr(own_class, name, None) is not getattr(base, name, None) for name in _FORWARD_METHODS)
+    is_wrapped = _hides_its_forward(module)
+    is_stock = own_class.__module__.startswith(("amnn.", "torch.")) and own_class.__name__ in _STOCK_SUBCLASSES
+    bases = [new if issubclass(new, base) else derived_class(new, base)]
+    if not (own_class is base or is_stock):
+        bases.insert(0, own_class)
+    if issubclass(new, WeightedLayer) and (is_wrapped or (overrides and not is_stock)):
+        bases.insert(0, OwnForward)
+    result = bases[0] if len(bases) == 1 else derived_class(*bases)
+    if own_class is not type(module):  # torch keeps a parametrized module's properties in a class of its own
         result = type(type(module).__name__, (result,), dict(vars(type(module))))
-    module.__class__ = result
+    set_class(module, result)
+    wrapper = vars(module).get("forward")
+    if is_wrapped and isinstance(module, Watched) and getattr(wrapper, "func", None) is not _call_watched:
+        vars(module)["forward"] = partial(_call_watched, module, wrapper)

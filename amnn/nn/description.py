@@ -1,5 +1,6 @@
 """One layer as plain numbers: its codes, scales and test vectors. docs/files.md names them."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..ops.product import integer_sums
 from ..ops.saved import Operand
 from ..ops.settings import NO_FACTORS, OFFSET, SCALE, ZERO, CodeFormat, Settings
 from .approximate import ApproximateLayer, Observed
+from .choices import choices_of
 
 
 def codes_of(index: Tensor, codes: CodeFormat) -> np.ndarray:
@@ -80,7 +82,11 @@ def without_input(call: Observed) -> Observed:
         width * geometry.dilation_w + 2 * max(call.settings.padding.sides),
     )
     return call._replace(
-        x=call.weight.new_empty(0, channels * geometry.groups, *sides), residual=None, active=None, scales=None
+        x=call.weight.new_empty(0, channels * geometry.groups, *sides),
+        residual=None,
+        active=None,
+        scales=None,
+        given_x=None,
     )
 
 
@@ -115,6 +121,9 @@ def described(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], 
         "weight_offset": w_grids[..., OFFSET],
         "weight_zero_point": w_grids[..., ZERO].astype(np.int32) + w_codes.lowest,
     }
+    entry["choices"] = asdict(choices_of(layer))
+    if layer.equalizer is not None:
+        arrays |= {f"input_{name}": values.cpu().numpy() for name, values in layer.equalizer.named_buffers()}
     settings_after, after = layer.after_product()
     if layer.activation_range.per_row:  # the bias comes after each row's scale
         entry["activation"]["per_row"] = True

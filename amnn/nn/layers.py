@@ -35,8 +35,8 @@ class WeightedLayer(ApproximateLayer):
 
     def kernel_for(self, input: Tensor) -> str:
         """The kernel that a call with this input would run. Setting the attribute `kernel` forces one."""
-        call = self.describe(self.as_image(input), self.as_kernel(self.weight), None)
-        return kernel_of(call.x, call.weight, call.settings)
+        weight = self.as_kernel(self.weight)
+        return kernel_of(self.as_image(input), weight, self.settings_for(weight))
 
     def outputs(self) -> int:
         return len(self.weight)
@@ -80,6 +80,9 @@ class AMConv2d(WeightedLayer, nn.Conv2d):
 
     def sliding(self) -> tuple[Any, ...]:
         return sliding_of(self.stride, self.padding, self.dilation, self.groups, self.padding_mode)
+
+    def has_folded_norm(self) -> bool:
+        return bool(self._folded)
 
     def _fold(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         for norm in self._folded:

@@ -98,13 +98,14 @@ class GroupNorm(Norm, nn.GroupNorm):
 class BatchNorm2d(Norm, nn.BatchNorm2d):
     """`nn.BatchNorm2d`, an optional `residual=` and `activation`: None, "relu" or "silu"."""
 
-    folded = False  # into the convolution before it, which then applies these parameters and statistics
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if state.get("folded"):  # in pickles of versions 1 and 2
+            self.__class__ = FoldedNorm  # type: ignore[assignment]
 
     def _normalize(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
         if x.dim() != 4 or x.shape[1] != self.num_features:
             raise self._error(f"expected an input [N, {self.num_features} channels, H, W], got {tuple(x.shape)}")
-        if self.folded:
-            return norms.finish(x, residual, activation)
         weight, bias, mean, variance = self.weight, self.bias, self.running_mean, self.running_var
         self._check(x, (self.num_features,), weight=weight, bias=bias, running_mean=mean, running_var=variance)
         if not self._uses_kernels(x):
@@ -117,15 +118,40 @@ class BatchNorm2d(Norm, nn.BatchNorm2d):
         batches = self.num_batches_tracked if self.training and self.track_running_stats else None
         if batches is not None and self.momentum is None:
             momentum = 1 / (float(batches) + 1)
+        if batches is not None and batches.device != x.device:
+            batches.add_(1)
+            batches = None
         running, statistics = (mean, variance, batches), norms.Statistics(self.eps, 0, measured, momentum)
         return norms.channel_norm(x, weight, bias, residual, *running, activation, statistics)
 
 
-class ActivationAlone(nn.Module):
-    """Goes in front of timm's `BatchNormAct2d`, once the convolution before it has taken over the normalization."""
+class FoldedNorm(nn.Module):
+    """What is left of a BatchNorm whose parameters and statistics the convolution before it applies.
 
-    def forward(self: Any, x: Tensor) -> Tensor:
-        return self.act(self.drop(x))
+    It is no BatchNorm of torch's, so helpers such as `update_bn` and `convert_sync_batchnorm` leave it alone.
+    """
+
+    activation: str | None = None
+
+    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        out = norms.finish(input, residual, self.activation)
+        for name in ("drop", "act"):  # timm's norms hold what follows them
+            if self._modules.get(name) is not None:
+                out = getattr(self, name)(out)
+        return out
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        if f"{prefix}running_mean" in state_dict:
+            state_dict.setdefault(f"{prefix}num_batches_tracked", self.num_batches_tracked)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+class ActivationAlone(nn.Module):
+    """Stands in front of timm's folded norms in pickles of version 2."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
+        self.__class__ = FoldedNorm  # type: ignore[assignment]
 
 
 class ReflectionPad2d(Fused, nn.ReflectionPad2d):

@@ -52,6 +52,8 @@ def _layers(model: nn.Module) -> list[Any]:
         if (type(layer) is AMLinear or (type(layer) is AMConv2d and not layer._folded))
         and owners[layer.weight] == 1
         and layer.correction is None
+        and layer.equalizer is None
+        and layer.weight_range.clipping is None
         and layer.weight_range.stretch is None
         and layer.weight_range.shares is None
     ]
@@ -92,7 +94,7 @@ def remapped_weights(model: nn.Module) -> Iterator[None]:
         yield
         for layer in own:
             weight = layer.own_parameters()[0].detach()
-            settings = layer.describe(weight, weight, None).settings
+            settings = layer.settings_for(weight)
             weight.copy_(layer.weight_range.range_of(weight, settings, layer.quant).values)
     finally:
         for layer, quantizer in own.items():

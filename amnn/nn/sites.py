@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from .approximate import ApproximateLayer
 from .attention import AMProduct, AMProjection, AttentionBlock, known_block
-from .derived import base_named, reclass
+from .derived import base_named, reclass, set_class
 from .layers import AMConv2d, AMLinear
 from .other_layers import AMConv1d, AMConvTranspose2d, AMTransposedLinear
 from .written_attention import WrittenAttention, writes_attention
@@ -22,6 +22,7 @@ _LAYERS: dict[str, tuple[str, Any]] = {
 }
 ATTENTION_KINDS = "attention", "written_attention"
 KINDS = (*_LAYERS, *ATTENTION_KINDS)
+TOKEN_KINDS = "linear", "hf_conv1d", *ATTENTION_KINDS  # whose rows are a transformer's tokens
 
 
 class Site(NamedTuple):
@@ -36,20 +37,42 @@ class Site(NamedTuple):
             self.module if self.child is None else getattr(self.module, self.child, None), ApproximateLayer
         )
 
-    def layer(self) -> ApproximateLayer:
-        """Converts it, if it is not yet."""
+    def converted(self) -> Any:
+        """Returns the approximate layer, which must exist."""
+        return self.module if self.child is None else getattr(self.module, self.child)
+
+    def convert(self) -> ApproximateLayer:
+        """Makes it an approximate layer, if it is not one yet. That layer still has to be configured."""
         module: Any = self.module
         if self.child is None:
             name, new = _LAYERS[self.kind]
+            if not self.is_converted() and not is_parametrized(module):
+                vars(module)["_float_class"] = type(module)
             reclass(module, base_named(module, name) or type(module), new)
             return module
         if not hasattr(module, self.child):
-            layer = AMProduct() if self.kind in ATTENTION_KINDS else AMProjection(module.embed_dim)
+            is_product = self.kind in ATTENTION_KINDS
+            layer = AMProduct(self.child.endswith("mix")) if is_product else AMProjection(module.embed_dim)
             layer.may_be_unused = self.kind == "written_attention"
             module.add_module(self.child, layer.train(module.training))
         if self.kind == "written_attention":
             reclass(module, type_before_parametrizations(module), WrittenAttention)
-        return getattr(module, self.child)
+        return self.converted()
+
+    def can_revert(self) -> bool:
+        """Whether `revert` knows what it was before."""
+        return self.child is not None or "_float_class" in vars(self.module)
+
+    def revert(self) -> None:
+        """Makes it exact again."""
+        layer = self.converted()
+        layer.multiplier.users.discard(layer)
+        if self.child is not None:
+            delattr(self.module, self.child)
+            return
+        for name in ("multiplier", "activation_range", "weight_range", "equalizer", "correction", "_estimator"):
+            layer._modules.pop(name, None)
+        set_class(layer, vars(layer).pop("_float_class"))
 
 
 def sites_of(model: nn.Module) -> dict[Site, list[str]]:

@@ -1,9 +1,12 @@
 """Every use of torch's private interfaces. tests/ops/test_internals.py checks each of them."""
 
+import inspect
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.prune import BasePruningMethod
@@ -63,10 +66,35 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def parallel_group() -> Any:
-    """The process group of the `DistributedDataParallel` whose forward pass is running, or None."""
+def is_sharded(module: nn.Module) -> bool:
+    """Whether either version of FSDP manages the module."""
+    return "_is_fsdp_managed_module" in module.__dict__
+
+
+def parallel_group(sharded: bool = False) -> Any:
+    """Returns the group of the `DistributedDataParallel` that is running, all ranks for a sharded layer, or None."""
     parallel = DistributedDataParallel._active_ddp_module
-    return None if parallel is None else parallel.process_group
+    if parallel is not None:
+        return parallel.process_group
+    return torch.distributed.group.WORLD if sharded else None
+
+
+def wrap_recomputations(outermost: FrameType, wrap: Callable[[Any], Any]) -> None:
+    """Wraps the functions that activation checkpoints will repeat, for those that were begun inside a stack frame.
+
+    A reentrant checkpoint keeps its function in its context. The other kind keeps it in a paused generator.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame is not outermost:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",):
+            context = frame.f_locals["ctx"]
+            if hasattr(context, "run_function"):
+                context.run_function = wrap(context.run_function)
+        elif frame.f_code.co_filename == torch.utils.checkpoint.__file__ and "gen" in frame.f_locals:
+            checkpoint = frame.f_locals["gen"].gi_frame.f_locals.get("new_frame")
+            if checkpoint is not None:
+                checkpoint.recompute_fn = wrap(checkpoint.recompute_fn)
+        frame = frame.f_back
 
 
 def version_of(x: Tensor) -> int:
@@ -74,9 +102,9 @@ def version_of(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
 
 
-def is_parameter_view(x: Tensor) -> bool:
-    """Or a parameter itself."""
-    return isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter)
+def base_of(x: Tensor) -> Tensor:
+    """Returns the tensor of which `x` is a view, or else `x`."""
+    return x if x._base is None else x._base
 
 
 def collects_gradient(x: Tensor) -> bool:

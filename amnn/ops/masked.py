@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from .columns import UNIT
 from .geometry import Geometry
 from .product import integer_sums, table_gradient
 from .reference import tap_values
 from .rows import scaled
-from .saved import Operand
+from .saved import Columns, Operand
 from .settings import ZERO, Inputs, Settings, TableFormat
 
 _SMALLEST_SIDE = 4  # of a table
@@ -37,7 +38,14 @@ def sums(x: Operand, w: Operand, active: Tensor, entries: Tensor, planes: Tensor
     return whole - _row_sums(~active, w.indices, entries.index_select(0, zero)[0], *shape)
 
 
-def values(x: Operand, w: Operand, inputs: Inputs, settings: Settings) -> Tensor:
+def _column_sums(active: Tensor, w: Operand, by_column: Tensor, groups: int) -> Tensor:
+    """Returns the sums of an integer for each column over the active taps, [row, group, output]."""
+    taps = active.reshape(active.shape[1], groups, -1).transpose(0, 1).double()
+    terms = by_column.double()[w.indices.long()].reshape(groups, -1, taps.shape[2])
+    return (taps @ terms.mT).transpose(0, 1).round().long()
+
+
+def values(x: Operand, w: Operand, columns: Columns | None, inputs: Inputs, settings: Settings) -> Tensor:
     """The layer's output, NCHW."""
     active, geometry, length = active_taps(x, inputs.active, settings), settings.geometry, x.indices.shape[1]
     assert active is not None
@@ -45,18 +53,25 @@ def values(x: Operand, w: Operand, inputs: Inputs, settings: Settings) -> Tensor
     def by_group(nhwc: Tensor) -> Tensor:
         return nhwc.reshape(length, geometry.groups, -1)
 
-    columns = torch.arange(settings.table.columns, dtype=torch.int32, device=active.device)
-    w_sums = _row_sums(active, w.indices, columns, TableFormat(0, len(columns), high=255), geometry)
-    entry_sums = sums(x, w, active, inputs.entries, inputs.planes, settings)
-    entry_sums, w_sums = (by_group(total.permute(0, 2, 3, 1)) for total in (entry_sums, w_sums))
+    if columns is None:
+        indices = torch.arange(settings.table.columns, dtype=torch.int32, device=active.device)
+        index_sums = _row_sums(active, w.indices, indices, TableFormat(0, len(indices), high=255), geometry)
+        w_sums = by_group(index_sums.permute(0, 2, 3, 1))
+        at_zero = None
+    else:
+        w_sums = _column_sums(active, w, columns.levels * UNIT, geometry.groups)
+        at_zero = _column_sums(active, w, columns.at_zero, geometry.groups)
+    entry_sums = by_group(sums(x, w, active, inputs.entries, inputs.planes, settings).permute(0, 2, 3, 1))
     x_sums, depth = (by_group(terms).sum(2, keepdim=True) for terms in (x.indices * active, active))
     grids = w.grids[:, 0].expand(len(w.indices), 4).unflatten(0, (geometry.groups, -1))
-    out = tap_values(entry_sums, x_sums, w_sums, depth, settings.table, x.grids[0, 0], grids)
+    out = tap_values(entry_sums, x_sums, w_sums, depth, settings.table, x.grids[0, 0], grids, at_zero)
     out = out if inputs.check is None else out + inputs.check * 0
     return scaled(out.view(1, length, 1, -1).permute(0, 3, 1, 2), x.scales)
 
 
-def gradient(x: Operand, w: Operand, active: Tensor, grad: Tensor, settings: Settings) -> Tensor:
+def gradient(
+    x: Operand, w: Operand, columns: Columns | None, active: Tensor, grad: Tensor, settings: Settings
+) -> Tensor:
     """The table's. Inactive taps are binned with the index of 0.0, whose row is then binned again without them."""
 
     def binned(indices: Tensor, rows: int) -> Tensor:
@@ -65,4 +80,5 @@ def gradient(x: Operand, w: Operand, active: Tensor, grad: Tensor, settings: Set
 
     zero = x.grids[0, :, ZERO].long()
     whole = binned(x.indices.where(active, zero.byte()), settings.table.rows)
-    return whole.index_copy(0, zero, binned((active & (x.indices == zero)).byte(), _SMALLEST_SIDE)[1:2])
+    whole = whole.index_copy(0, zero, binned((active & (x.indices == zero)).byte(), _SMALLEST_SIDE)[1:2])
+    return whole if columns is None else whole - columns.levers[: len(whole), None] * whole.sum(0)

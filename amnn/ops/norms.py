@@ -131,7 +131,7 @@ def channel_norm(
     out, saved = x.new_empty_strided(x.shape, plan.strides), x.new_empty(plan.saved_bytes, dtype=torch.uint8)
     if not real:
         return out, saved
-    if batches is not None and not (batches.dtype is torch.int64 and batches.device == x.device):
+    if batches is not None and batches.dtype is not torch.int64:
         batches.add_(1)  # out of the kernel's reach
         batches = None
     weight, bias, mean, variance = _floats(weight), _floats(bias), _floats(running_mean), _floats(running_var)

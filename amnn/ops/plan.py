@@ -111,7 +111,8 @@ class Plan:
         if inputs.active is not None:
             self.quantize(inputs, motion, saved)
             x, w = self.layout.x.within(saved), self.layout.w.within(saved)
-            return self.new_output(inputs.x, output).copy_(masked.values(x, w, inputs, self.settings))
+            values = masked.values(x, w, self.layout.columns(saved), inputs, self.settings)
+            return self.new_output(inputs.x, output).copy_(values)
         if self.skips_inexact_zero:  # the kernels count skipped taps at the value of their code
             self.quantize(inputs, motion, saved)
             excess, motion = self._skipped_products(saved), None

@@ -18,6 +18,10 @@ def motion_record(bounds: Tensor, motion: Motion) -> Any:
     shrink = motion.shrink
     if bounds.dtype is not torch.float32 or shrink.dtype is not torch.float32:
         raise ValueError(f"the activation range must stay float32, but is {bounds.dtype}; do not cast buffers")
+    if not bounds.device == shrink.device == motion.seen.device:
+        raise ValueError(
+            f"the activation range lies partly on the device {bounds.device}, and partly on {shrink.device}"
+        )
     addresses = bounds.data_ptr(), shrink.data_ptr(), motion.seen.data_ptr()
     return records.Motion(*addresses, motion.momentum, motion.holds_zero)
 
@@ -42,15 +46,17 @@ def extremes(x: Tensor, holds_zero: bool) -> Tensor:
     return _move(x, bounds, shrink, 0.0, holds_zero)[2:]
 
 
-@operator("(Tensor x, Tensor(a!) bounds, Tensor shrink, float momentum, bool holds_zero) -> Tensor")
-def track_range(real: bool, x: Tensor, bounds: Tensor, shrink: Tensor, momentum: float, holds_zero: bool) -> Tensor:
+@operator("(Tensor x, Tensor(a!) bounds, Tensor shrink, float momentum, bool holds_zero, bool is_sharded) -> Tensor")
+def track_range(
+    real: bool, x: Tensor, bounds: Tensor, shrink: Tensor, momentum: float, holds_zero: bool, is_sharded: bool
+) -> Tensor:
     """Moves the range `bounds`. Returns it, followed by the extremes of `x`.
 
-    Inside `DistributedDataParallel` all ranks follow the extremes of all their batches, so their ranges agree.
+    Inside `DistributedDataParallel` or FSDP, all ranks follow the extremes of all their batches, so their ranges agree.
     """
     if not real:
         return bounds.new_empty(4)
-    if (group := parallel_group()) is None:
+    if (group := parallel_group(is_sharded)) is None:
         return _move(x, bounds, shrink, momentum, holds_zero) if x.numel() else torch.cat([bounds, extremes(x, False)])
     own = extremes(x, holds_zero)
     joint = torch.stack([-own[0], own[1]]).nan_to_num(math.inf, math.inf, -math.inf)

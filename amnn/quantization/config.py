@@ -25,19 +25,21 @@ class QuantConfig:
     Args:
         scheme: "affine", "symmetric" or "offset", or an (activation, weight) pair. None picks affine for an
             unsigned operand and symmetric for a signed one. For the weight there is also "table": each weight takes
-            the column of the table that serves it best, wherever that stands.
+            the column of the table that serves it best, wherever that stands. None picks that for a table that
+            needs it.
         granularity: one weight scale per "tensor", per output "channel" or per "kernel".
         skip_zeros: whether a tap whose activation is the code of 0.0 contributes nothing.
         momentum: the share of each training batch in the activation range. 0 holds a calibrated range still.
         ranges: "moving", or "learned" to make the activation range and the weights' clipping parameters, or "token"
-            for one activation scale per row of a linear layer or of attention, and per image in a convolution.
+            for one activation scale per row of a linear layer or of attention, and per image in a convolution. None
+            picks token ranges for a transformer's linear layers and attention, and moving ones elsewhere.
     """
 
     scheme: str | Sequence[str | None] | None = None
     granularity: str = "channel"
     skip_zeros: bool = False
     momentum: float = 0.05
-    ranges: str = "moving"
+    ranges: str | None = None
 
     def __post_init__(self) -> None:
         schemes = operand_pair("scheme", self.scheme)
@@ -47,7 +49,7 @@ class QuantConfig:
             raise ValueError("the table scheme is for weights alone; pass a pair, such as scheme=('affine', 'table')")
         if schemes[1] == "table" and self.skip_zeros:
             raise ValueError("skip_zeros does not go with the table scheme, whose bias counts a constant for every tap")
-        if self.ranges not in RANGES:
+        if self.ranges is not None and self.ranges not in RANGES:
             raise ValueError(f"unknown ranges {self.ranges!r}; choose from {', '.join(RANGES)}")
         if self.scheme is not None and not isinstance(self.scheme, str):
             object.__setattr__(self, "scheme", schemes)
@@ -58,16 +60,28 @@ class QuantConfig:
         if not isinstance(self.momentum, int | float) or not 0 <= self.momentum <= 1:
             raise ValueError(f"momentum must be a number from 0 to 1, not {self.momentum!r}")
 
+    @property
+    def weight_scheme(self) -> str | None:
+        """The weight's half of `scheme`."""
+        return operand_pair("scheme", self.scheme)[1]
+
+    def with_weight_scheme(self, scheme: str | None) -> "QuantConfig":
+        """Returns a copy with another scheme for the weight."""
+        return replace(self, scheme=(operand_pair("scheme", self.scheme)[0], scheme))
+
+    def settled(self, needs_table_scheme: bool, usual_ranges: str = "moving") -> "QuantConfig":
+        """Returns a copy in which the choices that were left open are made."""
+        quant = self if self.ranges is not None else replace(self, ranges=usual_ranges)
+        return quant.with_weight_scheme("table") if needs_table_scheme and self.weight_scheme is None else quant
+
     def uniform(self) -> "QuantConfig":
-        """With the default scheme in place of the table scheme."""
-        activation, weight = operand_pair("scheme", self.scheme)
-        return replace(self, scheme=(activation, None)) if weight == "table" else self
+        """Returns a copy that leaves the weight's scheme open, if it was the table scheme."""
+        return self.with_weight_scheme(None) if self.weight_scheme == "table" else self
 
     def fitted(self) -> "QuantConfig":
-        """With learned ranges in place of moving ones and, unless zeros are skipped, the table scheme."""
-        activation, weight = operand_pair("scheme", self.scheme)
-        ranges = "learned" if self.ranges == "moving" else self.ranges
-        return replace(self, scheme=(activation, weight if self.skip_zeros else "table"), ranges=ranges)
+        """Returns a copy with learned ranges for moving ones and, unless zeros are skipped, the table scheme."""
+        quant = replace(self, ranges="learned") if self.ranges == "moving" else self
+        return quant if self.skip_zeros else quant.with_weight_scheme("table")
 
 
 def _code_format(lowest: int, count: int, scheme: str | None) -> CodeFormat:

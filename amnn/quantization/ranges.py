@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ops.internals import holds_data, is_in_backward, is_plain, parallel_group
+from ..ops.reference import gain_of
 from ..ops.settings import Motion, Settings
 from ..ops.tracking import extremes, track_range
 from .config import QuantConfig
@@ -26,12 +27,14 @@ class ActivationRange(Quantizer):
 
     bounds: Tensor
     shrink: Tensor
-    per_row = False  # whether the layer scales each row into these bounds, which are then -1, 0 or 1
+    extremes: Tensor  # what calibration saw, before any clipping; zeros if that is not known
+    per_row = False  # whether the layer divides each row by its largest magnitude, so that the bounds lie within ±1
 
     def __init__(self, device: torch.device | str | None = None) -> None:
         super().__init__()
         self.register_buffer("bounds", torch.tensor([math.inf, -math.inf], dtype=torch.float32, device=device))
         self.register_buffer("shrink", torch.ones(2, dtype=torch.float32, device=device))
+        self.register_buffer("extremes", torch.zeros(2, dtype=torch.float32, device=device))
         self._known_set = False
         self._recent: deque[Tensor] = deque(maxlen=_REMEMBERED_CALLS)
 
@@ -41,12 +44,26 @@ class ActivationRange(Quantizer):
             self._known_set = bool(self.bounds[0] <= self.bounds[1])
         return self._known_set
 
-    def set(self, bounds: tuple[float, float], shrink: tuple[float, float] = (1.0, 1.0)) -> None:
+    def set(
+        self,
+        bounds: tuple[float, float],
+        shrink: tuple[float, float] = (1.0, 1.0),
+        extremes: tuple[float, float] = (0.0, 0.0),
+    ) -> None:
+        self.extremes.copy_(torch.tensor(extremes))
         self.bounds.copy_(torch.tensor(bounds))
         self.shrink.copy_(torch.tensor(shrink))
         if self.stretch is not None:
             self.stretch.detach().zero_()
         self._known_set = bounds[0] <= bounds[1]
+
+    def kept_share(self) -> float:
+        """Returns the share of the range that calibration saw which the present range covers."""
+        low, high = self.extremes.tolist()
+        if low >= high:
+            return 1.0
+        bounds = self.bounds if self.stretch is None else self.bounds * gain_of(self.stretch.detach())
+        return min(float(bounds[1] - bounds[0]) / (high - low), 1.0)
 
     def reset(self) -> None:
         self.set((-1.0, 1.0) if self.per_row else (math.inf, -math.inf))
@@ -70,7 +87,8 @@ class ActivationRange(Quantizer):
             )
         return Range(x, self.bounds, self.stretch)
 
-    def range_of(self, values: Tensor, settings: Settings, quant: QuantConfig) -> Range:
+    def range_of(self, values: Tensor, settings: Settings, quant: QuantConfig, is_sharded: bool = False) -> Range:
+        """In training the range moves first. Under FSDP, which `is_sharded` says, all ranks move theirs together."""
         state: Any = self._buffers  # several times as fast as attributes
         bounds, shrink, stretch = state["bounds"], state["shrink"], self._parameters["stretch"]
         if not self.training or (stretch is not None and self.is_set()):
@@ -79,10 +97,10 @@ class ActivationRange(Quantizer):
         momentum = quant.momentum if stretch is None else 0.0
         if not torch.compiler.is_compiling() and is_in_backward() and self._recent and values.numel():
             return Range(values, self._recall(values.detach(), holds_zero), stretch)
-        if is_plain(values) and values.numel() and parallel_group() is None:
+        if is_plain(values) and values.numel() and parallel_group(is_sharded) is None:
             self._recent.append(seen := bounds.new_empty(4))
             return Range(values, bounds, stretch, Motion(shrink, momentum, holds_zero, seen))
-        seen = track_range(values.detach(), bounds, shrink, momentum, holds_zero)
+        seen = track_range(values.detach(), bounds, shrink, momentum, holds_zero, is_sharded)
         if holds_data(seen):
             self._recent.append(seen)
         return Range(values, seen, stretch)
@@ -107,10 +125,6 @@ class ActivationRange(Quantizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_recent": deque(maxlen=_REMEMBERED_CALLS), "_compiled_call_impl": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._parameters.setdefault("stretch", None)  # pickles of version 1 have none
 
     def extra_repr(self) -> str:
         return "{:.4g}, {:.4g}".format(*self.bounds.tolist()) if self.is_set() else "not calibrated"

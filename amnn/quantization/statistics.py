@@ -9,7 +9,7 @@ from torch import Tensor
 from ..ops import reference
 from ..ops.settings import CodeFormat
 
-METHODS = ("minmax", "percentile", "mse")
+METHODS = ("auto", "minmax", "percentile", "mse")
 
 _BINS = 1 << 14
 _FLOAT_BINS = 1 << 16  # one for each bfloat16 number
@@ -31,6 +31,19 @@ def _typical(extremes: tuple[float, ...]) -> float:
     limit = _FAR * median_low(map(abs, extremes)) or math.inf
     kept = [extreme for extreme in extremes if abs(extreme) <= limit]
     return sum(kept) / len(kept)
+
+
+def shrink_for(bounds: tuple[float, float], batch_extremes: list[tuple[float, float]]) -> tuple[float, float]:
+    """Returns the ratio of each bound to a typical batch's extreme, with which a moving range goes on clipping."""
+    typical = [_typical(extremes) for extremes in zip(*batch_extremes, strict=True)]
+    low, high = (min(max(bound / end, 0.0), 1.0) if end else 1.0 for bound, end in zip(bounds, typical, strict=True))
+    return low, high
+
+
+def index_shares(values: Tensor, counts: Tensor, bounds: tuple[float, float], codes: CodeFormat) -> Tensor:
+    """Returns the share of each index under this range, for values on the CPU that occur `counts` times."""
+    indices, _ = _rounded(values, torch.tensor([bounds]), codes)
+    return torch.bincount(indices[0].long(), counts, codes.highest - codes.lowest + 1) / counts.sum()
 
 
 class Statistics:
@@ -113,8 +126,7 @@ class Statistics:
     def shares(self, bounds: tuple[float, float], codes: CodeFormat) -> Tensor:
         """Of each index, with this range."""
         values, counts = self._distribution()
-        indices, _ = _rounded(values, torch.tensor([bounds]), codes)
-        return torch.bincount(indices[0].long(), counts, codes.highest - codes.lowest + 1) / counts.sum()
+        return index_shares(values, counts, bounds, codes)
 
     def choose(
         self, method: str, percentile: float, codes: CodeFormat
@@ -128,6 +140,4 @@ class Statistics:
         bounds = max(chosen[0], low), min(chosen[1], high)
         if bounds[0] >= bounds[1]:  # nearly all values are equal; clipping the others would erase the signal
             return (low, high), (1.0, 1.0)
-        typical = _typical(lows), _typical(highs)
-        ratios = [min(max(b / t, 0.0), 1.0) if t else 1.0 for b, t in zip(bounds, typical, strict=True)]
-        return bounds, (ratios[0], ratios[1])
+        return bounds, shrink_for(bounds, self.extremes)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..storage import DAMAGED_ARRAY, check_version, read_arrays, replacing
 from .state_dicts import float_state
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 
 State = dict[str, Tensor]
 

@@ -43,7 +43,7 @@ class Calibration:
 @dataclass
 class Retrain:
     epochs: int
-    learn: str
+    learn: str | None
     schedule: str
     table_lr: float | None
     table: dict[str, Any]
@@ -54,7 +54,7 @@ class Retrain:
     # Configurations and checkpoints that lack one of these keys were made with its default here.
     remap: Any = False
     range_lr: float = 2e-3
-    learn_overrides: bool = True
+    learn_overrides: bool | None = True
     table_bits: int = 0
 
 
@@ -75,7 +75,7 @@ class Hardware:
     power: str | None
     baseline: Target | None = None
     integer: bool = False
-    activation_bits: int = 16
+    activation_bits: int | None = None
     accumulator_bits: int | None = None
 
 
@@ -104,6 +104,8 @@ class Config:
     retrain: Retrain
     hardware: Hardware
     realize: Realize = field(default_factory=Realize, kw_only=True)
+    starter_multiplier: Target | None = field(default=None, kw_only=True)  # what `multiplier` is if nobody chose one
+    left_open: list[str] = field(default_factory=list, kw_only=True)  # the keys that `validated` has filled in
 
 
 @dataclass
@@ -132,7 +134,7 @@ class FrontConfig(Config):
 
 _CHOICES = {
     "execution": ("auto", "eager", "graph", "compile"),
-    "retrain.learn": ("weights", "tables", "both"),
+    "retrain.learn": ("weights", "tables", "both", None),
     "retrain.remap": (True, False, "grid"),
     "keep": ("best", "last"),
     "retrain.schedule": ("cosine", "thirds"),
@@ -152,6 +154,18 @@ _AT_LEAST = {
     "retrain.circuit_share": 0,
     "realize.rounds": 1,
 }
+
+
+def _settle_learning(config: Config) -> None:
+    """A multiplier that the user chose is held fixed, unless it is trainable or a circuit is to be searched for it."""
+    retrain = config.retrain
+    if retrain.learn_overrides is None:
+        config.left_open.append("retrain.learn_overrides")
+        retrain.learn_overrides = retrain.learn is not None
+    if retrain.learn is None:
+        config.left_open.append("retrain.learn")
+        is_chosen = config.multiplier != config.starter_multiplier
+        retrain.learn = "weights" if is_chosen and config.realize.area_um2 is None else "both"
 
 
 def validated(raw: DictConfig, schema: type[Config] = Config) -> Any:
@@ -180,6 +194,7 @@ def validated(raw: DictConfig, schema: type[Config] = Config) -> Any:
     for key, least in _AT_LEAST.items():
         if (value := OmegaConf.select(merged, key)) < least:
             raise ValueError(f"{key} must be at least {least}, not {value}")
+    _settle_learning(config)
     return config
 
 

@@ -65,6 +65,8 @@ def _stacked(samples: list[tuple[Tensor, int]]) -> Batch:
 class LoadedSplit(Dataset[tuple[Tensor, int]]):
     """Some `members` of a data set, which worker processes read and transform."""
 
+    labels: range | None = None  # those that the data set may hold, where that is not certain
+
     def __init__(
         self, source: Any, members: list[int], plain: Any, augment: Any, workers: int, device: torch.device
     ) -> None:
@@ -79,7 +81,15 @@ class LoadedSplit(Dataset[tuple[Tensor, int]]):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(hash((seed or 0, position)))
             x, label = self.source[self.members[position]][:2]
-            return (self.plain if seed is None else self.augment)(x), int(label)
+            x = (self.plain if seed is None else self.augment)(x)
+        if self.labels is None:
+            return x, int(label)
+        if int(label) not in self.labels:
+            raise ValueError(
+                f"the data has the label {int(label)}, but data.classes allows {self.labels[0]} to {self.labels[-1]}; "
+                "if the labels count from 1, pass data.first_label=1"
+            )
+        return x, int(label) - self.labels.start
 
     def batches(self, order: Sequence[Tensor], seed: int | None = None) -> Iterator[Batch]:
         keys: Any = [[(position, seed) for position in positions.tolist()] for positions in order]

@@ -90,9 +90,15 @@ def _labels(y: np.ndarray, name: str, count: int, first: int) -> np.ndarray:
     return y.astype(np.int64) - first
 
 
-def _class_count(labels: np.ndarray, advice: str) -> int:
-    if labels.min() > 0:
-        warnings.warn(f"the labels start at {labels.min()}, so class 0 stays empty; {advice}", stacklevel=2)
+def _class_count(labels: np.ndarray, first_label: int | None) -> int:
+    """The labels have had `first_label` taken off."""
+    if labels.min() == 1 and first_label is None:
+        raise ValueError(
+            "the labels start at 1. If they count from 1, pass data.first_label=1; "
+            "if they count from 0 and no input has that class, pass data.first_label=0"
+        )
+    if labels.min() > 0 and first_label is None:
+        warnings.warn(f"the labels start at {labels.min()}, so the classes below stay empty", stacklevel=2)
     return int(labels.max()) + 1
 
 
@@ -105,12 +111,12 @@ def _resident(
     mean: Channels = None,
     std: Channels = None,
     images: bool | None = None,
-    first_label: int = 0,
+    first_label: int | None = None,
 ) -> Data:
     if not {"x_train", "y_train", "x_test", "y_test"} <= arrays.keys():
         raise ValueError(f"expected the arrays x_train, y_train, x_test and y_test, found {list(arrays)}")
     x, x_test = (_inputs(arrays.pop(name), name, images) for name in ("x_train", "x_test"))
-    y, y_test = (_labels(arrays[n], n, len(xs), first_label) for n, xs in (("y_train", x), ("y_test", x_test)))
+    y, y_test = (_labels(arrays[n], n, len(xs), first_label or 0) for n, xs in (("y_train", x), ("y_test", x_test)))
     usual, channels = _usual_statistics(x), 3 if x.ndim == 4 else 1
     if x.ndim != x_test.ndim or x.shape[channels] != x_test.shape[channels] or x.dtype != x_test.dtype:
         raise ValueError(
@@ -128,7 +134,7 @@ def _resident(
         split(x[kept], y[kept], shift, flip),
         split(x[held], y[held]),
         split(np.ascontiguousarray(x_test), y_test),
-        _class_count(np.concatenate([y, y_test]), "data.first_label=1 counts from 1"),
+        _class_count(np.concatenate([y, y_test]), first_label),
         *_statistics(mean, std, usual, white, x.ndim - 2, device),
         digest,
     )
@@ -208,14 +214,22 @@ def _indexable(source: Any, name: str) -> Any:
 
 
 def from_datasets(
-    train: Any, test: Any, device: torch.device, validation: float, workers: int, classes: int | None
+    train: Any,
+    test: Any,
+    device: torch.device,
+    validation: float,
+    workers: int,
+    classes: int | None,
+    first_label: int | None = None,
 ) -> Data:
     """The user's own torch Datasets of (input, label). The model gets their inputs as they are."""
     train, test = _indexable(train, "train"), _indexable(test, "test")
     if classes is None:
         labels = np.array([int(source[i][1]) for source in (train, test) for i in range(len(source))])
-        classes = _class_count(_labels(labels, "the data", len(labels), 0), "count them from 0")
+        classes = _class_count(_labels(labels, "the data", len(labels), first_label or 0), first_label)
     splits = _loaded(train, test, validation, _as_tensor, _as_tensor, workers, device)
+    for split in splits:
+        split.labels = range(first_label or 0, (first_label or 0) + classes)
     samples = [split[i, None] for split in splits for i in range(min(len(split), _FINGERPRINTED))]
     channels, *others = samples[0][0].shape or (1,)
     return Data(

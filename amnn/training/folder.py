@@ -1,17 +1,21 @@
 """A run's folder: new, overwritten on request, or resumed."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, asdict, fields, is_dataclass
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 from torch import nn
 
+from ..export import exported_files
+from ..migrations import EARLIER_DEFAULT_KINDS
+from ..multipliers.costing import liberty_paths
+from ..staging import remove_files
 from ..storage import fingerprint, replacing
 from . import checkpoints, ranks
 from .config import Config, Target, build
@@ -27,17 +31,21 @@ _FREE_KEYS = (
     "eval_batch_size",
     "checkpoint_steps",
     "hardware",
+    "starter_multiplier",
+    "left_open",
 )
-_RESULTS = "metrics.json", "last.pt", "best.pt", "train.log", "events.out.tfevents.*"
+_MAIN_RESULTS = "metrics.json", "last.pt", "best.pt"
+_RESULTS = *_MAIN_RESULTS, "float.pt", "train.log", "events.out.tfevents.*", "circuits/circuit_*_round_*.npz"
+_EXPORTS = "luts", "integer"
 _REWRITTEN = "float.pt", "last.pt", "best.pt", "luts", "integer", "circuits"
 
 
-def _differences(saved: Any, now: Any, key: str = "") -> list[str]:
+def differences(saved: Any, now: Any, key: str = "") -> list[str]:
     """A key that the checkpoint does not know was added by a later release, and counts as equal."""
     if not (isinstance(saved, dict) and isinstance(now, dict)):
         return [] if saved == now else [f"{key[1:]} was {saved!r} and is {now!r}"]
     shared = [name for name in saved if key or name not in _FREE_KEYS]
-    return [text for name in shared for text in _differences(saved[name], now.get(name), f"{key}.{name}")]
+    return [text for name in shared for text in differences(saved[name], now.get(name), f"{key}.{name}")]
 
 
 def _later_keys(section: Any, saved: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -46,9 +54,25 @@ def _later_keys(section: Any, saved: dict[str, Any], prefix: str = "") -> dict[s
     for field in fields(section):
         if is_dataclass(inner := getattr(section, field.name)):
             found |= _later_keys(inner, saved.get(field.name, {}), f"{prefix}{field.name}.")
-        elif field.name not in saved and field.default is not MISSING and prefix.rstrip(".") not in _FREE_KEYS:
+        elif (
+            field.name not in saved
+            and field.default is not MISSING
+            and (prefix + field.name).split(".")[0] not in _FREE_KEYS
+        ):
             found[prefix + field.name] = field.default
     return found
+
+
+def _earlier_defaults(config: Config, saved_config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the checkpoint's values of the keys that the user left at a default which version 2 did not have."""
+    kept = {key: saved_config["retrain"].get(key.split(".")[1], True) for key in config.left_open}
+    if config.calibration.method == "auto":
+        kept["calibration.method"] = saved_config["calibration"]["method"]
+    if config.convert.kinds == ["all"] and saved_config["convert"]["kinds"] == list(EARLIER_DEFAULT_KINDS):
+        kept["convert.kinds"] = saved_config["convert"]["kinds"]
+    if config.data.get("first_label", 0) is None:
+        kept["data.first_label"] = saved_config["data"].get("first_label", 0)
+    return kept
 
 
 def _keep_recipe(config: Config, saved: dict[str, Any]) -> None:
@@ -56,9 +80,12 @@ def _keep_recipe(config: Config, saved: dict[str, Any]) -> None:
     kept = saved["kept"] = saved.get("kept", {}) | _later_keys(config, saved["config"])
     if saved["version"] == 1 and saved["config"]["retrain"].get("remap"):  # that release had no table scheme
         saved["config"]["retrain"]["remap"] = kept["retrain.remap"] = "grid"
+    if saved["version"] <= 2:
+        kept |= _earlier_defaults(config, saved["config"])
     for key, value in kept.items():
-        *sections, name = key.split(".")
-        setattr(reduce(getattr, sections, config), name, value)
+        section, name = key.split(".")
+        settings = getattr(config, section)
+        (settings if isinstance(settings, dict) else vars(settings))[name] = value
 
 
 def _multiplier_files(config: Config) -> dict[str, Target]:
@@ -71,10 +98,18 @@ def _multiplier_files(config: Config) -> dict[str, Target]:
 
 def fingerprints(config: Config, data: Data, model: nn.Module) -> dict[str, str]:
     """Of what the run has read from files, by config key. `model` is the float one, before any training."""
-    found = {key: fingerprint(build(key, target).identity()) for key, target in _multiplier_files(config).items()}
+    found = {"data": data.fingerprint}
+    for key, target in _multiplier_files(config).items():
+        multiplier = build(key, target)
+        found[key] = fingerprint(multiplier.identity())
+        found[f"{key} (its netlist)"] = fingerprint(multiplier.circuit_identity())
     if config.model.get("weights"):
         found["model.weights"] = fingerprint(*(p.detach().float().cpu().numpy() for p in model.parameters()))
-    return {"data": data.fingerprint, **found}
+        found["model.weights (its buffers)"] = fingerprint(*(b.double().cpu().numpy() for b in model.buffers()))
+    if config.realize.area_um2 is not None:
+        files = [np.fromfile(path, np.uint8) for path in liberty_paths(config.hardware.liberty)]
+        found["hardware.liberty"] = fingerprint(*files)
+    return found
 
 
 def _endangered(config: Config) -> Iterator[tuple[Target, str, Path]]:
@@ -94,8 +129,8 @@ def use_kept_inputs(config: Config, always: bool) -> None:
             target[key] = str(kept)
 
 
-def checkpoint_to_resume(config: Config, inputs: dict[str, str]) -> dict[str, Any] | None:
-    """A run goes on as it began, so this may change keys of `config` that are newer than the checkpoint."""
+def checkpoint_to_resume(config: Config) -> dict[str, Any] | None:
+    """Returns the checkpoint, if there is one. A run goes on as it began, so this may change keys of `config`."""
     path = Path(config.output_dir) / "last.pt"
     if not (config.resume and path.exists()):
         return None
@@ -103,17 +138,25 @@ def checkpoint_to_resume(config: Config, inputs: dict[str, str]) -> dict[str, An
     if not {"version", "config", "phase", "optimizers", "random"} <= saved.keys():
         raise ValueError(f"{path} is no checkpoint of a run in progress")
     _keep_recipe(config, saved)
-    found = _differences(saved["config"], asdict(config))
+    return saved
+
+
+def check_same_run(config: Config, saved: dict[str, Any], inputs: dict[str, str]) -> None:
+    """Raises a ValueError unless the configuration and the input files are those of the checkpoint."""
+    path = Path(config.output_dir) / "last.pt"
+    found = differences(saved["config"], asdict(config))
     if len(saved["random"]) != ranks.count():
         found.append(f"the number of processes was {len(saved['random'])} and is {ranks.count()}")
+    if "hardware.liberty" in inputs.keys() - saved.get("inputs", {}).keys():  # in checkpoints of version 2
+        found += differences(saved["config"]["hardware"]["liberty"], config.hardware.liberty, ".hardware.liberty")
     if found:
         raise ValueError(f"the configuration does not match {path}: {'; '.join(found[:5])}")
-    if changed := [key for key, before in saved.get("inputs", {}).items() if inputs.get(key) != before]:
+    changed = [key.split(" (")[0] for key, before in saved.get("inputs", {}).items() if inputs.get(key) != before]
+    if changed:
         raise ValueError(
-            f"the files of {' and '.join(changed)} have changed since {path} was written; "
+            f"the files of {' and '.join(dict.fromkeys(changed))} have changed since {path} was written; "
             "put them back, or begin again with resume=false overwrite=true"
         )
-    return saved
 
 
 @contextmanager
@@ -128,22 +171,34 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def remove_results(folder: Path, spared: Collection[Path] = ()) -> None:
+    """Removes what a run wrote into the folder, but for the `spared` files. Other files stay."""
+    names = [path.relative_to(folder).as_posix() for pattern in _RESULTS for path in folder.glob(pattern)]
+    for export in _EXPORTS:
+        names += [f"{export}/{name}" for name in ("manifest.json", *exported_files(folder / export))]
+    # An earlier run's last.pt could be resumed, so it always goes.
+    remove_files(folder, [name for name in names if name == "last.pt" or (folder / name).resolve() not in spared])
+
+
 def claim(config: Config) -> None:
     """Makes the locked folder ready. Input files that the run would write over are copied to inputs/."""
     folder = Path(config.output_dir)
-    if not (config.overwrite or config.resume) and any((folder / name).exists() for name in _RESULTS[:3]):
-        raise ValueError(
-            f"{folder} holds an earlier run; choose another output_dir, or pass resume=true or overwrite=true"
+    resumes = config.resume and (folder / "last.pt").exists()
+    if not (resumes or config.overwrite) and any((folder / name).exists() for name in _MAIN_RESULTS):
+        advice = (
+            "pass overwrite=true, since it has no last.pt" if config.resume else "pass resume=true or overwrite=true"
         )
+        raise ValueError(f"{folder} holds an earlier run; choose another output_dir, or {advice}")
+    for partial in folder.glob(".*.partial*"):
+        partial.unlink()
+    if resumes:
+        return
     inputs = [Path(target[key]).resolve() for target, key, _ in _endangered(config)]
-    if not (config.resume and (folder / "last.pt").exists()):
-        for target, key, kept in _endangered(config):
-            with replacing(kept) as temporary:
-                shutil.copyfile(target[key], temporary)
-    for pattern in (".*.partial*", *(_RESULTS if config.overwrite and not config.resume else ())):
-        for path in folder.glob(pattern):
-            if path.name == "last.pt" or path.resolve() not in inputs:  # an earlier run's last.pt could be resumed
-                path.unlink()
+    for target, key, kept in _endangered(config):
+        with replacing(kept) as temporary:
+            shutil.copyfile(target[key], temporary)
+    if config.overwrite:
+        remove_results(folder, inputs)
 
 
 def save_config(config: Config) -> None:

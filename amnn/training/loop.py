@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,8 @@ class Progress:
     step: int = 0
     best_accuracy: float = -1.0
     best: checkpoints.State = field(default_factory=dict)
+    start_accuracy: float = -1.0  # on the validation set, before any retraining
+    start_loss: float = math.inf
 
 
 class Trainer:
@@ -122,7 +124,7 @@ class Trainer:
             raise ValueError(f"last.pt does not fit this configuration: {str(error)[:600]}") from error
         checkpoints.set_random_state(saved["random"][ranks.own()], self._device)
         self.monitor.say(f"resuming {phase} after step {saved['step']}")
-        return Progress(phase, saved["step"], saved["best_accuracy"], saved["best"])
+        return Progress(**{key.name: saved[key.name] for key in fields(Progress) if key.name in saved})
 
     def _mean_loss(self, losses: list[torch.Tensor], progress: Progress) -> float:
         mean = ranks.summed(torch.stack(losses).mean()).item() / ranks.count()
@@ -135,12 +137,35 @@ class Trainer:
         self.monitor.scalar(f"{progress.phase}/loss", mean, progress.step)
         return mean
 
-    def _validate(self, model: nn.Module, progress: Progress) -> float:
+    def _validation_loss(self, model: nn.Module, loss: Loss) -> float:
+        split = self.data.validation
+        with evaluating(model):
+            batches = split.batches(in_order(split, self.config.eval_batch_size))
+            return sum(loss(inputs, labels).item() * len(labels) for inputs, labels in batches) / len(split)
+
+    def _enter_start(self, model: nn.Module, loss: Loss, progress: Progress) -> None:
+        """Makes the model as it is the best so far, so that retraining cannot leave it worse than it found it."""
+        progress.start_accuracy = self.accuracy(model, self.data.validation)
+        progress.start_loss = self._validation_loss(model, loss)
+        progress.best = checkpoints.snapshot(model)
+
+    def _beats_start(self, model: nn.Module, loss: Loss, score: float, progress: Progress) -> bool:
+        """Accuracy on a small validation set is noisy, so it counts alone only if it is two standard errors higher."""
+        if progress.start_loss == math.inf:
+            return True
+        standard_error = math.sqrt(
+            progress.start_accuracy * (100 - progress.start_accuracy) / len(self.data.validation)
+        )
+        is_more_accurate = score > progress.start_accuracy + 2 * standard_error
+        return is_more_accurate or self._validation_loss(model, loss) <= progress.start_loss
+
+    def _validate(self, model: nn.Module, loss: Loss, progress: Progress) -> float:
         ranks.agree_on_buffers(model)
         score = self.accuracy(model, self.data.validation)
         self.monitor.scalar(f"{progress.phase}/validation_accuracy", score, progress.step)
         self.monitor.tables(distinct_multipliers(model), progress.step)
-        if score >= progress.best_accuracy and self.config.keep == "best" and progress.phase in ("pretrain", "retrain"):
+        keeps_best = self.config.keep == "best" and progress.phase in ("pretrain", "retrain")
+        if keeps_best and score >= progress.best_accuracy and self._beats_start(model, loss, score, progress):
             progress.best_accuracy, progress.best = score, checkpoints.snapshot(model)
         return score
 
@@ -149,6 +174,7 @@ class Trainer:
         phase: str,
         model: nn.Module,
         loss: Loss,
+        validation_loss: Loss,
         optimizers: Sequence[Optimizer],
         epochs: int,
         schedule: str,
@@ -156,6 +182,8 @@ class Trainer:
         """With `keep=best`, leaves the model at the epoch with the best validation accuracy."""
         config, train = self.config, self.data.train
         progress, losses = self._start(phase, model, optimizers), []
+        if phase == "retrain" and config.keep == "best" and epochs and not progress.step:
+            self._enter_start(model, validation_loss, progress)
         step = Step(loss, optimizers, resolve_execution(config.execution, self._device))
         groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
         epoch_steps = len(shuffled(train, config.batch_size, 0))
@@ -179,7 +207,7 @@ class Trainer:
                         bar.set_postfix(loss=f"{(mean := self._mean_loss(losses, progress)):.3f}")
                         self.monitor.scalar(f"{phase}/lr", groups[0][0]["lr"], progress.step)
                     if ends:
-                        score = self._validate(model, progress)
+                        score = self._validate(model, validation_loss, progress)
                         self.monitor.say(
                             f"{phase} epoch {epoch + 1}/{epochs}: loss {mean:.3f}, validation {score:.2f}%"
                         )
@@ -189,3 +217,5 @@ class Trainer:
                         raise signals.Interrupted(stop)
         if progress.best:
             model.load_state_dict(progress.best)
+            if progress.best_accuracy < 0:
+                self.monitor.say("no epoch beat the model before retraining, so that is kept; try a lower optimizer.lr")

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..multipliers.base import BaseMultiplier
+from ..multipliers.costing import ROM_REMARK
 from ..report import Report
 from ..storage import write_json
 from .loop import distinct_multipliers
@@ -19,7 +21,13 @@ STAGES = {
     "trained": "after retraining",
     "exported": "from the exported files",
 }
-TITLES = {**STAGES, "integer": "in integers only"}
+TITLES = {"float": "", "exact": "exact multiplier instead", **STAGES, "integer": "in integers only"}
+
+
+def errors_of(multiplier: BaseMultiplier) -> dict[str, Any]:
+    """Returns the multiplier's metrics. A table whose columns are not its weights' codes has a rank, but no errors."""
+    metrics = asdict(multiplier.metrics())
+    return {**dict.fromkeys(metrics), "rank": metrics["rank"]} if multiplier.has_other_columns() else metrics
 
 
 def describe_tables(
@@ -36,7 +44,7 @@ def describe_tables(
             "learned": starts[name][1],
             "entries": starts[name][0].numel(),
             "changed_entries": int((multiplier.table != starts[name][0]).sum()),
-            **asdict(multiplier.metrics()),
+            **errors_of(multiplier),
             "cost": costs.get(name),
             "products": sum(layer.products for layer in products.layers.values() if layer.multiplier is multiplier),
             "verilog": files.get(name),
@@ -61,15 +69,14 @@ def summary(metrics: dict[str, Any], folder: Path) -> str:
     ]
     for name, table in metrics["tables"].items():
         changed = f"{table['changed_entries']} of {table['entries']} entries changed" if table["learned"] else "fixed"
-        lines.append(
-            f"Table of {name}, {table['name']}: {changed}, mean absolute error {table['mae']:.4g}, rank {table['rank']}"
-        )
+        error = "" if table["mae"] is None else f"mean absolute error {table['mae']:.4g}, "
+        lines.append(f"Table of {name}, {table['name']}: {changed}, {error}rank {table['rank']}")
         if table["verilog"]:
             lines.append(f"  {folder / 'luts' / table['verilog']} gives it on every pair of inputs")
         if (cost := table["cost"]) and cost["lane_area_um2"] is not None:
             lines.append(
                 f"  estimated {cost['area_um2']:.3g} µm², and {cost['lane_area_um2']:.3g} as a lane of a dot product, "
-                f"which is {cost['baseline_ratio']:.1%} of the baseline's"
+                f"which is {cost['baseline_ratio']:.1%} of the baseline's{f' ({ROM_REMARK})' if cost['is_rom'] else ''}"
             )
         if table["learned"] and not table["changed_entries"]:
             lines.append(f"warning: the learned table of {name} did not change; raise retrain.table_lr or the epochs")

@@ -3,6 +3,7 @@
 import copy
 import math
 import time
+import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, nullcontext
 from importlib import import_module
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..calibrate import calibrate, check_method
 from ..export import export
 from ..hardware import yosys
 from ..integer.model import IntegerModel
@@ -63,13 +65,16 @@ def _rehearse(model: nn.Module, config: Config, data: Data) -> None:
     _optimizers(model, config, "pretrain")
     trial = setup.approximate(copy.deepcopy(model), config)
     try:
-        setup.calibrate_on(trial, config, data, 1)
+        check_method(config.calibration.method, config.calibration.percentile)
+        calibrate(trial, setup.calibration_inputs(config, data, 1), method="minmax")
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"the model cannot run on this data: {error}") from error
     _optimizers(trial, config, "retrain")
     if config.hardware.integer:
         import_module("..integer.onnx_graph", __package__)
-        _integerized(trial, config, [data.example()])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "the trainable table")  # it has had no time to move
+            _integerized(trial, config, [data.example()])
 
 
 def _products(model: nn.Module, example: Tensor, hardware: Hardware, monitor: Monitor) -> Report:
@@ -105,7 +110,8 @@ class _Run:
             called, self.data.normalized, config.bf16, setup.penalties(model, config), self.teacher
         )
         schedule = "cosine" if phase == "pretrain" else config.retrain.schedule
-        self.trainer.fit(phase, model, loss, _optimizers(model, config, phase), epochs, schedule)
+        plain_loss = classification_loss(model, self.data.normalized, config.bf16, (), self.teacher)
+        self.trainer.fit(phase, model, loss, plain_loss, _optimizers(model, config, phase), epochs, schedule)
 
     def _search(self, names: list[str], starts: list[Multiplier], files: list[Path]) -> None:
         config, options = self.config, self.config.realize
@@ -171,6 +177,10 @@ class _Run:
         multipliers = distinct_multipliers(setup.approximate(model, config))
         starts = {name: (m.table, next(m.parameters(), None) is not None) for name, m in multipliers.items()}
         if fresh:
+            twin = setup.with_exact_multipliers(model)
+            setup.calibrate_on(twin, config, self.data, config.calibration.batches)
+            self.test("exact", twin)
+            del twin
             setup.calibrate_on(model, config, self.data, config.calibration.batches)
             self.trainer.monitor.tables(multipliers, 0)
             self.test("swapped", model)
@@ -196,12 +206,15 @@ def _run(config: Config, device: torch.device, held: ExitStack) -> dict[str, Any
     out, execution = Path(config.output_dir), resolve_execution(config.execution, device)
     setup.check_bf16(config, device)
     folder.use_kept_inputs(config, always=config.resume)
+    resumed = folder.checkpoint_to_resume(config)
     torch.manual_seed(config.seed)
     with ranks.failing_together():  # one rank downloads
         first = build("data", config.data, device=device) if ranks.own() == 0 else None
     data: Data = first or build("data", config.data, device=device)
     model = setup.float_model(config, data)
-    resumed = folder.checkpoint_to_resume(config, inputs := folder.fingerprints(config, data, model))
+    inputs = folder.fingerprints(config, data, model)
+    if resumed is not None:
+        folder.check_same_run(config, resumed, inputs)
     _rehearse(model, config, data)
     with ranks.failing_together():
         if ranks.own() == 0:
@@ -239,6 +252,7 @@ def _run(config: Config, device: torch.device, held: ExitStack) -> dict[str, Any
             "relative_cost": products.relative_cost,
             "baseline_cost": products.baseline_cost,
             "energy_fj": products.energy_fj,
+            "has_rom": products.has_rom,
             "narrowest_accumulators": narrowest,
             "backend": backend,
             "seconds": time.monotonic() - started,

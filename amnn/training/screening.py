@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from omegaconf import OmegaConf
@@ -17,38 +17,52 @@ from tqdm import tqdm
 
 from ..assign import Assignment, assign, sensitivity
 from ..multipliers import Multiplier
-from ..multipliers.costing import liberty_paths, synthesized
+from ..multipliers.costing import ROM_REMARK, is_rom, lane_area, liberty_paths
 from ..multipliers.folders import load_all
 from ..multipliers.powers import matched, read_powers
 from ..nn.approximate import approximate_layers
 from ..plots import Point, scatter
 from ..screen import Screened, Trial
 from ..screen import screen as screen_model
+from ..staging import remove_files
 from ..storage import replacing, write_csv
 from . import setup
 from .config import Config, ScreenConfig, build
 from .data import Data
 from .folder import locked
 from .loop import accuracy, mean_loss
+from .results import errors_of
+
+_ASSIGNMENT = "experiment/assignment.yaml"
 
 
-def _costs(multipliers: dict[str, Multiplier], config: Config) -> tuple[str, dict[str, float]]:
-    """In one unit for all: the user's power, Yosys' estimate if that is asked for, or published power."""
+class _Costs(NamedTuple):
+    unit: str
+    by_name: dict[str, float]
+    roms: tuple[str, ...] = ()  # the multipliers that are bare tables, and so were costed as ROMs
+
+    def marked(self, name: str) -> str:
+        return f"{name} (ROM)" if name in self.roms else name
+
+
+def _costs(multipliers: dict[str, Multiplier], config: ScreenConfig) -> _Costs:
+    """Returns costs in one unit for all: the user's power, or else the lane's area if asked for, or published power."""
     hardware = config.hardware
     if hardware.power:
-        return "power (your figures)", matched(Path(hardware.power), multipliers)
-    if not (hardware.cost or hardware.liberty):
-        return "published power, mW", {
-            n: m.published["power_mw"] for n, m in multipliers.items() if "power_mw" in m.published
-        }
-    found = {}
+        return _Costs("power (your figures)", matched(Path(hardware.power), multipliers))
+    published = {name: own.published["power_mw"] for name, own in multipliers.items() if "power_mw" in own.published}
+    if not (hardware.cost or hardware.liberty or (config.screen.budget is not None and not published)):
+        return _Costs("published power, mW", published)
+    areas = {}
     for name, multiplier in multipliers.items():
         try:
-            estimate = synthesized(multiplier, hardware.liberty)
-            found[name] = float((estimate.area if hardware.liberty else estimate.transistors) or 0)
+            areas[name] = lane_area(multiplier, hardware.liberty)
         except ValueError as error:
             tqdm.write(f"warning: {name} has no cost: {error}")
-    return "estimated area" if hardware.liberty else "estimated transistors", found
+    roms = tuple(name for name in areas if is_rom(multipliers[name]))
+    if roms:
+        tqdm.write(f"warning: each of {list(roms)} is {ROM_REMARK}; give its netlist for its real cost")
+    return _Costs("estimated lane area, µm²", areas, roms)
 
 
 def _test_accuracy(config: Config, data: Data, model: nn.Module) -> float:
@@ -86,52 +100,84 @@ def _write_assignment(config: ScreenConfig, assignment: Assignment, multipliers:
         "retrain": {"learn": "weights"},
         "hardware": hardware,
     }
-    with replacing(folder / "experiment" / "assignment.yaml") as temporary:
+    with replacing(folder / _ASSIGNMENT) as temporary:
         temporary.write_text("# @package _global_\n" + OmegaConf.to_yaml(experiment), encoding="utf-8")
     return shlex.join([sys.executable, "-m", "amnn.training", "--config-dir", str(folder), "experiment=assignment"])
 
 
+def _percent(score: float | None) -> str:
+    return "   none" if score is None else f"{score:6.2f}%"
+
+
 def _write_results(
-    folder: Path,
-    results: dict[str, Screened],
-    multipliers: dict[str, Multiplier],
-    priced: tuple[str, dict[str, float]],
-    baseline: float,
+    folder: Path, results: dict[str, Screened], multipliers: dict[str, Multiplier], costs: _Costs
 ) -> list[dict[str, Any]]:
-    (unit, costs), rows = priced, []
+    rows = []
     for name, scores in results.items():
-        own = {"name": name, "accuracy": scores.swapped, "cost": costs.get(name), "cost_unit": unit if costs else None}
-        rows.append({**own, **asdict(multipliers[name].metrics()), "adapted_accuracy": scores.adapted})
+        rows.append(
+            {
+                "name": name,
+                "accuracy": scores.swapped,
+                "cost": costs.by_name.get(name),
+                "cost_unit": costs.unit if costs.by_name else None,
+                **errors_of(multipliers[name]),
+                "adapted_accuracy": scores.adapted,
+                "exact_accuracy": scores.exact_swapped,
+                "exact_adapted_accuracy": scores.exact_adapted,
+                "float_accuracy": scores.float_score,
+                "costed_as": "ROM" if name in costs.roms else None,
+            }
+        )
         print(
-            f"{name:<40}{scores.swapped:6.2f}% swapped in"
-            + ("" if scores.adapted is None else f"{scores.adapted:8.2f}% adapted")
+            f"{costs.marked(name):<32}{_percent(scores.swapped)} swapped in, {_percent(scores.adapted)} adapted; "
+            f"exact at its widths {_percent(scores.exact_swapped)} and {_percent(scores.exact_adapted)}"
         )
     write_csv(folder / "screen.csv", list(rows[0]), [list(row.values()) for row in rows])
-    axis = "cost" if costs else "mae"
-    shown = [row for row in rows if row[axis] is not None and row["adapted_accuracy"] is not None]
+    axis = "cost" if costs.by_name else "mae"
+    series: dict[str, list[Point]] = {"adapted": []}
+    for row in rows:
+        if row[axis] is not None and row["adapted_accuracy"] is not None:
+            points = series.setdefault(f"adapted; {ROM_REMARK}" if row["costed_as"] else "adapted", [])
+            points.append(Point(costs.marked(row["name"]), row[axis], row["adapted_accuracy"]))
     scatter(
-        {"adapted": [Point(row["name"], row[axis], row["adapted_accuracy"]) for row in shown]},
+        series,
         folder / "screen.png",
-        baseline=baseline,
-        front=bool(costs),
-        xlabel=unit if costs else "mean absolute error (no costs were given)",
+        baseline=rows[0]["float_accuracy"],
+        front=bool(costs.by_name),
+        xlabel=costs.unit if costs.by_name else "mean absolute error (no costs were given)",
         ylabel="test accuracy, %",
     )
     return rows
 
 
+def _remove_earlier_screening(config: ScreenConfig) -> None:
+    """Tables that this screening reads stay, even if an earlier one wrote them."""
+    folder = Path(config.output_dir).resolve()
+    names = ["screen.csv", "screen.png", "screen.pdf", "sensitivity.csv", _ASSIGNMENT]
+    if (folder / _ASSIGNMENT).exists():
+        earlier: Any = OmegaConf.load(folder / _ASSIGNMENT)
+        tables = [Path(target["path"]) for target in earlier.convert.overrides.values() if "path" in target]
+        inputs = [Path(config.screen.multipliers).resolve()]
+        inputs += [Path(target["path"]).resolve() for target in config.convert.overrides.values() if "path" in target]
+        unread = [path for path in tables if not any(map(path.is_relative_to, inputs))]
+        names += [f"tables/{path.name}" for path in unread if path.parent == folder / "tables"]
+    remove_files(folder, names)
+
+
 def _screen(config: ScreenConfig) -> list[dict[str, Any]]:
-    started, folder, budget = time.monotonic(), Path(config.output_dir), config.screen.budget
+    started = time.monotonic()
+    folder = Path(config.output_dir)
+    budget = config.screen.budget
     if (folder / "screen.csv").exists() and not config.overwrite:
         raise ValueError(f"{folder} holds an earlier screening; choose another output_dir, or pass overwrite=true")
     others = [Path(path).resolve() for path in (folder, config.hardware.power, config.model.get("weights")) if path]
     multipliers = load_all(Path(config.screen.multipliers), others)
-    unit, costs = _costs(multipliers, config)
-    if budget is not None and not any(costs.values()):
-        raise ValueError("screen.budget needs costs; pass hardware.power=FILE.csv or hardware.cost=true")
+    costs = _costs(multipliers, config)
+    if budget is not None and not any(costs.by_name.values()):
+        raise ValueError("screen.budget needs costs, but no multiplier has one")
     data: Data = build("data", config.data, device=setup.choose_device(config.device))
     model, config.retrain.learn, config.retrain.remap = setup.float_model(config, data), "weights", False
-    print(f"float model: {(baseline := _test_accuracy(config, data, model)):.2f}%")
+    print(f"float model: {_test_accuracy(config, data, model):.2f}%")
     layers = approximate_layers(setup.approximate(model, config))
     batches = list(setup.calibration_inputs(config, data, config.calibration.batches))
     kept = [glob.escape(name) for name in layers if setup.is_overridden(name, config)]
@@ -142,14 +188,15 @@ def _screen(config: ScreenConfig) -> list[dict[str, Any]]:
     }
 
     results = screen_model(model, multipliers, batches, partial(_test_accuracy, config, data), **options)
-    rows = _write_results(folder, results, multipliers, (unit, costs), baseline)
+    _remove_earlier_screening(config)
+    rows = _write_results(folder, results, multipliers, costs)
     print(f"Screened {len(rows)} multipliers into {folder} ({time.monotonic() - started:.0f} s)")
 
     loss = partial(mean_loss, data=data, split=data.validation, batch_size=config.eval_batch_size)
     if budget is not None:
-        shares = {name: figure / max(costs.values()) for name, figure in costs.items()}
+        shares = {name: figure / max(costs.by_name.values()) for name, figure in costs.by_name.items()}
         damage = (assignment := assign(model, multipliers, batches, loss, shares, budget, **options)).damage
-        print("\n".join(f"{layer:<40}{name}" for layer, name in assignment.layers.items()))
+        print("\n".join(f"{layer:<40}{costs.marked(name)}" for layer, name in assignment.layers.items()))
         score = _test_accuracy(config, data, assignment.model)
         print(
             f"This assignment costs {assignment.cost:.3f} of the costliest multiplier and scores {score:.2f}%, adapted."

@@ -1,11 +1,13 @@
 """From a configuration to the objects of a run."""
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +15,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..calibrate import calibrate
+from ..calibrate import Calibration, calibrate_layers
 from ..convert import convert
 from ..fuse import fuse
-from ..multipliers import LearnedMultiplier, TrainableMultiplier
+from ..multipliers import LearnedMultiplier, TrainableMultiplier, exact
 from ..multipliers.base import BaseMultiplier
 from ..multipliers.families import finer
 from ..nn.approximate import approximate_layers
 from ..nn.running import evaluating
 from ..param_groups import param_groups
-from ..quantization.config import QuantConfig, operand_pair
+from ..quantization.config import QuantConfig
 from ..quantization.quantizer import Quantizer
 from ..trainables import freeze, penalty, trainable_multipliers
 from .checkpoints import load_weights
@@ -104,20 +106,17 @@ def is_circuit(multiplier: nn.Module) -> bool:
 
 
 def quantization(config: Config) -> QuantConfig:
-    """`quant`, with the recipe's choices where it leaves them open."""
-    options, (activation, weight) = dict(config.quant), operand_pair("quant.scheme", config.quant.get("scheme"))
-    can_choose = weight is None and not options.get("skip_zeros") and config.convert.gradient == "ste"
-    if config.retrain.remap is True and can_choose:
-        options["scheme"] = activation, (weight := "table")
-    options["ranges"] = options.get("ranges") or ("learned" if weight == "table" else "moving")
+    """Returns `quant`, with the table scheme where the recipe may choose it."""
     try:
-        return QuantConfig(**options)
+        quant = QuantConfig(**config.quant)
     except TypeError as error:
         raise ValueError(f"quant: {error}") from error
+    can_choose = quant.weight_scheme is None and not quant.skip_zeros and config.convert.gradient == "ste"
+    return quant.with_weight_scheme("table") if config.retrain.remap is True and can_choose else quant
 
 
 def uses_table_scheme(config: Config) -> bool:
-    return operand_pair("quant.scheme", quantization(config).scheme)[1] == "table"
+    return quantization(config).weight_scheme == "table"
 
 
 def is_overridden(layer: str, config: Config) -> bool:
@@ -136,15 +135,15 @@ def approximate(model: nn.Module, config: Config) -> nn.Module:
 
     def multiplier(key: str, target: Target) -> BaseMultiplier:
         fixed = build(key, target)
-        if is_circuit(fixed) and config.retrain.learn != "both":
+        if is_circuit(fixed) and config.retrain.learn != "both" and "retrain.learn" not in config.left_open:
             raise ValueError(f"a learned circuit needs retrain.learn=both, not {config.retrain.learn}")
         held = config.retrain.learn == "weights" or not (key == "multiplier" or config.retrain.learn_overrides)
-        return fixed if held or is_circuit(fixed) else learnable(fixed, config)
+        return fixed if held or isinstance(fixed, TrainableMultiplier) else learnable(fixed, config)
 
     if config.retrain.learn == "tables":
         model.requires_grad_(False)
     options = config.convert
-    return convert(
+    convert(
         model,
         multiplier("multiplier", config.multiplier),
         skip=options.skip,
@@ -158,6 +157,20 @@ def approximate(model: nn.Module, config: Config) -> nn.Module:
         kernel=options.kernel,
         fold_bn=options.fold_bn,
     )
+    if quant.ranges is None and quant.weight_scheme == "table":
+        for layer in approximate_layers(model).values():
+            if layer.quant.ranges == "moving":
+                layer.quant = replace(quant, ranges="learned")
+    return model
+
+
+def with_exact_multipliers(model: nn.Module) -> nn.Module:
+    """Returns a copy of a converted model in which each multiplier is the exact one of its widths."""
+    twin = copy.deepcopy(model)
+    exact_of = cache(exact)
+    for layer in approximate_layers(twin).values():
+        layer.multiplier = exact_of(layer.multiplier.bits, layer.multiplier.signed)
+    return twin
 
 
 def penalties(model: nn.Module, config: Config) -> list[tuple[float, Callable[[], Tensor]]]:
@@ -184,8 +197,10 @@ def calibration_inputs(config: Config, data: Data, batches: int) -> Iterator[Ten
 
 
 def calibrate_on(model: nn.Module, config: Config, data: Data, batches: int) -> None:
+    """Calibrates the model. All ranks see the same batches."""
     inputs = calibration_inputs(config, data, batches)
-    calibrate(model, inputs, method=config.calibration.method, percentile=config.calibration.percentile)
+    calibration = Calibration(model, inputs, config.calibration.method, config.calibration.percentile)
+    calibrate_layers(model, calibration, ranks_may_differ=False)
 
 
 def optimizers(

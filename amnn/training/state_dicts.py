@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 _USUAL_PLACES = "model.", "state_dict.", ""
-_ADDED_BY_CONVERSION = frozenset({"multiplier", "activation_range", "weight_range", "correction"})
+_ADDED_BY_CONVERSION = frozenset(
+    {"multiplier", "activation_range", "weight_range", "equalizer", "correction", "_extra_state"}
+)
 
 
 def _flattened(contents: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:

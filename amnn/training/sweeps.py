@@ -16,24 +16,26 @@ from .results import STAGES
 
 JOB_VERSION = 1
 
+_REFUSED = "refused.json"  # for a job that left the results of an earlier one as they were
 _NO_SETTINGS = "seed", "output_dir", "resume", "overwrite"
 
 
 def record_job(folder: Path, overrides: list[str], error: str | None) -> None:
     """Jobs may run in other processes, so each leaves a file for the summary."""
-    write_json(
-        folder / "job.json", {"version": JOB_VERSION, "overrides": overrides, "error": error, "ended": time.time()}
-    )
+    job = {"version": JOB_VERSION, "overrides": overrides, "error": error, "ended": time.time()}
+    is_refused = error is not None and (folder / "job.json").exists() and (folder / "metrics.json").exists()
+    write_json(folder / (_REFUSED if is_refused else "job.json"), job)
 
 
 def _row(setting: str, jobs: list[dict[str, Any]]) -> dict[str, Any]:
     runs = [job["metrics"] for job in jobs if job["error"] is None]
     row: dict[str, Any] = {"setting": setting or "defaults", "seeds": len(runs), "failed": len(jobs) - len(runs)}
     row["multiplier"] = " + ".join(dict.fromkeys(table["name"] for run in runs for table in run["tables"].values()))
-    for stage in STAGES:
-        scores = [run["accuracy"][stage] for run in runs]
+    for stage in (*STAGES, "exact"):
+        scores = [run["accuracy"][stage] for run in runs if stage in run["accuracy"]]
         row[f"{stage}_mean"] = statistics.mean(scores) if scores else None
         row[f"{stage}_deviation"] = statistics.stdev(scores) if len(scores) > 1 else None
+    row["costed_as_rom"] = any(run.get("has_rom") for run in runs)
     costs = [run["baseline_cost"] for run in runs]
     return {**row, "baseline_cost": statistics.mean(costs) if costs and None not in costs else None}
 
@@ -42,7 +44,7 @@ def _plot(rows: list[dict[str, Any]], path: Path) -> None:
     costed = all(row["baseline_cost"] is not None for row in rows)
     points = [
         Point(
-            row["setting"],
+            row["setting"] + (" (ROM)" if row["costed_as_rom"] else ""),
             100 * row["baseline_cost"] if costed else number,
             row["trained_mean"],
             row["trained_deviation"] or 0,
@@ -81,9 +83,22 @@ class Summary(Callback):
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         self._started = time.time()
+        folder = Path(config.hydra.sweep.dir)
+        overrides = [word.partition("=") for word in config.hydra.overrides.task]
+        is_asked = any(key in ("resume", "overwrite") and "true" in value.lower() for key, _, value in overrides)
+        if any(folder.glob("*/job.json")) and not (is_asked or config.get("resume") or config.get("overwrite")):
+            sys.exit(
+                f"error: {folder} holds an earlier sweep; choose another output_dir, "
+                "or pass resume=true or overwrite=true"
+            )
+        for refusal in folder.glob(f"*/{_REFUSED}"):
+            refusal.unlink()
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
-        rows = summarize(folder := Path(config.hydra.sweep.dir), self._started)
+        folder = Path(config.hydra.sweep.dir)
+        if refusals := list(folder.glob(f"*/{_REFUSED}")):
+            sys.exit(f"error: {len(refusals)} job(s) failed where an earlier sweep has results, so its table stays")
+        rows = summarize(folder, self._started)
         for row in rows:
             deviation = f" ± {row['trained_deviation']:.2f}" if row["trained_deviation"] is not None else ""
             score = (

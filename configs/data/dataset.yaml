@@ -7,3 +7,4 @@ test:
 validation: 0.05
 workers: 0
 classes: null # null reads every sample once, to count them
+first_label: null # the label of the first class, 0 or 1; it must be given if the lowest label is 1

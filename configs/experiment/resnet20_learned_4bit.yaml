@@ -14,5 +14,6 @@ convert:
   kinds: [conv]
 retrain:
   epochs: 15
+  learn: both
   distillation: 0.0
   table_lr: 0.05

@@ -1,4 +1,4 @@
 _target_: amnn.multipliers.LearnedCircuit
 bits: 6
 signed: false
-budget: 800 # transistors
+budget: 800 # for LearnedCircuit's own estimate of its area

@@ -2,4 +2,4 @@ scheme: null # affine for unsigned operands and symmetric for signed ones, but s
 granularity: channel
 skip_zeros: false
 momentum: 0.05
-ranges: null # learned with the table scheme, and otherwise moving
+ranges: null # token for a transformer; elsewhere learned with the table scheme, and otherwise moving

@@ -34,15 +34,22 @@ def test_exact_table_is_close_to_torch(device, case):
         assert relative_error(a, b) < 0.05
 
 
-def by_taps(rows, columns, table, scheme, active=1, skip_zeros=False):
+def by_taps(rows, columns, table, scheme, is_mix, active=1, skip_zeros=False):
     """rows @ columns.mT, following the contract."""
-    a, sx, ox, zero = quantize(rows, *rows.detach().float().aminmax(), scheme, 4, False)
-    b, sw, ow, _ = quantize(columns, *columns.detach().float().aminmax(dim=-1, keepdim=True), scheme, 4, False)
-    a, (b, sw, ow) = a[..., None, :], (t[..., None, :, :] for t in (b, sw, ow))
+    if is_mix:  # each value's scale moves into its probability
+        scales = columns.detach().abs().amax(-2, keepdim=True)
+        rows, columns = rows * scales, columns / scales
+        column_range = torch.tensor([-8 / 7 if scheme == "affine" else -1.0, 1.0])
+    else:
+        column_range = columns.detach().float().aminmax(dim=-1, keepdim=True)
+    row_scales = rows.detach().abs().amax(-1, keepdim=True)
+    a, sx, ox, zero = quantize(rows / row_scales, *torch.tensor([0.0 if is_mix else -1.0, 1.0]), scheme, 4, False)
+    b, sw, ow, _ = quantize(columns, *column_range, scheme, 4, False)
+    a, (b, sw, ow) = a[..., None, :], (t[..., None, :, :] if t.dim() else t for t in (b, sw, ow))
     values = sx * sw * (table[a.long(), b.long()] + a * b - (a * b).detach()) + sx * ow * a + sw * ox * b + ox * ow
     if skip_zeros:
         values = torch.where(a == zero, sx * (a - a.detach()) * (sw * b + ow).detach(), values)
-    return (values * active).sum(-1)
+    return (values * active).sum(-1) * row_scales
 
 
 @pytest.mark.parametrize("skip_zeros", [False, True])
@@ -53,8 +60,8 @@ def test_both_products_follow_the_contract(device, masked, scheme, skip_zeros):
     own = [*operands(device), lut.entries]
     q, k, v, table = leaves = [t.detach().cpu().double().requires_grad_() for t in own]
     mask = torch.ones(6, 7, dtype=torch.bool).tril(1 if masked else 7)
-    scores = (by_taps(q, k, table, scheme, skip_zeros=skip_zeros) * 0.05).masked_fill(~mask, -torch.inf)
-    expected = by_taps(scores.softmax(-1), v.mT, table, scheme, mask[:, None], skip_zeros)
+    scores = (by_taps(q, k, table, scheme, False, skip_zeros=skip_zeros) * 0.05).masked_fill(~mask, -torch.inf)
+    expected = by_taps(scores.softmax(-1), v.mT, table, scheme, True, mask[:, None], skip_zeros)
     quant = amnn.QuantConfig(scheme=scheme, skip_zeros=skip_zeros)
     found = attention(*own[:3], mask.to(device) if masked else None, scale=0.05, multiplier=lut, quant=quant)
     assert relative_error(found, expected) < 1e-5

@@ -132,7 +132,7 @@ def test_the_bench_fails_for_one_wrong_gate_or_weight(tmp_path):
         ([nn.Conv2d(3, 4, 3), nn.Softmax(1)], {}, "1: softmax"),
         ([nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3)], {"skip": "0"}, "0: conv2d .* convert this layer too"),
         ([nn.Conv2d(3, 4, 3)], {"quant": amnn.QuantConfig(granularity="kernel")}, "0: a scale per kernel"),
-        ([nn.Upsample(120), nn.Flatten(), nn.Linear(43200, 2)], {}, "0: upsample"),
+        ([nn.Upsample(12, mode="bilinear"), nn.Conv2d(3, 4, 3)], {}, "0: upsample_bilinear"),
         ([nn.ZeroPad2d(55), nn.Flatten(), nn.Linear(43200, 2)], {}, "2: its sums of 43200 products .* overflow"),
     ],
 )

@@ -62,5 +62,5 @@ def test_token_ranges_treat_each_row_as_if_it_were_alone(make, shape, device):
     torch.testing.assert_close(found[3].movedim(0, -1), layer.bias.expand_as(found[3].movedim(0, -1)))
     layer.quant = amnn.QuantConfig()
     for row in range(3):
-        amnn.calibrate(layer, x[row : row + 1])
+        amnn.calibrate(layer, x[row : row + 1], method="minmax")
         torch.testing.assert_close(layer(x[row : row + 1])[0], found[row], rtol=1e-4, atol=1e-4)

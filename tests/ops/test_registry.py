@@ -26,7 +26,7 @@ def test_opcheck(device, layout):
     index, w = (torch.randint(16, shape, dtype=torch.uint8, device=device) for shape in ((2, 9, 9, 6), (8, 3, 3, 6)))
     geometry, grids = [1, 1, 1, 1, 1], torch.rand(8, 1, 4, device=device)
     for op, arguments in [
-        (ops.track_range, (x, bounds.clone(), torch.ones_like(bounds), 0.1, True)),
+        (ops.track_range, (x, bounds.clone(), torch.ones_like(bounds), 0.1, True, False)),
         (ops.layer_forward, forward),
         (ops.start_backward, (saved, grad, None, None, [True, True, True, last, True], *shapes)),
         (ops.start_backward, (saved, grad.bfloat16(), shares[:16], None, [True, False, False, last, False], *shapes)),

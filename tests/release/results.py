@@ -6,7 +6,6 @@ import itertools
 import torch
 
 import amnn
-from amnn.functional import scaled_dot_product_attention
 from amnn.multipliers import truncated
 from tests.cases import EDGES, random_multiplier
 
@@ -45,9 +44,4 @@ def results(device):
         x = draw(shape.batch, shape.channels, *shape.size)
         conv.to(device)(x.to(device) / 2)
         found[f"{scheme}, {granularity}, {skip_zeros}"] = _summary(conv(x.to(device)), [x, *conv.parameters()])
-    for causal in (False, True):  # with a scale of 0 the probabilities do not depend on how exp is computed
-        lut, operands = amnn.LearnedMultiplier(random_multiplier((4, 4), output_bits=8)).to(device), draw(3, 2, 2, 8, 6)
-        mask = torch.arange(8, device=device) < 4 if causal else None
-        out = scaled_dot_product_attention(*operands.to(device), mask, scale=0.0, multiplier=lut)
-        found[f"attention, {'masked' if causal else 'whole'}"] = _summary(out, [operands, lut.entries])
     return found

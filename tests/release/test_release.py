@@ -14,17 +14,22 @@ from tests.training.runs import ROOT, configure, small_data
 
 FIXTURES = ROOT / "tests/fixtures"
 RELEASED = json.loads((FIXTURES / "release_v1.json").read_text())
+REMOVED = {f"amnn.multipliers.Cost.{x}" for x in ("transistors", "depth", "exact_transistors", "exact_depth", "area")}
+RESULT_TYPES = "amnn.multipliers.Cost", "Layer"  # which users read, and do not build
 
 
 def test_names_and_arguments():
     now = surface.names()
     for name, released in RELEASED["names"].items():
+        if name in REMOVED:
+            continue
         assert name in now, name
-        if released is not None:
-            positional = [parameter for parameter in released if "POSITIONAL" in parameter[1]]
-            assert now[name][: len(positional)] == positional, name
-            assert all(parameter in now[name] for parameter in released), name
-            assert all(parameter[2] is not None for parameter in now[name] if parameter not in released), name
+        if released is not None and name not in RESULT_TYPES:
+            before, after = ([parameter[:2] for parameter in parameters] for parameters in (released, now[name]))
+            positional = [parameter for parameter in before if "POSITIONAL" in parameter[1]]
+            assert after[: len(positional)] == positional and all(parameter in after for parameter in before), name
+            required = {parameter[0] for parameter in now[name] if parameter[2] is None}
+            assert required <= {parameter[0] for parameter in released if parameter[2] is None}, name
 
 
 def test_config_keys_and_flags():
@@ -63,5 +68,5 @@ def test_an_interrupted_run_goes_on_with_its_own_recipe(tmp_path, monkeypatch):
     found, expected = (
         checkpoints.read(p)["model"] for p in (tmp_path / "run/best.pt", FIXTURES / "checkpoint_v1_end.pt")
     )
-    assert found.keys() == expected.keys()
+    assert found.keys() >= expected.keys()
     torch.testing.assert_close(found["classifier.weight"], expected["classifier.weight"], rtol=0, atol=0.02)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ...hardware.verilog import is_plain_body
 from ...storage import DAMAGED_ARRAY, check_version, read_arrays
 from ..tables import bits_of_shape, checked_signed
 from .records import MAX_FILE_BYTES, Found, Hints, Stored
@@ -34,17 +35,28 @@ def read_npz(path: Path, hints: Hints) -> Found:
         raise ValueError(f"it states {bits} bits, but its table has the shape {arrays['table'].shape}")
     signed = checked_signed([bool(value) for value in _integers(arrays, "signed", 2)])
     body, names, figures = arrays.get("circuit"), arrays.get("published_names", ()), arrays.get("published_figures", ())
-    if body is not None and (body.dtype.kind != "U" or body.ndim or {"$", "`"} & set(str(body))):
+    if body is not None and (body.dtype.kind != "U" or body.ndim or not is_plain_body(str(body))):
         raise ValueError("the array 'circuit' must be plain Verilog statements, without directives or system tasks")
     published = {str(name): float(figure) for name, figure in zip(np.ravel(names), np.ravel(figures), strict=True)}
     output_bits = _integers(arrays, "output_bits", 1)[0]
     return Found(
-        arrays["table"], signed, output_bits, is_own=True, body=None if body is None else str(body), published=published
+        arrays["table"],
+        signed,
+        output_bits,
+        is_own=True,
+        body=None if body is None else str(body),
+        published=published,
+        is_for_table_scheme="table_scheme" in arrays,
+        fraction_bits=_integers(arrays, "fraction_bits", 1)[0] if "fraction_bits" in arrays else 0,
     )
 
 
 def write_npz(path: Path, stored: Stored) -> None:
     known: dict[str, Any] = {"circuit": stored.body} if stored.body else {}
+    if stored.is_for_table_scheme:
+        known["table_scheme"] = True
+    if stored.fraction_bits:
+        known["fraction_bits"] = stored.fraction_bits
     if stored.published:
         known |= {"published_names": list(stored.published), "published_figures": list(stored.published.values())}
     np.savez_compressed(

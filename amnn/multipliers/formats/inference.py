@@ -137,4 +137,4 @@ def settle(found: Found, signed: Signedness | None, bits: tuple[int, int] | None
             stacklevel=4,
         )
     body = swapped(found.body) if found.body and transpose else found.body
-    return Stored(table, signs, output_bits, body, found.published)
+    return Stored(table, signs, output_bits, body, found.published, found.is_for_table_scheme, found.fraction_bits)

@@ -21,6 +21,7 @@ from .words import by_pattern, words_of
 
 # EvoApproxLib's header
 _PUBLISHED = {"power_mw": "PDK45_PWR", "area_um2": "PDK45_AREA", "delay_ns": "PDK45_DELAY", "mae": "MAE", "wce": "WCE"}
+_BARE_TABLE_REMARK = "This logic was derived from a bare table."
 _MAX_TOPS = 8  # that are simulated to find the multiplier among them
 
 
@@ -93,11 +94,12 @@ def read(paths: Sequence[Path], hints: Hints) -> Found:
         key: re.search(rf"(?m)^//\s*{name}\s*=\s*(\d+(\.\d+)?(e[-+]?\d+)?)", text) for key, name in _PUBLISHED.items()
     }
     found = with_stamp(_found(circuit), text)
-    found = (
-        replace(found, body=verilog.body_of(text) or found.body)
-        if found.is_own
-        else _found(_with_low_bits(circuit, path))
-    )
+    if not found.is_own:
+        found = _found(_with_low_bits(circuit, path))
+    elif _BARE_TABLE_REMARK in text:
+        found = replace(found, body=None)
+    else:
+        found = replace(found, body=verilog.body_of(text) or found.body)
     return replace(found, published={key: float(match[1]) for key, match in figures.items() if match})
 
 
@@ -106,11 +108,18 @@ def structure_of(stored: Stored) -> str | None:
     return stored.body or verilog.partial_products(by_pattern(stored), stored.output_bits)
 
 
+def is_bare_table(stored: Stored) -> bool:
+    """Whether nothing is known of its circuit, so that its logic has to come from the entries, as a ROM's does."""
+    return stored.body is None and not verilog.is_array_multiplier(by_pattern(stored))
+
+
 def verilog_of(stored: Stored, name: str) -> str:
     """Without a structure it is a ROM."""
     width = stored.output_bits
     body = structure_of(stored) or verilog.rom(words_of(stored), width)
     header = f"// {stamp(stored)}\n// A is the activation and B the weight.\n"
+    if is_bare_table(stored):
+        header += f"// {_BARE_TABLE_REMARK}\n"
     return header + verilog.module(name, body, bits_of_shape(stored.table.shape), stored.signed, width)
 
 

@@ -20,6 +20,8 @@ class Stored(NamedTuple):
     output_bits: int
     body: str | None = None  # Verilog statements, where the structure is known
     published: dict[str, float] | None = None
+    is_for_table_scheme: bool = False  # its maker says so, whatever the entries look like
+    fraction_bits: int = 0  # output bits that lie below the product's unit
 
 
 class Hints(NamedTuple):
@@ -45,3 +47,5 @@ class Found:
     is_own: bool = False  # amnn wrote it, so it may look nothing like a product
     body: str | None = None
     published: dict[str, float] | None = None
+    is_for_table_scheme: bool = False
+    fraction_bits: int = 0

@@ -16,6 +16,7 @@ from .records import Found, Hints, Stored
 TEXT_VERSION = 1
 
 _STAMP = re.compile(r"amnn\W+table\W+version\W+(\d+)(?:\W+(u?)int(\d)\W+x\W+(u?)int(\d)\W+(\d+)\W+bits)?")
+_SCHEME_REMARK = "for the table scheme"
 _NUMBER_LIKE = re.compile(r"\W*\d[\d\W]*")
 _HEXADECIMAL = re.compile(r"[\da-fA-F]{1,8}")
 _LABEL = re.compile(r"[^-\d]*(-?\d{1,4})(?:[.,]0*)?\D*")
@@ -25,7 +26,8 @@ def stamp(stored: Stored) -> str:
     """A comment that says what a bare list of numbers cannot."""
     widths = bits_of_shape(stored.table.shape)
     x, w = (f"{'int' if signed else 'uint'}{bits}" for bits, signed in zip(widths, stored.signed, strict=True))
-    return f"amnn table version {TEXT_VERSION}: {x} x {w} -> {stored.output_bits} bits"
+    remark = f" {_SCHEME_REMARK}" if stored.is_for_table_scheme else ""
+    return f"amnn table version {TEXT_VERSION}: {x} x {w} -> {stored.output_bits} bits{remark}"
 
 
 def with_stamp(found: Found, text: str) -> Found:
@@ -40,7 +42,14 @@ def with_stamp(found: Found, text: str) -> Found:
     if found.values.shape not in (shape, (shape[0] * shape[1],)):
         raise ValueError(f"its comment promises {shape[0]} x {shape[1]} values, but it holds {found.values.shape}")
     signed = not match[2], not match[4]
-    return replace(found, values=found.values.reshape(shape), signed=signed, output_bits=int(match[6]), is_own=True)
+    return replace(
+        found,
+        values=found.values.reshape(shape),
+        signed=signed,
+        output_bits=int(match[6]),
+        is_own=True,
+        is_for_table_scheme=_SCHEME_REMARK in text[match.end() :].partition("\n")[0],
+    )
 
 
 def _holds_data(row: Row) -> bool:
