@@ -189,14 +189,16 @@ def integerize(
     precisions = [Precision(activation_bits or bits, *table) for bits, table in zip(_WIDTHS, _TABLES, strict=True)]
     precisions = list(dict.fromkeys(precisions))
     levels = Counter[fx.Node]()
-    while True:
-        with evaluating(model):
-            build = _Build(model, graph, Arithmetic(inputs, precisions[0], accumulator_bits), precisions, levels)
-        causes = {cause for node in build.coarse for cause in _since_last_layers(node, set(graph.needed()))}
-        widened = [node for node in causes if levels[node] + 1 < len(precisions)]
-        if not widened:
-            break
-        levels.update(widened)
+    nodes = set(graph.needed())
+    for data in (inputs[:1], inputs):  # most of the widening shows on the checked batch alone, which is quick
+        while True:
+            with evaluating(model):
+                build = _Build(model, graph, Arithmetic(data, precisions[0], accumulator_bits), precisions, levels)
+            causes = {cause for node in build.coarse for cause in _since_last_layers(node, nodes)}
+            widened = [node for node in causes if levels[node] + 1 < len(precisions)]
+            if not widened:
+                break
+            levels.update(widened)
     if build.coarse:
         name = next(iter(build.coarse.values()))
         cause = f"what reaches it differs from the model's values with tensors of {precisions[-1].bits} bits"

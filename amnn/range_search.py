@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .functional.product import float_product, new_call, quantized, table_product
-from .multipliers.tables import operand_codes
 from .nn.approximate import ApproximateLayer, Observed
 from .nn.input_sample import InputSample
 from .ops.geometry import Geometry, Padding
@@ -24,7 +23,10 @@ _COARSE_STEP = 2**-0.5  # from one clipping of the inputs to the next
 _COARSE_STEPS = 11
 _LEAST_SPREAD = 1e-3  # as a share of the largest channel's, so that a silent channel is not blown up
 _QUIET_OUTPUT = 0.05  # added to each output's variance, as a share of their mean
-_MEAN_WEIGHT = 11  # an output's mean error counts this many times, since pooling and later sums do not average it out
+# An output's mean error counts this many times, since pooling and later sums do not average it out. Learned ranges
+# are only the start of a training that removes it, so there it counts once.
+_MEAN_WEIGHT = 11
+_STACKED_WEIGHTS = 1 << 22  # up to this many are quantized in one call, under several clippings
 
 # A choice that is less plain must leave at most this share of the error, since a sample can mislead.
 _CLIPPING_GAIN = 0.9
@@ -48,16 +50,21 @@ def least_error_stretch(inputs: Inputs, call: Observed, tap_weights: Tensor | fl
 
     Under the table scheme that error includes the noise of the columns that the weights take.
     """
-    ranges = 1 if call.settings.granularity == "tensor" else len(inputs.weight)
-    candidates = torch.tensor([1 - 1 / gain for gain in _WEIGHT_GAINS], device=inputs.weight.device)
+    weight = inputs.weight
+    has_one_range = call.settings.granularity == "tensor"
+    ranges = 1 if has_one_range else len(weight)
+    candidates = torch.tensor([1 - 1 / gain for gain in _WEIGHT_GAINS], device=weight.device)
     errors = []
-    for candidate in candidates:
-        _, w, columns = quantized(inputs._replace(w_stretch=candidate.repeat(ranges)), call.settings)
-        squares = (dequantize(w, None, None if columns is None else columns.levels) - inputs.weight).square()
+    for stretches in candidates.split(1 if has_one_range else max(1, _STACKED_WEIGHTS // weight.numel())):
+        copies = weight.repeat(len(stretches), 1, 1, 1)
+        stacked = inputs._replace(weight=copies, w_stretch=stretches.repeat_interleave(ranges))
+        _, w, columns = quantized(stacked, call.settings)
+        squares = (dequantize(w, None, None if columns is None else columns.levels) - copies).square()
         if columns is not None:
             squares += columns.noise[w.indices.permute(0, 3, 1, 2).long()] * w.grids[:, :, None, None, SCALE].square()
-        errors.append((squares * tap_weights).reshape(ranges, -1).sum(1).nan_to_num(torch.inf))
-    return candidates[torch.stack(errors).argmin(0)]
+        squares = squares.unflatten(0, (len(stretches), -1)) * tap_weights
+        errors.append(squares.reshape(len(stretches), ranges, -1).sum(2).nan_to_num(torch.inf))
+    return candidates[torch.cat(errors).argmin(0)]
 
 
 class _Bench:
@@ -77,9 +84,8 @@ class _Bench:
         step = 1 if groups > 1 or settings.granularity == "tensor" else -(-len(call.weight) // _MEASURED_OUTPUTS)
         self.weight = self.whole_weight[::step].contiguous()
         self.table = layer.multiplier.for_kernels(self.x.device)
-        exact_products = torch.mul(*operand_codes(layer.multiplier.bits, layer.multiplier.signed))
-        is_exact = bool((layer.multiplier.table.cpu() == exact_products).all())
-        self.has_own_mean_error = not (is_exact or settings.chooses_columns)
+        self.mean_weight = 1 if layer.quant.ranges == "learned" else _MEAN_WEIGHT
+        self.has_own_mean_error = not (layer.multiplier.is_exact() or settings.chooses_columns)
 
         self.wanted = float_product(self.x, self.weight, None, None, self.settings).flatten(1)
         if self.per_row:  # a norm follows, so a large token counts no more than a small one
@@ -166,7 +172,7 @@ class _Trial:
             mean_x = (bench.counts @ dequantize(x, None, None).flatten(1)).view(1, *self.x.shape[1:])
             exact_means = float_product(mean_x, dequantize(w, None, None), self.bias, None, bench.settings)
             means = exact_means.flatten() - bench.counts @ bench.wanted
-        return float(((variances + _MEAN_WEIGHT * means.square()) @ bench.output_weights).nan_to_num(torch.inf))
+        return float(((variances + bench.mean_weight * means.square()) @ bench.output_weights).nan_to_num(torch.inf))
 
     def clip_inputs(self, finely: bool) -> None:
         """Clips more and more for as long as that may still pay."""

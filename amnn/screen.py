@@ -71,11 +71,12 @@ class Trial:
                 apply_setting(layer, self._calibration.setting_for(name, layer))
 
     def use(self, multipliers: Mapping[str, BaseMultiplier], fitted: bool) -> None:
-        """Gives layers these multipliers. If `fitted`, their weights choose columns, whatever the table."""
+        """Gives layers these multipliers. If `fitted`, their weights choose columns wherever that can help."""
         tables = {multiplier: fingerprint(multiplier.identity()) for multiplier in set(multipliers.values())}
+        gains = {multiplier: multiplier.gains_from_table_scheme() for multiplier in tables}
         for name, multiplier in multipliers.items():
             layer = self.layers[name]
-            quant = self._quants[name].fitted() if fitted else self._quants[name].uniform()
+            quant = self._quants[name].fitted() if fitted and gains[multiplier] else self._quants[name].uniform()
             layer.configure(multiplier, quant, layer.gradient, layer.kernel, layer.activation_range.bounds.device)
             layer.set_correction(None)
             key = name, tables[multiplier], layer.quant

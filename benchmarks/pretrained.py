@@ -77,7 +77,7 @@ def main() -> None:
         share = amnn.report(converted, batches[0]).approximate_share
         print(f"{name} in {share:.1%} of the products: {metric(converted):.2f}", flush=True)
         if options.integer:
-            print(f"  in integers only: {metric(amnn.integerize(converted, batches[:3])):.2f}", flush=True)
+            print(f"  in integers only: {metric(amnn.integerize(converted, batches[:2])):.2f}", flush=True)
 
     candidates = dict(exact) if options.screen else {}
     candidates |= {file.stem: amnn.Multiplier.load(file) for file in options.multipliers}

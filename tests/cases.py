@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import amnn
+from amnn.multipliers import column_use
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,10 @@ def index_taps(x, w, shape, pad_index):
 def relative_error(found, expected):
     found, expected = found.detach().cpu().double(), expected.detach().cpu().double()
     return float((found - expected).norm() / expected.norm())
+
+
+def column_noise(multiplier, shares):
+    return column_use.column_noise(multiplier.table, multiplier.table_format, shares)
 
 
 def small_model():

@@ -143,3 +143,50 @@ def test_compensation_cancels_the_weights_errors_and_is_state(options, tmp_path,
     with pytest.raises(ValueError, match="NaN or infinite"):
         amnn.adapt(model, [x / 0], compensate=True)
     assert torch.equal(model(x), before)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_model_never_ends_further_from_float(seed):
+    torch.manual_seed(seed)
+    plain, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(), torch.randn(2, 5, 16)
+    model = amnn.convert(copy.deepcopy(plain), exact(2 + seed, True))
+    amnn.calibrate(model, [x])
+    errors = [relative_error(model(x), plain(x))]
+    for compensate in (False, True, False):
+        amnn.adapt(model, [x], compensate=compensate)
+        errors.append(relative_error(model(x), plain(x)))
+    assert errors == sorted(errors, reverse=True)
+
+
+def test_retrained_layers_are_left_alone_until_they_get_another_multiplier():
+    plain, model, x = models()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(3):
+        (model(x) - plain(x)).square().sum().backward()
+        optimizer.step()
+    again = amnn.convert(small_model(), truncated(7, 8)).eval()
+    again.load_state_dict(model.state_dict())
+    amnn.calibrate(again, [x])
+    with pytest.warns(UserWarning, match="leaves 3 layers as they are"):
+        amnn.adapt(again, [x])
+    assert again[0].correction is None
+    amnn.calibrate(amnn.convert(again, truncated(7, 9)), [x])
+    amnn.adapt(again, [x])
+    assert again[0].correction is not None
+
+
+def test_a_correction_goes_when_another_table_is_loaded():
+    _, model, x = models()
+    amnn.adapt(model, [x])
+    model = copy.deepcopy(model)
+    model[0].multiplier.load_state_dict(truncated(7, 8).state_dict())
+    assert model[6].correction is not None
+    model[0].multiplier.load_state_dict(exact(7).state_dict())
+    assert model[0].correction is model[6].correction is None
+
+
+def test_compensation_refuses_a_layer_that_memory_cannot_hold():
+    layer, x = amnn.AMLinear(2_000_000, 1, multiplier=exact()).eval(), torch.rand(2, 2_000_000)
+    amnn.calibrate(layer, [x], method="minmax")
+    with pytest.raises(ValueError, match="GiB.*2000000 taps"):
+        amnn.adapt(layer, [x], compensate=True)

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torchvision
 from torch.nn.utils import prune
 
 import amnn
@@ -111,3 +112,29 @@ def test_weights_that_a_hook_computes_are_exported_as_trained(hook, tmp_path):
     amnn.export(model, tmp_path / "with", x)
     codes = [np.load(tmp_path / name / "layers/000.npz")["weight_codes"] for name in ("without", "with")]
     assert np.array_equal(*codes)
+
+
+def test_the_check_fails_on_nan(tmp_path):
+    model, x = amnn.convert(small_model(), exact(4)).eval(), torch.randn(2, 3, 8, 8)
+    amnn.calibrate(model, [x])
+    amnn.export(model, tmp_path)
+    arrays = dict(np.load(tmp_path / "layers/002.npz"))
+    arrays["bias"][0] = np.nan
+    np.savez(tmp_path / "layers/002.npz", **arrays)
+    with pytest.raises(ValueError, match="differ by up to nan"), checking_export(model, tmp_path):
+        model(x)
+
+
+def test_frozen_norms_are_written_and_other_tensors_named(tmp_path):
+    class Gained(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(6, 2)
+            self.gain = torch.nn.Parameter(torch.ones(2))
+            self.register_buffer("offset", torch.ones(2))
+
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torchvision.ops.FrozenBatchNorm2d(4), Gained()).eval()
+    model[1].running_mean.fill_(3.25)
+    amnn.calibrate(amnn.convert(model, exact(4)), [torch.randn(2, 3, 8, 8)])
+    with pytest.warns(UserWarning, match="leaves out these parameters: 2.gain, 2.offset$"):
+        amnn.export(model, tmp_path)
+    assert np.load(tmp_path / "norms/000.npz")["running_mean"].tolist() == [3.25] * 4

@@ -135,11 +135,11 @@ def test_encoder_takes_no_exact_shortcut_and_what_stays_exact_is_named():
     with torch.no_grad():
         expected = encoder(x)
         with pytest.warns(UserWarning, match="attention's own two products stay exact"):
-            amnn.calibrate(amnn.convert(encoder, exact(3)), [x])
+            amnn.calibrate(amnn.convert(encoder, exact(3), kinds="linear"), [x])
         assert relative_error(encoder(x), expected) > 0.02
     assert amnn.report(encoder, x).exact == {"layers.0.self_attn": 2 * 2 * 5 * 5 * 16}
     with pytest.warns(UserWarning, match=r"stay exact: 1; add 'conv_transpose'"):
-        amnn.convert(nn.Sequential(nn.Conv2d(1, 1, 1), nn.ConvTranspose2d(1, 1, 1)), exact())
+        amnn.convert(nn.Sequential(nn.Conv2d(1, 1, 1), nn.ConvTranspose2d(1, 1, 1)), exact(), kinds="conv")
 
 
 class Doubling(nn.Conv2d):

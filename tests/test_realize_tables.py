@@ -4,14 +4,24 @@ from torch import nn
 
 import amnn
 from amnn.multipliers import cost, inverting, realize
-from amnn.multipliers.column_use import column_noise, inner_columns
+from amnn.multipliers.column_use import inner_columns
 from amnn.realize_tables import circuits_for
+from tests.cases import column_noise
 
 UNIFORM = torch.full((16,), 1 / 16)
 
 
 def test_the_outermost_levels_give_way_to_their_neighbours():
-    assert inner_columns(inverting((4, 3)), UNIFORM).tolist() == [0, 1, 2, 2, 4, 5, 6, 6]
+    assert inner_columns(inverting((4, 3)).table, inverting((4, 3)).table_format, UNIFORM).tolist() == [
+        0,
+        1,
+        2,
+        2,
+        4,
+        5,
+        6,
+        6,
+    ]
 
 
 def test_a_noisy_column_that_weights_would_choose_counts_against_a_table():

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -130,3 +131,75 @@ def test_a_model_from_the_meta_device_takes_float_weights(way, learned):
         model.load_state_dict(state, assign=way == "assign")
     torch.testing.assert_close(model.state_dict(), converted(source).state_dict(), rtol=0, atol=0)
     assert torch.equal(model(x), source(x))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quant": amnn.QuantConfig(ranges="token")}, "ranges='token', but the model has ranges='moving'"),
+        ({"quant": amnn.QuantConfig(scheme="offset")}, "scheme=.'offset'"),
+        ({"quant": amnn.QuantConfig(granularity="tensor")}, "granularity='tensor'"),
+        ({"quant": amnn.QuantConfig(skip_zeros=True)}, "skip_zeros=True"),
+        ({"fold_bn": True}, "0: the state has fold_bn=True"),
+        ({"skip": "6"}, "6 is exact in the state"),
+    ],
+)
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_state_of_another_conversion_is_refused_before_anything_changes(options, message, strict):
+    model = converted(exact(4))
+    before = model(X)
+    with pytest.raises(RuntimeError, match=message):
+        model.load_state_dict(saved(converted(exact(4), **options)), strict=strict)
+    assert torch.equal(model(X), before)
+
+
+def test_a_layer_on_its_own_checks_its_state():
+    token = amnn.AMLinear(4, 4, multiplier=exact(4), quant=amnn.QuantConfig(ranges="token"))
+    with pytest.raises(RuntimeError, match="ranges='token'"):
+        amnn.AMLinear(4, 4, multiplier=exact(4)).load_state_dict(token.state_dict())
+
+
+def test_a_state_keeps_its_netlist_and_name():
+    drum = amnn.multipliers.drum(4, kept=2)
+    model = converted(amnn.Multiplier(drum.table, output_bits=drum.output_bits))
+    model.load_state_dict(saved(converted(drum)))
+    assert model[6].multiplier.circuit_identity() == drum.circuit_identity() and model[6].multiplier.label == drum.label
+
+
+@pytest.mark.parametrize("way", ["in place", "on copies", "by a mean"])
+def test_a_fixed_table_survives_averages_of_state_dicts(way):
+    model = converted(exact())
+    average, now = copy.deepcopy(model), model.state_dict()
+    kept = average.state_dict() if way == "in place" else saved(model)
+    if way == "by a mean":
+        kept = {key: (value / 3 + value / 3 + value / 3) for key, value in now.items()}
+    for _ in range(0 if way == "by a mean" else 100):
+        for key, value in kept.items():
+            value.copy_(0.9999 * value + 0.0001 * now[key])
+    if way != "in place":
+        average.load_state_dict(kept)
+    assert average[0].multiplier.identity() == exact().identity()
+    torch.testing.assert_close(average(X), model(X), rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    "helper", [torch.nn.SyncBatchNorm.convert_sync_batchnorm, lambda m: torch.optim.swa_utils.update_bn([X], m) or m]
+)
+def test_a_folded_norm_survives_torchs_helpers(helper):
+    plain = small_model()
+    plain[1].running_var.fill_(9)
+    model = amnn.convert(plain.eval(), exact(), fold_bn=True, quant=amnn.QuantConfig(momentum=0))
+    amnn.calibrate(model, [X])
+    before = model(X)
+    assert torch.equal(helper(model).eval()(X), before)
+
+
+def test_a_table_that_has_not_moved_is_named_when_it_is_frozen_or_exported(tmp_path):
+    model = converted(amnn.LearnedMultiplier(exact(4)))
+    for end in (amnn.freeze, lambda own: amnn.export(own, tmp_path)):
+        with pytest.warns(UserWarning, match="has not moved.*param_groups"):
+            end(copy.deepcopy(model))
+    model[0].multiplier.entries.data[3, 3] += 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        amnn.freeze(model)

@@ -18,6 +18,8 @@ from .tables import Signedness, operand_codes
 
 STATE_VERSION = 1
 
+_WIDE_WEIGHT_BITS = 6
+
 
 class KernelTable(NamedTuple):
     """The tensors that kernels read. `entries` are int32, or float32 that the kernels round and clamp."""
@@ -106,6 +108,15 @@ class BaseMultiplier(FixedDtypeModule):
     def needs_table_scheme(self) -> bool:
         """Whether it multiplies only if weights choose their columns. Layers then use the table scheme by default."""
         return self._is_for_table_scheme or self._is_product_by_columns_only
+
+    def is_exact(self) -> bool:
+        """Whether its table holds the true products."""
+        return torch.equal(self.table.cpu().long(), torch.mul(*operand_codes(self.bits, self.signed)))
+
+    def gains_from_table_scheme(self) -> bool:
+        """Whether weights should choose their columns. On a wide exact table that only takes the level 0 from them."""
+        is_fixed = next(self.parameters(), None) is None
+        return not (is_fixed and self.bits[1] >= _WIDE_WEIGHT_BITS and self.is_exact())
 
     def has_other_columns(self) -> bool:
         """Whether its columns do not stand for their codes, so that errors against the product mean nothing."""

@@ -62,8 +62,9 @@ def _layers(model: nn.Module) -> list[Any]:
 class _Remapping(WeightRange):
     """The least and the greatest weight of a grid stay, since they fix it. Gradients pass straight through."""
 
-    def __init__(self, indices: Tensor) -> None:
+    def __init__(self, indices: Tensor, float_sample: Tensor) -> None:
         super().__init__()
+        self.float_sample = float_sample
         self.indices = indices
 
     def range_of(self, values: Tensor, settings: Settings, quant: QuantConfig) -> Range:
@@ -89,7 +90,7 @@ def remapped_weights(model: nn.Module) -> Iterator[None]:
     maps = {m: best.float().to(m.format.device) for m, best in found.items() if (best != torch.arange(len(best))).any()}
     own = {layer: layer.weight_range for layer in layers if layer.multiplier in maps}
     for layer in own:
-        layer.weight_range = _Remapping(maps[layer.multiplier])
+        layer.weight_range = _Remapping(maps[layer.multiplier], layer.weight_range.float_sample)
     try:
         yield
         for layer in own:

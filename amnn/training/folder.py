@@ -20,6 +20,7 @@ from ..storage import fingerprint, replacing
 from . import checkpoints, ranks
 from .config import Config, Target, build
 from .data import Data
+from .setup import quantization, uses_table_scheme
 
 # These do not change what is learned, so a resumed run may differ in them.
 _FREE_KEYS = (
@@ -82,6 +83,9 @@ def _keep_recipe(config: Config, saved: dict[str, Any]) -> None:
         saved["config"]["retrain"]["remap"] = kept["retrain.remap"] = "grid"
     if saved["version"] <= 2:
         kept |= _earlier_defaults(config, saved["config"])
+        if saved["config"]["quant"] == config.quant and uses_table_scheme(config) and "retrain.remap" not in kept:
+            # That release gave even a wide exact multiplier the table scheme.
+            saved["config"]["quant"]["scheme"] = kept["quant.scheme"] = list(quantization(config).scheme or ())
     for key, value in kept.items():
         section, name = key.split(".")
         settings = getattr(config, section)

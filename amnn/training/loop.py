@@ -218,4 +218,6 @@ class Trainer:
         if progress.best:
             model.load_state_dict(progress.best)
             if progress.best_accuracy < 0:
-                self.monitor.say("no epoch beat the model before retraining, so that is kept; try a lower optimizer.lr")
+                self.monitor.say(
+                    "retraining did not improve on the model as swapped in, so that is kept; try a lower optimizer.lr"
+                )

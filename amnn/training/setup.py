@@ -106,7 +106,7 @@ def is_circuit(multiplier: nn.Module) -> bool:
 
 
 def quantization(config: Config) -> QuantConfig:
-    """Returns `quant`, with the table scheme where the recipe may choose it."""
+    """Returns `quant`, with the table scheme where the recipe may choose it, whatever the multipliers."""
     try:
         quant = QuantConfig(**config.quant)
     except TypeError as error:
@@ -143,11 +143,17 @@ def approximate(model: nn.Module, config: Config) -> nn.Module:
     if config.retrain.learn == "tables":
         model.requires_grad_(False)
     options = config.convert
+    main = multiplier("multiplier", config.multiplier)
+    overrides = {name: multiplier(f"convert.overrides.{name}", target) for name, target in options.overrides.items()}
+    if config.realize.area_um2 is None and not any(
+        own.gains_from_table_scheme() for own in (main, *overrides.values())
+    ):
+        quant = QuantConfig(**config.quant)
     convert(
         model,
-        multiplier("multiplier", config.multiplier),
+        main,
         skip=options.skip,
-        overrides={name: multiplier(f"convert.overrides.{name}", t) for name, t in options.overrides.items()},
+        overrides=overrides,
         quant=quant,
         gradient=build("convert.gradient", options.gradient)
         if isinstance(options.gradient, dict)

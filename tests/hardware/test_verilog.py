@@ -101,7 +101,7 @@ def test_bad_netlists(tmp_path, text, message):
 def test_names_stay_text(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     exact(3).save(f"{name}.v")
-    assert cost(Multiplier.load(f"{name}.v")).transistors > 0
+    assert cost(Multiplier.load(f"{name}.v")).area_um2 > 0
     assert [path.name for path in tmp_path.iterdir()] == [f"{name}.v"]
 
 
@@ -113,3 +113,14 @@ def test_wrong_verilog_is_never_written(tmp_path):
     assert not list(tmp_path.iterdir())
     m.load_state_dict(truncated(3, 2).state_dict())
     m.save(tmp_path / "m.v")
+
+
+@pytest.mark.parametrize("first, second", ["xy", "yx"])
+def test_the_first_input_of_a_blif_is_the_activation(first, second, tmp_path):
+    lines = [".model m", f".inputs {first}[0] {first}[1] {second}[0] {second}[1]", ".outputs z[0] z[1] z[2] z[3]"]
+    table = [[x * (w & 2) + (x & 2) * (w & 1) for w in range(4)] for x in range(4)]
+    for bit in range(4):
+        lines.append(f".names {first}[1] {first}[0] {second}[1] {second}[0] z[{bit}]")
+        lines += [f"{x:02b}{w:02b} 1" for x in range(4) for w in range(4) if table[x][w] >> bit & 1] or ["---- 0"]
+    (tmp_path / "m.blif").write_text("\n".join([*lines, ".end\n"]))
+    assert Multiplier.load(tmp_path / "m.blif", signed=False).table.tolist() == table

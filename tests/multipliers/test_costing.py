@@ -17,7 +17,8 @@ CELLS = {"INV": (1, "A", "!A"), "BUF": (2, "A", "A"), "NAND": (2, "AB", "!(A&B)"
 
 def test_cost_and_its_weighting_by_products():
     narrow = cost(truncated(4, 3))
-    assert cost(exact(4)).ratio == 1 and 0.4 < narrow.ratio < 0.85 and narrow.depth <= narrow.exact_depth
+    assert cost(exact(4)).ratio == 1 and 0.4 < narrow.ratio < 0.85 and not narrow.is_rom
+    assert narrow.ratio == narrow.lane_area_um2 / cost(exact(4)).lane_area_um2
     model, x = amnn.convert(small_model(), exact(4), overrides={"0": truncated(4, 3)}), torch.randn(1, 3, 8, 8)
     amnn.calibrate(model, [x])
     report = amnn.report(model, x, costs=True)
@@ -39,9 +40,9 @@ def test_a_library_without_units_still_gives_an_area(tmp_path):
         for name, (area, pins, function) in CELLS.items()
     ]
     (tmp_path / "my cells.lib").write_text("library(demo) {\n" + "\n".join(cells) + "\n}")
-    with pytest.warns(UserWarning, match="no cost in real units"):
+    with pytest.warns(UserWarning, match="no delay and no energy"):
         found = cost(truncated(4, 3), liberty=tmp_path / "my cells.lib")
-    assert 0.3 * found.transistors < found.area < 0.8 * found.transistors and found.ratio < 1
+    assert found.area_um2 % 1 == 0 and 0.4 < found.ratio < 1 and found.energy_fj is None
 
 
 def liberty(names, time_unit="1ps", time=10):
@@ -127,3 +128,21 @@ def test_command_line(tmp_path, capsys, monkeypatch):
     assert (tmp_path / "t.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(SystemExit, match="error: t.bin: .*8 x 8"):
         lut.main(["convert", "t.npy", "t.bin"])
+
+
+def test_a_bare_table_is_marked_and_stays_apart_from_its_netlist(tmp_path):
+    netlist = amnn.multipliers.drum(4, kept=2)
+    bare = amnn.Multiplier(netlist.table, output_bits=netlist.output_bits)
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).eval(), torch.randn(16, 8)
+    options = {"baseline": exact(2)}
+    candidates = {"bare": bare, "netlist": netlist}
+    with pytest.warns(UserWarning, match="'bare'.* ROM"):
+        assignment = amnn.assign(model, candidates, [x], lambda own: own(x).abs().sum().item(), budget=1e3)
+    assert assignment.roms == ("bare",)
+
+    amnn.calibrate(amnn.convert(model, netlist, overrides={"0": bare}), [x])
+    report = amnn.report(model, x, costs=options)
+    assert [layer.cost for layer in report.layers.values()] == [cost(bare, **options), cost(netlist, **options)]
+    assert [layer.cost.is_rom for layer in report.layers.values()] == [True, False] and "ROM" in report.summary()
+    amnn.export(model, tmp_path, verilog=True)
+    assert [cost(amnn.Multiplier.load(tmp_path / f"table_{n}.v"), **options).is_rom for n in (0, 1)] == [True, False]

@@ -32,7 +32,7 @@ def test_inverting():
     m = amnn.multipliers.inverting((4, 3))
     assert m.table.tolist() == [[(15 - x if w & 4 else x) * (w & 3) for w in range(8)] for x in range(16)]
     with pytest.warns(UserWarning, match="table"):
-        amnn.convert(torch.nn.Linear(2, 2), m)
+        amnn.convert(torch.nn.Linear(2, 2), m, quant=amnn.QuantConfig(scheme="affine"))
 
 
 def test_constraints_hold_while_a_table_learns(device):

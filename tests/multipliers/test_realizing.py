@@ -3,7 +3,7 @@ import torch
 
 import amnn
 from amnn.multipliers import cost, exact, inverting, realize, truncated
-from amnn.multipliers.column_use import column_noise
+from tests.cases import column_noise
 
 pytest.importorskip("pyosys")
 

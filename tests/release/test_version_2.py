@@ -10,6 +10,7 @@ import amnn
 from amnn.replay import checking_export
 from amnn.training import checkpoints, sweeps
 from amnn.training.run import run
+from tests.release import earlier_models
 from tests.training.runs import ROOT, configure, small_data
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -33,3 +34,21 @@ def test_an_interrupted_run_goes_on(tmp_path, monkeypatch):
     assert checkpoints.read(tmp_path / "run/last.pt")["step"] == 8
     assert run(configure(*small_data(tmp_path), *job, "resume=true"))["accuracy"] == pytest.approx(stored, abs=2)
     assert "resuming retrain after step 8" in (tmp_path / "run/train.log").read_text()
+
+
+@pytest.mark.parametrize("name", earlier_models.cases())
+def test_a_state_gives_its_outputs_under_the_program_that_saved_it(name, tmp_path):
+    make, options, x = earlier_models.cases()[name]
+    stored = torch.load(FIXTURES / "states_v2.pt", weights_only=True)[name]
+    model = amnn.convert(make().eval(), **options())
+    model.load_state_dict(stored["state"])
+    torch.testing.assert_close(model(x), stored["output"])
+    amnn.save(model, tmp_path / "m.safetensors")
+    assert torch.equal(amnn.load(make().eval(), tmp_path / "m.safetensors")(x), model(x))
+
+
+def test_a_state_with_token_ranges_is_not_taken_for_one_with_moving_ranges():
+    make, options, _ = earlier_models.cases()["token ranges"]
+    model = amnn.convert(make(), **{**options(), "quant": amnn.QuantConfig(ranges="moving")})
+    with pytest.raises(RuntimeError, match="ranges='token'"):
+        model.load_state_dict(torch.load(FIXTURES / "states_v2.pt", weights_only=True)["token ranges"]["state"])

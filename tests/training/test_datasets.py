@@ -90,9 +90,20 @@ def test_labels_as_people_save_them(y, first, tmp_path):
     assert data.classes == 3 and seen(data)[1].tolist() == LABELS.tolist()
 
 
-def test_labels_from_one_get_a_warning_with_the_hint(tmp_path):
-    with pytest.warns(UserWarning, match="first_label=1"):
+def test_labels_from_one_are_refused_until_the_user_settles_them(tmp_path):
+    with pytest.raises(ValueError, match="first_label=1.*first_label=0"):
         from_arrays(tmp_path, PIXELS, LABELS + 1)
+    assert [from_arrays(tmp_path, PIXELS, LABELS + 1, first_label=first).classes for first in (0, 1)] == [4, 3]
+
+
+def test_a_dataset_with_labels_from_one():
+    pairs = [(torch.zeros(2), label) for label in (1, 2, 3, 3)]
+    options = {"device": torch.device("cpu"), "validation": 0.25, "workers": 0}
+    for classes in (None, 3):
+        with pytest.raises(ValueError, match="first_label=1"):
+            datasets.from_datasets(pairs, pairs, classes=classes, **options)
+        data = datasets.from_datasets(pairs, pairs, classes=classes, first_label=1, **options)
+        assert data.classes == 3 and next(data.test.batches([torch.arange(4)]))[1].tolist() == [0, 1, 2, 2]
 
 
 @pytest.mark.parametrize(

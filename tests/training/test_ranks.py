@@ -82,3 +82,28 @@ def test_two_ranks_end_identical_in_one_folder(tmp_path):
     assert (
         accuracy(model, data, data.test, 64) == json.loads((folder / "metrics.json").read_text())["accuracy"]["trained"]
     )
+
+
+SHARDED = """
+import sys, torch, amnn
+from torch.distributed.fsdp import fully_shard
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+torch.manual_seed(0)
+model = amnn.convert(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)), amnn.multipliers.exact(4))
+torch.manual_seed(rank)
+sizes = torch.logspace(0, -3 * rank, 4)  # only one rank has reason to equalize
+amnn.calibrate(model, [torch.randn(64, 4) * sizes])
+fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+for _ in range(2):
+    model(torch.randn(8, 4) * (1 + 9 * rank)).square().mean().backward()
+torch.save(dict(model.named_buffers()), f"{sys.argv[1]}/rank{rank}.pt")
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_ranges_agree_under_fsdp_although_each_rank_has_other_batches(tmp_path):
+    two_ranks(tmp_path, SHARDED, tmp_path)
+    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first["0.activation_range.bounds"][1] > first["0.activation_range.extremes"][1] / 2

@@ -41,7 +41,7 @@ def test_default_run_from_a_wheel(tmp_path):
 
 @pytest.mark.parametrize("learn", ["weights", "tables", "both"])
 def test_what_is_learned(tmp_path, device, learn):
-    options = f"retrain.learn={learn}", "convert.share=false", "retrain.table_lr=0.5", f"device={device}"
+    options = f"retrain.learn={learn}", "convert.share=false", "retrain.table_lr=0.5", "keep=last", f"device={device}"
     tables = quick_run(tmp_path, *options)["tables"]
     before, after = (checkpoints.read(tmp_path / "run" / name)["model"] for name in ("float.pt", "best.pt"))
     assert torch.equal(before["classifier.weight"], after["classifier.weight"]) == (learn == "tables")
@@ -66,10 +66,10 @@ def test_stored_checkpoint_opens():
     assert torch.equal(model.classifier.weight, checkpoints.read(path)["model"]["classifier.weight"])
 
 
-@pytest.mark.parametrize("version", [3, None])
+@pytest.mark.parametrize("version", [4, None])
 def test_a_checkpoint_of_an_unknown_version_is_refused(tmp_path, version):
     checkpoints.save(tmp_path / "last.pt", {"version": version})
-    with pytest.raises(ValueError, match=f"last.pt has format version {version}, .* up to 2; upgrade amnn"):
+    with pytest.raises(ValueError, match=f"last.pt has format version {version}, .* up to 3; upgrade amnn"):
         checkpoints.read(tmp_path / "last.pt")
 
 
@@ -156,5 +156,5 @@ def test_a_learned_circuit_ends_as_verilog_with_the_same_accuracy(tmp_path):
     metrics = quick_run(tmp_path, *options, "retrain.epochs=2")
     (table,) = metrics["tables"].values()
     assert metrics["accuracy"]["exported"] == metrics["accuracy"]["trained"] and table["changed_entries"]
-    assert table["cost"]["transistors"] < 700 and metrics["relative_cost"] == pytest.approx(table["cost"]["ratio"])
+    assert table["cost"]["ratio"] < 0.75 and metrics["relative_cost"] == pytest.approx(table["cost"]["ratio"])
     assert "case" not in (tmp_path / "run/luts/table_0.v").read_text()
