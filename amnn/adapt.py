@@ -21,6 +21,7 @@ Corrections = dict[str, Correction | None]
 
 _LARGEST_GAIN = 8.0  # an output that needs more holds little but noise
 _COMPARED_VALUES = 1 << 22  # of each output of each batch
+_ROUNDING = 1e-4  # the relative error of a measured distance
 
 
 class _Moments(NamedTuple):
@@ -46,7 +47,9 @@ class _Distance(NamedTuple):
     divergence: float
 
     def is_closer_than(self, other: "_Distance") -> bool:
-        return self.squared_error <= other.squared_error and self.divergence <= other.divergence and self != other
+        """Whether one measure is lower, and the other is no higher than rounding can make it."""
+        is_no_further = all(own <= theirs * (1 + _ROUNDING) for own, theirs in zip(self, other, strict=True))
+        return is_no_further and any(own < theirs * (1 - _ROUNDING) for own, theirs in zip(self, other, strict=True))
 
 
 def _compared_rows(result: Any) -> list[Tensor]:

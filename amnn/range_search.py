@@ -84,7 +84,9 @@ class _Bench:
         step = 1 if groups > 1 or settings.granularity == "tensor" else -(-len(call.weight) // _MEASURED_OUTPUTS)
         self.weight = self.whole_weight[::step].contiguous()
         self.table = layer.multiplier.for_kernels(self.x.device)
-        self.mean_weight = 1 if layer.quant.ranges == "learned" else _MEAN_WEIGHT
+        is_learned = layer.quant.ranges == "learned"
+        self.mean_weight = 1 if is_learned else _MEAN_WEIGHT
+        self.weight_clipping_gain = 1 if is_learned else _CLIPPING_GAIN
         self.has_own_mean_error = not (layer.multiplier.is_exact() or settings.chooses_columns)
 
         self.wanted = float_product(self.x, self.weight, None, None, self.settings).flatten(1)
@@ -199,7 +201,7 @@ class _Trial:
     def clip_weights(self) -> None:
         stretch = self.stretch_for(self.weight)
         error = self._error(self.kept, stretch)
-        if error < _CLIPPING_GAIN * self.error:
+        if error < self.bench.weight_clipping_gain * self.error:
             self.stretch = stretch
             self.error = error
 

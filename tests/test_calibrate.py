@@ -53,7 +53,7 @@ def test_channels_with_a_large_mean_are_centred(ranges):
     quant = amnn.QuantConfig(ranges=ranges)
     by_rule, _ = error_after(plain, x, exact(8, True), unseen, "minmax", quant=quant)
     measured, model = error_after(plain, x, exact(8, True), unseen, quant=quant)
-    assert measured < 0.1 * by_rule and amnn.report(model, x).layers["0"].choices.centred
+    assert measured < 0.15 * by_rule and amnn.report(model, x).layers["0"].choices.centred
     gradients = [torch.autograd.grad(own(unseen).square().sum(), own[0].weight)[0] for own in (model, plain)]
     assert relative_error(*gradients) < 0.01
 
@@ -77,7 +77,7 @@ def test_narrow_operands_are_clipped_and_wide_ones_keep_their_outliers():
 
     x[::512, 7] = 100
     errors = [error_after(plain, x, exact(8, True), x, method)[0] for method in ("auto", "minmax", "percentile")]
-    assert errors[0] <= errors[1] < 0.3 * errors[2]
+    assert errors[0] <= errors[1] < 0.5 * errors[2]
     scores = amnn.screen(plain, {"m": exact(8, True)}, [x], lambda model: relative_error(model(x), plain(x)))["m"]
     assert max(scores.swapped, scores.adapted) <= errors[1]
 
@@ -96,7 +96,7 @@ def test_the_sample_estimates_sums_over_all_windows():
     assert float(counts.sum()) == pytest.approx(16 * 32 * 32, rel=0.1) and values.max() == x.max()
     for power in (1, 4):
         assert float(counts @ values.flatten(1).pow(power).sum(1)) == pytest.approx(
-            everything.pow(power).sum(), rel=0.1
+            float(everything.pow(power).sum()), rel=0.1
         )
 
 

@@ -100,11 +100,11 @@ class AttentionBlock(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         """A float checkpoint has no keys for the added submodules."""
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
         if any(key.startswith(prefix) for key in state_dict):
             for name in (*self.PRODUCTS, *self.PROJECTIONS):
                 if isinstance(layer := getattr(self, name, None), ApproximateLayer):
                     layer.complete_float_state(state_dict, f"{prefix}{name}.")
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:

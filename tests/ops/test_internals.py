@@ -1,9 +1,11 @@
 """Each private torch call still does what amnn takes it to do."""
 
+import inspect
 import re
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from amnn.ops import internals
@@ -74,3 +76,25 @@ def test_only_leaves_collect_a_gradient_and_a_stale_view_does_not_raise():
         assert stale.is_leaf
     tensors = weight, own_view, stale, weight[:2], 2 * weight, torch.ones(1)
     assert [internals.collects_gradient(x) for x in tensors] == [True, True, False, False, False, False]
+
+
+def test_the_base_of_a_view_and_the_mark_of_a_sharded_module():
+    x = torch.ones(4)
+    assert internals.base_of(x[:2]) is x and internals.base_of(x) is x
+    assert not internals.is_sharded(torch.nn.ReLU())  # tests/training/test_ranks.py runs a sharded one
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_repeats_the_wrapped_function(is_reentrant):
+    outermost, repeats = inspect.currentframe(), []
+
+    def counted(function):
+        return lambda *arguments: (repeats.append(1), function(*arguments))[1]
+
+    def square(x):
+        if not internals.is_in_backward():
+            internals.wrap_recomputations(outermost, counted)
+        return x.sin().square()
+
+    checkpoint(square, torch.ones(2, requires_grad=True), use_reentrant=is_reentrant).sum().backward()
+    assert repeats == [1]

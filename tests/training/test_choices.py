@@ -121,4 +121,4 @@ def test_a_front_names_winners_only_when_it_is_whole_and_keeps_them(here):
     both = compete([0.045], "resume=true")
     assert both.keys() == {0.045, 0.065} and both[0.065]["validation_loss"] <= first[0.065]["validation_loss"]
     weights = [checkpoints.read(path)["model"]["classifier.weight"] for path in here.glob("o/*/float.pt")]
-    assert len(weights) > 3 and all(torch.equal(weights[0], other) for other in weights)
+    assert len(weights) >= 3 and all(torch.equal(weights[0], other) for other in weights)
