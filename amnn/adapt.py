@@ -188,11 +188,14 @@ def retrained_layers(model: nn.Module) -> list[str]:
     return [name for name, layer in layers.items() if layer.multiplier in multipliers]
 
 
-def adapt_layers(model: nn.Module, names: Collection[str], feeds: Sequence[Feed], compensate: bool = False) -> None:
-    """Does what `adapt` does, for some layers. The others keep their corrections."""
+def adapt_layers(model: nn.Module, names: Collection[str], feeds: Sequence[Feed], compensate: bool = False) -> float:
+    """Does what `adapt` does, for some layers, and returns a measure of how far the model then is from float.
+
+    The other layers keep their corrections.
+    """
     layers = {name: layer for name, layer in approximate_layers(model).items() if name in names and layer.outputs()}
     if not layers:
-        return
+        return math.inf
     best: Corrections = {name: layer.correction for name, layer in layers.items()}
     corrections = best
     try:
@@ -211,6 +214,7 @@ def adapt_layers(model: nn.Module, names: Collection[str], feeds: Sequence[Feed]
     finally:
         for name, layer in layers.items():
             layer.set_correction(corrections.get(name))
+    return math.prod(least)
 
 
 def adapt(

@@ -117,6 +117,5 @@ def assign(
     choice = cheapest_damage(np.array(by_layer), prices, shares, budget)
     layers = {layer: names[position] for layer, position in zip(trial.open, choice, strict=True)}
     own = {name: copy.deepcopy(multipliers[name]) for name in layers.values()}
-    trial.use({layer: own[name] for layer, name in layers.items()}, fitted=True)
-    trial.adapt()
+    trial.use_adapted({layer: own[name] for layer, name in layers.items()})
     return Assignment(layers, float(shares @ prices[choice]), damage, trial.model, roms)

@@ -64,8 +64,8 @@ class Calibration:
         if is_measured:
             self._samples[name] = InputSample(call, layer.activation_range.per_row)
         clips = not layer.activation_range.per_row and (self._method != "minmax" or layer.quant.ranges == "learned")
-        needs_histogram = clips or self._for_any_options or call.settings.chooses_columns
-        self._statistics[name] = Statistics(needs_histogram and not is_measured)
+        needs_histogram = (clips or call.settings.chooses_columns) and not is_measured
+        self._statistics[name] = Statistics(needs_histogram or self._for_any_options)
         # FSDP frees a weight after the call.
         weight = call.weight.detach().clone() if is_sharded(layer) else call.weight.detach()
         self._calls[name] = without_input(call._replace(weight=weight, bias=None))
@@ -82,7 +82,7 @@ class Calibration:
         if name in self._samples:
             self._samples[name].add(call)
 
-    def _setting_by_rule(self, name: str, layer: ApproximateLayer) -> Setting:
+    def _setting_by_rule(self, name: str, layer: ApproximateLayer, method: str) -> Setting:
         """Returns the setting that follows from the distribution of the inputs and of the weights alone."""
         statistics, seen = self._statistics[name], self._calls[name]
         settings = layer.settings_for(seen.weight)._replace(
@@ -94,9 +94,7 @@ class Calibration:
             low, high = extremes
             bounds = extremes = (-float(low < 0), float(high > 0 or low >= 0))
         else:
-            bounds, shrink = statistics.choose(
-                "mse" if self._method == "auto" else self._method, self._percentile, codes
-            )
+            bounds, shrink = statistics.choose(method, self._percentile, codes)
         if layer.quant.ranges == "learned":
             bounds = statistics.least_error(*bounds, codes)
         shares = statistics.shares(bounds, codes) if settings.chooses_columns else None
@@ -111,14 +109,19 @@ class Calibration:
         stretch = least_error_stretch(inputs, seen._replace(settings=settings))
         return Setting(None, bounds, shrink, extremes, shares, stretch)
 
-    def setting_for(self, name: str, layer: ApproximateLayer) -> Setting | None:
-        """Returns the setting for the layer's present multiplier and options, or None if the layer did not run."""
+    def setting_for(self, name: str, layer: ApproximateLayer, rule: str | None = None) -> Setting | None:
+        """Returns the setting for the layer's present multiplier and options, or None if the layer did not run.
+
+        A `rule` takes the place of the measurement in a layer that has one range.
+        """
         if name not in self._calls:
             return None
         with _naming(layer), torch.inference_mode(False), torch.no_grad():  # later training saves an equalizer's gain
-            if name in self._samples:
-                return best_setting(layer, self._calls[name], self._samples[name])
-            return self._setting_by_rule(name, layer)
+            if name not in self._samples:
+                return self._setting_by_rule(name, layer, "mse" if self._method == "auto" else self._method)
+            if rule is not None and not layer.activation_range.per_row:
+                return self._setting_by_rule(name, layer, rule)
+            return best_setting(layer, self._calls[name], self._samples[name])
 
     def with_all_tensors(self, name: str, layer: ApproximateLayer, setting: Setting) -> Setting:
         """Returns a setting that does the same, but has every tensor that a measured choice can have."""

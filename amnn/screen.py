@@ -64,14 +64,18 @@ class Trial:
         self._quants = {
             name: replace(layer.asked_quant, ranges=layer.quant.ranges) for name, layer in self.layers.items()
         }
+        self._is_measured = method == "auto"
         self._settings: dict[tuple[Any, ...], Setting | None] = {}
         self._calibration = Calibration(self.model, self.inputs, method, percentile, forward, for_any_options=True)
         for name, layer in self.layers.items():
             if name not in self.open:
                 apply_setting(layer, self._calibration.setting_for(name, layer))
 
-    def use(self, multipliers: Mapping[str, BaseMultiplier], fitted: bool) -> None:
-        """Gives layers these multipliers. If `fitted`, their weights choose columns wherever that can help."""
+    def use(self, multipliers: Mapping[str, BaseMultiplier], fitted: bool, rule: str | None = None) -> None:
+        """Gives layers these multipliers. If `fitted`, their weights choose columns wherever that can help.
+
+        A `rule` is a calibration method that takes the place of the measured choices.
+        """
         tables = {multiplier: fingerprint(multiplier.identity()) for multiplier in set(multipliers.values())}
         gains = {multiplier: multiplier.gains_from_table_scheme() for multiplier in tables}
         for name, multiplier in multipliers.items():
@@ -79,15 +83,35 @@ class Trial:
             quant = self._quants[name].fitted() if fitted and gains[multiplier] else self._quants[name].uniform()
             layer.configure(multiplier, quant, layer.gradient, layer.kernel, layer.activation_range.bounds.device)
             layer.set_correction(None)
-            key = name, tables[multiplier], layer.quant
+            key = name, tables[multiplier], layer.quant, None if layer.activation_range.per_row else rule
             if key not in self._settings:
-                self._settings[key] = self._calibration.setting_for(name, layer)
+                self._settings[key] = self._calibration.setting_for(name, layer, rule)
             apply_setting(layer, self._settings[key])
 
-    def adapt(self, compensate: bool = False) -> None:
-        """Adapts every layer that has not been retrained for its multiplier."""
+    def _adapt(self, compensate: bool) -> float:
+        """Adapts every layer that has not been retrained for its multiplier, and returns the distance from float."""
         retrained = retrained_layers(self.model)
-        adapt_layers(self.model, [name for name in self.layers if name not in retrained], self.inputs, compensate)
+        names = [name for name in self.layers if name not in retrained]
+        return adapt_layers(self.model, names, self.inputs, compensate)
+
+    def use_adapted(self, multipliers: Mapping[str, BaseMultiplier], compensate: bool = False) -> None:
+        """Gives layers these multipliers, and brings the model as close to float as forward passes can.
+
+        A table's errors can be alike in neighbouring pixels, and then harm later layers more than one layer's error
+        shows. So ranges that are clipped by percentile compete with the measured ones, by the whole model's outputs.
+        """
+        self.use(multipliers, fitted=True)
+        measured_distance = self._adapt(compensate)
+        has_one_range = any(not self.layers[name].activation_range.per_row for name in multipliers)
+        are_exact = all(multiplier.is_exact() for multiplier in set(multipliers.values()))
+        if not self._is_measured or not has_one_range or are_exact:
+            return
+        corrections = {name: layer.correction for name, layer in self.layers.items()}
+        self.use(multipliers, fitted=True, rule="percentile")
+        if self._adapt(compensate) >= measured_distance:
+            self.use(multipliers, fitted=True)
+            for name, layer in self.layers.items():
+                layer.set_correction(corrections[name])
 
     def score(self, metric: Metric) -> float:
         with evaluating(self.model):
@@ -143,8 +167,7 @@ def screen(
             swapped = trial.score(metric)
             adapted = None
             if is_usable(multiplier, name):
-                trial.use(everywhere, fitted=True)
-                trial.adapt(compensate)
+                trial.use_adapted(everywhere, compensate)
                 adapted = trial.score(metric)
             known_scores[key] = swapped, adapted
         return known_scores[key]
