@@ -31,9 +31,9 @@ def test_outputs_get_the_float_statistics_and_the_correction_is_state(tmp_path, 
     amnn.adapt(model, [(x, None)])
     assert relative_error(model(x), plain(x)) < 0.25 * before and all(map(torch.equal, weights, model.parameters()))
     found, expected = (torch.std_mean(own[3][0](own[:3](x)), (0, 2, 3)) for own in (model, plain))  # it has no bias
-    torch.testing.assert_close(
-        found[granularity == "tensor" :], expected[granularity == "tensor" :], rtol=0.02, atol=2e-3
-    )
+    has_gains = granularity == "channel" and (model[3][0].correction.gain != 1).any()  # they stay only if they help
+    compared = slice(0 if has_gains else 1, None)
+    torch.testing.assert_close(found[compared], expected[compared], rtol=0.02, atol=2e-3)
     with amnn.bypassed(model):
         torch.testing.assert_close(model(x), plain(x))
 

@@ -74,7 +74,8 @@ class _OwnWeightWatcher(Watcher):
         if self.is_inside_product or name not in _STAND_INS:
             return call()
         layer_class, stand_in = _STAND_INS[name]
-        fits = isinstance(self.module, layer_class) and _weight_among(args, kwargs).shape == self.module.weight.shape
+        is_own_kind = isinstance(self.module, layer_class)
+        fits = is_own_kind and _weight_among(args, kwargs).shape == self.module.weight.shape
         if self.approximate_calls or not fits:
             self.exact_calls += 1
             return call()

@@ -31,7 +31,7 @@ def test_sign_magnitude():
 def test_inverting():
     m = amnn.multipliers.inverting((4, 3))
     assert m.table.tolist() == [[(15 - x if w & 4 else x) * (w & 3) for w in range(8)] for x in range(16)]
-    with pytest.warns(UserWarning, match="table"):
+    with pytest.warns(UserWarning, match="no product on a uniform grid"):
         amnn.convert(torch.nn.Linear(2, 2), m, quant=amnn.QuantConfig(scheme="affine"))
 
 

@@ -77,7 +77,7 @@ def test_output_and_gradients_follow_the_contract(tmp_path, backend_device, gran
         x = (x.relu() if number % 3 else x).to(
             backend_device, memory_format=[torch.contiguous_format, torch.channels_last][number % 2]
         )
-        amnn.calibrate(conv.to(backend_device).eval(), [x])
+        amnn.calibrate(conv.to(backend_device).eval(), [x], method="minmax")  # the contract has no equalizer
         own = [x.requires_grad_(), conv.weight, lut.entries, conv.activation_range.stretch, conv.weight_range.stretch]
         for stretch in own[3:]:
             stretch.data.uniform_(-0.6, 0.2)
