@@ -1,31 +1,43 @@
-"""Quantization-aware training with approximate multipliers, and of the multipliers themselves."""
+"""amnn trains neural networks for approximate multipliers, and trains the multipliers themselves."""
 
-from . import functional, gradients, multipliers, nn
-from .adapt import adapt
-from .assign import assign
-from .bypassed import bypassed
-from .calibrate import calibrate
-from .convert import convert
-from .export import export
-from .fuse import fuse
-from .graphed import graphed
-from .integerize import integerize
-from .multipliers import LearnedCircuit, LearnedMultiplier, Multiplier, TrainableMultiplier
-from .nn import AMConv2d, AMLinear
-from .param_groups import param_groups
-from .quantization.config import QuantConfig
-from .report import report
-from .saving import load, save
-from .screen import screen
-from .trainables import freeze, penalty
+from amnn import functional, gradients, multipliers, nn, quantization
+from amnn.conversion.convert import convert
+from amnn.deploy.choices import Choices
+from amnn.deploy.export import export
+from amnn.deploy.integer.integerize import integerize
+from amnn.deploy.integer.model import IntegerModel
+from amnn.deploy.saving import load, save
+from amnn.fusion.fuse import fuse
+from amnn.methods.adapt import adapt
+from amnn.methods.assign import Assignment, assign
+from amnn.methods.calibration.calibrate import calibrate
+from amnn.methods.report import LayerReport, Report, report
+from amnn.methods.retraining.param_groups import param_groups
+from amnn.methods.retraining.retrain import retrain
+from amnn.methods.screen import Screened, screen
+from amnn.methods.trainables import freeze, penalty
+from amnn.multipliers import Cost, LearnedCircuit, LearnedMultiplier, Metrics, Multiplier, TrainableMultiplier
+from amnn.nn import AMConv2d, AMLinear
+from amnn.quantization.config import QuantConfig
+from amnn.running.graphed import graphed
+from amnn.running.modes import bypassed
+from amnn.storage.migrations import register_moved_names
 
 __all__ = [
     "AMConv2d",
     "AMLinear",
+    "Assignment",
+    "Choices",
+    "Cost",
+    "IntegerModel",
+    "LayerReport",
     "LearnedCircuit",
     "LearnedMultiplier",
+    "Metrics",
     "Multiplier",
     "QuantConfig",
+    "Report",
+    "Screened",
     "TrainableMultiplier",
     "adapt",
     "assign",
@@ -44,7 +56,11 @@ __all__ = [
     "nn",
     "param_groups",
     "penalty",
+    "quantization",
     "report",
+    "retrain",
     "save",
     "screen",
 ]
+
+register_moved_names()

@@ -9,8 +9,8 @@ from statistics import fmean
 
 import numpy as np
 
-from amnn.hardware.cells import Cell, Figure, Output
-from amnn.multipliers.costing import library_of
+from amnn.hardware.cost.cells import Cell, Figure, Output
+from amnn.hardware.cost.mapped_multipliers import library_of
 
 _CREDIT = """\
 # Figures derived from the ASAP7 7 nm library (RVT, typical corner, 0.7 V) by `python -m benchmarks.cells`.

@@ -3,6 +3,7 @@
 import argparse
 import re
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -10,14 +11,16 @@ from pathlib import Path
 import numpy as np
 
 import amnn
-from amnn.hardware.activity import simulated, ticks
-from amnn.hardware.cells import Library
-from amnn.hardware.flow import stimulus
-from amnn.hardware.timing import Timed, surroundings
+from amnn.hardware.cost.activity import simulated, ticks
+from amnn.hardware.cost.cells import Library
+from amnn.hardware.cost.flow import stimulus
+from amnn.hardware.cost.mapped_multipliers import circuit_of, library_of
+from amnn.hardware.cost.timing import Timed, surroundings
 from amnn.multipliers import cost, drum, exact, inverting, mitchell, realize, truncated
-from amnn.multipliers.costing import circuit_of, library_of
 
 _STEP_TICKS = 10**8
+_TOLERANCE = 0.01  # of a figure, against the other tool's
+_LEAST_CORRELATION = 0.95
 
 
 def _output_of(files: dict[str, str], *commands: list[str]) -> str:
@@ -64,21 +67,37 @@ def own_transitions(circuit: Timed, inputs: np.ndarray) -> float:
     return sum(transitions[node.net] for node in circuit.nodes)
 
 
-def _against_tools(liberty: Path) -> None:
+def _agrees(figure: float, reference: float) -> bool:
+    return abs(figure - reference) <= _TOLERANCE * reference
+
+
+def _against_tools(liberty: Path | None) -> list[str]:
+    """Returns what differs. OpenSTA needs a library's file, so amnn's own cells meet Icarus Verilog alone."""
     library = library_of(liberty)
+    failures = []
     for multiplier in (exact(8), truncated(8, 6), exact(4, True), inverting((4, 3)), mitchell(6), drum(6, 3)):
         circuit = circuit_of(multiplier, library, 120).timed[0]
         inputs = stimulus(np.ones(multiplier.table.shape), 500)
-        delays = f"delay {circuit.delay:7.1f} ps, OpenSTA {opensta_delay(circuit, library, liberty):7.1f}"
-        counts = f"{own_transitions(circuit, inputs):7.2f}, Icarus {icarus_transitions(circuit, inputs):7.2f}"
-        print(f"{multiplier.label:<32} {delays}; transitions {counts}")
+        comparisons = {"transitions, Icarus": (own_transitions(circuit, inputs), icarus_transitions(circuit, inputs))}
+        if liberty is not None:
+            comparisons["delay in ps, OpenSTA"] = circuit.delay, opensta_delay(circuit, library, liberty)
+        for name, (figure, reference) in comparisons.items():
+            line = f"{multiplier.label:<32} {name}: {figure:.2f} against {reference:.2f}"
+            print(line)
+            if not _agrees(figure, reference):
+                failures.append(line)
+    return failures
 
 
-def _against_published(files: list[Path]) -> None:
-    loaded = [amnn.Multiplier.load(file) for file in files]
-    figures = np.array([(cost(m).energy_fj, m.published["power_mw"]) for m in loaded])
+def _against_published(files: list[Path]) -> list[str]:
+    """Returns a failure unless the estimated energies rank the circuits as their published power does."""
+    multipliers = [amnn.Multiplier.load(file) for file in files]
+    figures = np.array([(cost(multiplier).energy_fj, multiplier.published["power_mw"]) for multiplier in multipliers])
     ranks = (figures[:, None] > figures).sum(1) + (figures[:, None] == figures).sum(1) / 2
-    print(f"rank correlation with the published power of {len(files)} circuits: {np.corrcoef(ranks.T)[0, 1]:.3f}")
+    correlation = np.corrcoef(ranks.T)[0, 1]
+    line = f"rank correlation with the published power of {len(files)} circuits: {correlation:.3f}"
+    print(line)
+    return [] if correlation >= _LEAST_CORRELATION else [line]
 
 
 def _searches() -> None:
@@ -99,12 +118,13 @@ def main() -> None:
     parser.add_argument("--published", type=Path, nargs="*", default=[], help="EvoApproxLib's Verilog files")
     parser.add_argument("--searches", action="store_true")
     options = parser.parse_args()
-    for liberty in options.liberty:
-        _against_tools(liberty)
+    failures = [failure for liberty in options.liberty or [None] for failure in _against_tools(liberty)]
     if options.published:
-        _against_published(options.published)
+        failures += _against_published(options.published)
     if options.searches:
         _searches()
+    if failures:
+        sys.exit("\n".join(["These checks failed:", *failures]))
 
 
 if __name__ == "__main__":

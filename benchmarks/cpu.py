@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from amnn.functional import lut_conv2d, table_gradient
+from amnn.kernels.backends import backend_for, cpu_backends, forced_backend
 from amnn.multipliers import exact, truncated
-from amnn.ops.backends import backend_for, cpu_backends, forced_backend
 
 from .measure import Report, milliseconds, require
 from .workloads import Layer, full_rank, indices

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import NamedTuple
 
-from amnn.plots import Point, scatter
+from amnn.cli.plots import Point, scatter
 
 CONTENDERS = [
     *(f"inverting:{bits}" for bits in ("3x2", "4x2", "5x2", "6x2", "3x3", "4x3")),

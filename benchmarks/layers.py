@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 import amnn
+from amnn.cli.plots import Point, scatter
 from amnn.functional import lut_conv2d, table_gradient
-from amnn.plots import Point, scatter
 
 from . import peer
 from .measure import Report, geometric_means, graph_milliseconds, milliseconds, require

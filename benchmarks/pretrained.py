@@ -13,7 +13,7 @@ import transformers
 from torch import nn
 
 import amnn
-from amnn.training.data import shuffled
+from amnn.training.data.splits import shuffled
 from amnn.training.datasets import from_npz
 from amnn.training.loop import accuracy
 

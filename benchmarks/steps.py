@@ -13,11 +13,12 @@ import torchvision
 from torch import nn
 
 import amnn
+from amnn.methods.retraining.descent import Descent
 from amnn.multipliers import truncated
 from amnn.multipliers.base import BaseMultiplier
 from amnn.nn.approximate import ApproximateLayer
 from amnn.training import models, setup
-from amnn.training.step import Step, classification_loss
+from amnn.training.losses import classification_loss
 
 from . import peer
 from .measure import Report, milliseconds, require
@@ -78,9 +79,8 @@ def step_times(
         if execution.endswith("loop"):
             step = _own_loop(own, bf16, graphed=execution != "loop")
         else:
-            step = Step(
-                classification_loss(own, lambda x: x, bf16), setup.optimizers(own, "optimizer", _SGD), execution
-            )
+            loss = classification_loss(own, lambda x: x, bf16)
+            step = Descent(loss, setup.optimizers(own, "optimizer", _SGD), execution=execution).step
         call = partial(step, images, torch.randint(10, (len(images),), device="cuda"))
         losses = torch.stack([call() for _ in range(_CHECKED_STEPS)])
         row[execution] = milliseconds(call, budget=0.25)

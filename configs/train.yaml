@@ -48,7 +48,6 @@ retrain:
   schedule: cosine # or thirds
   table_lr: null # null: scaled to the table's output range
   distillation: 0.9 # the share of the loss that compares with the float model's outputs
-  remap: true # weights take the columns that serve them best: by the table scheme, or with `grid` on a uniform grid
   range_lr: 2.0e-3 # of learned ranges
   learn_overrides: null # whether the multipliers of convert.overrides are learned too; null: if you set `learn`
   table_bits: 8 # under the table scheme, a learned table gets at least this many output bits
@@ -87,6 +86,6 @@ hydra:
     chdir: false
   callbacks:
     summary:
-      _target_: amnn.training.sweeps.Summary
+      _target_: amnn.training.studies.sweeps.Summary
   help:
     app_name: amnn-train

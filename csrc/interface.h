@@ -1,4 +1,4 @@
-// The values that cross from Python. amnn/ops/records.py has their twins, and binding.h checks that they agree.
+// The values that cross from Python. amnn/native/structs.py has their twins, and binding.h checks that they agree.
 #pragma once
 #include <cmath>
 #include <cstdint>
@@ -171,7 +171,7 @@ struct Epilogue {
   RowScales scales;
 };
 
-constexpr int kLevels = 4;  // of the factors of amnn/ops/factorization.py
+constexpr int kLevels = 4;  // of the factors of amnn/kernels/factorization.py
 
 // A table convolution of given shapes, with everything worked out but the addresses.
 struct Product {

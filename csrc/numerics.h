@@ -1,5 +1,5 @@
 // The arithmetic of docs/numerics.md, shared by the CPU and CUDA kernels. Both are built without
-// contraction into fused multiply-adds, so they round exactly as amnn/ops/reference.py does.
+// contraction into fused multiply-adds, so they round exactly as amnn/kernels/reference.py does.
 #pragma once
 #include "interface.h"
 

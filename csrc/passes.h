@@ -1,4 +1,4 @@
-// The kernels of one layer, in order, for the CPU and the GPU alike. amnn/ops/plan.py makes the calls.
+// The kernels of one layer, in order, for the CPU and the GPU alike. amnn/kernels/plans/plan.py makes the calls.
 //
 // The forward pass is one call. The backward pass is two, before and after torch's float convolution. All that the
 // backward pass needs lies in one buffer, `saved`.

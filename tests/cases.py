@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import amnn
-from amnn.multipliers import column_use
+from amnn.quantization import column_use
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@ from functools import partial
 import pytest
 import torch
 
-from amnn.ops import reference
-from amnn.ops.backends import backend_for, cpu_backends, forced_backend
+from amnn.kernels import reference
+from amnn.kernels.backends import backend_for, cpu_backends, forced_backend
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = pytest.param("cuda", marks=needs_gpu)

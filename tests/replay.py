@@ -44,5 +44,9 @@ def check_sums(folder):
         sums = replay(entry, arrays, stored)[0]
         sums = sums if entry["weight"]["granularity"] == "kernel" else sums.sum(2)
         assert np.array_equal(sums, arrays["sums"]), entry["name"]
-        assert np.abs(sums).max() <= 2 ** entry["accumulator_bits"]
+        bits = entry["accumulator_bits"]
+        w_lowest = -(1 << (stored["bits"][1] - 1)) if stored["signed"][1] else 0
+        used_columns = stored["table"][:, np.unique(arrays["weight_codes"].astype(np.int64)) - w_lowest]
+        lowest = -(2 ** (bits - 1)) if used_columns.min() < 0 else 0
+        assert lowest <= sums.min() and sums.max() < lowest + 2**bits, entry["name"]
     return len(layers(folder))

@@ -1,6 +1,6 @@
 """The maths of a layer, as functions."""
 
-from .attention import scaled_dot_product_attention
-from .lookup import lut_conv2d, table_gradient
+from amnn.functional.attention import scaled_dot_product_attention
+from amnn.functional.lookup import lut_conv2d, table_gradient
 
 __all__ = ["lut_conv2d", "scaled_dot_product_attention", "table_gradient"]

@@ -15,12 +15,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from ..multipliers.base import BaseMultiplier
-from ..ops.geometry import Sliding
-from ..ops.settings import TABLE_SIDE, CodeFormat, Inputs
-from ..quantization.config import QuantConfig, code_formats
-from ..quantization.weights import typical_shares
-from .product import new_call, settings_for, table_product
+from amnn.functional.product import new_call, settings_for, table_product
+from amnn.kernels.geometry import Sliding
+from amnn.kernels.settings import CodeFormat, Inputs
+from amnn.multipliers.base import BaseMultiplier
+from amnn.native.structs import TABLE_SIDE
+from amnn.quantization.config import QuantConfig, code_formats
+from amnn.quantization.weights import typical_shares
 
 MASKED_BELOW = -1e4  # an additive mask at or below this masks a tap
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops import masked, pairs, rows
-from ..ops.geometry import PAD_MODES, Geometry, Padding, memory_format
-from ..ops.internals import is_plain
-from ..ops.plan import Output, Plan, Unfinished, Wanted
-from ..ops.settings import OFFSET, SCALE, ZERO, Inputs
-from ..ops.traced import TracedPlan
-from .estimators import Codes, Estimator
+from amnn.functional.estimators import Codes, Estimator
+from amnn.kernels import masked, pairs, token_scales
+from amnn.kernels.geometry import PAD_MODES, Geometry, Padding, memory_format
+from amnn.kernels.plans.plan import Output, Plan, Unfinished, Wanted
+from amnn.kernels.plans.traced import TracedPlan
+from amnn.kernels.settings import OFFSET, SCALE, ZERO, Inputs
+from amnn.native.internals import is_plain
 
 _NO_PADDING = Padding()
 
@@ -169,7 +169,7 @@ def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | N
         x_levels, w_levels = (None, None) if by_pairs else _stand_ins(plan, saved, by_x, by_w)
     crops = pad.mode == 0 if by_pairs else estimator is None and plan.pads_like_torch
 
-    weighted = rows.scaled(grad, plan.layout.x.scales(saved)).to(grad.dtype) if for_table or by_pairs else grad
+    weighted = token_scales.scaled(grad, plan.layout.x.scales(saved)).to(grad.dtype) if for_table or by_pairs else grad
     coarse = for_table and _allows_tf32(plan, grad)
     wanted = Wanted(for_w, for_x, for_table and active is None, output.channels_last, crops, coarse)
     started = plan.start_backward(

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..multipliers import formats
-from ..quantization.state import FixedDtypeModule
+from amnn.multipliers import files
+from amnn.quantization.state import FixedDtypeModule
 
 
 class Codes(NamedTuple):
@@ -127,7 +127,7 @@ def gradient_from(description: Any) -> Gradient | None:
 
 def load_tables(path: str | PathLike[str]) -> tuple[Tensor, Tensor]:
     """dT/dx and dT/dw from an AppMult file, which stores them times 16."""
-    x, w = (torch.tensor(table, dtype=torch.float32) for table in formats.read_gradients(path))
+    x, w = (torch.tensor(table, dtype=torch.float32) for table in files.read_gradients(path))
     return x, w
 
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..multipliers.base import BaseMultiplier
-from ..multipliers.tables import MAX_OUTPUT_BITS, bits_of_shape, integer_entries
-from ..ops import product
-from ..ops.factorization import factorize
-from ..ops.geometry import Padding, Size2d, Sliding, checked_output_shape, is_channels_last, resolve
-from ..ops.settings import NO_FACTORS, SCALE, FactorLayout, TableFormat, code_range
+from amnn.kernels import product
+from amnn.kernels.factorization import factorize
+from amnn.kernels.geometry import Padding, Size2d, Sliding, checked_output_shape, is_channels_last, resolve
+from amnn.kernels.settings import NO_FACTORS, SCALE, FactorLayout, TableFormat, code_range
+from amnn.multipliers.base import BaseMultiplier
+from amnn.multipliers.tables import MAX_OUTPUT_BITS, bits_of_shape, integer_entries
 
 
 def _check_operands(x: Tensor, w: Tensor) -> None:

@@ -7,20 +7,21 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..multipliers.base import BaseMultiplier
-from ..ops import traced
-from ..ops.backends import backend_for, forced
-from ..ops.geometry import Sliding, is_channels_last, resolve
-from ..ops.internals import are_plain_types, is_plain, quick_apply
-from ..ops.native_plan import plan_for
-from ..ops.plan import Output, Plan, Shapes
-from ..ops.registry import LIBRARY
-from ..ops.saved import Columns, Operand
-from ..ops.settings import TABLE_SIDE, Inputs, Motion, Settings, decoded
-from ..ops.tracking import track_range
-from ..quantization.config import QuantConfig, code_formats, weight_granularity
-from .backward import Call, gradients, save_for_backward
-from .estimators import Estimator
+from amnn.functional.backward import Call, gradients, save_for_backward
+from amnn.functional.estimators import Estimator
+from amnn.kernels.backends import backend_for, forced
+from amnn.kernels.geometry import Sliding, is_channels_last, resolve
+from amnn.kernels.plans import traced
+from amnn.kernels.plans.native_plan import plan_for
+from amnn.kernels.plans.plan import Output, Plan, Shapes
+from amnn.kernels.plans.saved import Columns, Operand
+from amnn.kernels.settings import Inputs, Motion, Settings, decoded
+from amnn.kernels.tracking import track_range
+from amnn.multipliers.base import BaseMultiplier
+from amnn.native.internals import are_plain_types, is_plain, quick_apply
+from amnn.native.registry import LIBRARY
+from amnn.native.structs import TABLE_SIDE
+from amnn.quantization.config import QuantConfig, code_formats, weight_granularity
 
 _NAMES = {"entries": "table", "x_bounds": "activation range", "active": "mask"}
 

@@ -1,1 +1,1 @@
-"""Netlists to and from plain arrays, and their cost. The only user of Yosys. Internal."""
+"""This package estimates what a circuit costs, and searches for a cheaper one."""

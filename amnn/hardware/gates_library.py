@@ -3,10 +3,10 @@
 from functools import cache
 from typing import Any
 
-from ..ops.backends import cpu_backends
-from ..ops.build import gates_recipe
-from ..ops.native import load
-from ..ops.records import Device
+from amnn.kernels.backends import cpu_backends
+from amnn.native.binding import load
+from amnn.native.build import gates_recipe
+from amnn.native.structs import Device
 
 
 @cache

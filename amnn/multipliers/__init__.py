@@ -1,16 +1,27 @@
 """Multipliers: tables, families, learned tables and circuits, error metrics, cost and files."""
 
-from .circuit import LearnedCircuit
-from .costing import Cost, cost
-from .families import broken_array, drum, exact, inverting, kulkarni, mitchell, perforated, sign_magnitude, truncated
-from .learned import LearnedMultiplier
-from .metrics import Metrics
-from .multiplier import Multiplier
-from .realizing import realize
-from .trainable import TrainableMultiplier
+from amnn.hardware.cost.models import Cost, CostModel, cost
+from amnn.hardware.search.realizing import realize
+from amnn.multipliers.circuit import LearnedCircuit
+from amnn.multipliers.families import (
+    broken_array,
+    drum,
+    exact,
+    inverting,
+    kulkarni,
+    mitchell,
+    perforated,
+    sign_magnitude,
+    truncated,
+)
+from amnn.multipliers.learned import LearnedMultiplier
+from amnn.multipliers.metrics import Metrics
+from amnn.multipliers.multiplier import Multiplier
+from amnn.multipliers.trainable import TrainableMultiplier
 
 __all__ = [
     "Cost",
+    "CostModel",
     "LearnedCircuit",
     "LearnedMultiplier",
     "Metrics",

@@ -7,14 +7,14 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from .. import migrations
-from ..ops.settings import NO_FACTORS, FactorLayout, TableFormat, code_range
-from ..packing import EXTRA_STATE, packed, unpacked
-from ..quantization.state import FixedDtypeModule
-from . import formats
-from .column_use import common_slope, is_product_by_columns_only
-from .metrics import Metrics, measure
-from .tables import Signedness, operand_codes
+from amnn.kernels.settings import NO_FACTORS, FactorLayout, TableFormat, code_range
+from amnn.multipliers import files
+from amnn.multipliers.metrics import Metrics, measure
+from amnn.multipliers.tables import Signedness, operand_codes
+from amnn.quantization.column_use import common_slope, is_product_by_columns_only
+from amnn.quantization.state import FixedDtypeModule
+from amnn.storage import migrations
+from amnn.storage.packing import EXTRA_STATE, packed, unpacked
 
 STATE_VERSION = 1
 
@@ -135,11 +135,11 @@ class BaseMultiplier(FixedDtypeModule):
 
     def save(self, path: str | PathLike[str], *, format: str | None = None) -> None:
         """Writes the table in the format that the suffix names. For .txt, `format` may be "approxtorch" or "tram"."""
-        formats.write(path, self.stored(), format)
+        files.write(path, self.stored(), format)
 
-    def stored(self) -> formats.Stored:
+    def stored(self) -> files.Stored:
         """Returns all that a file can hold of it."""
-        return formats.Stored(
+        return files.Stored(
             self.table.cpu(),
             self.signed,
             self.output_bits,

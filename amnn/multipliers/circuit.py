@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ..ops.settings import FactorLayout, code_range
-from .multiplier import Multiplier
-from .tables import BitsLike, SignedLike, bit_values, checked_bits, checked_signed
-from .trainable import TrainableMultiplier, straight_through
+from amnn.kernels.settings import FactorLayout, code_range
+from amnn.multipliers.multiplier import Multiplier
+from amnn.multipliers.tables import BitsLike, SignedLike, bit_values, checked_bits, checked_signed
+from amnn.multipliers.trainable import TrainableMultiplier, straight_through
 
 # Transistors, fitted to exact and truncated multipliers in static CMOS gates. A partial product takes an AND and
 # about one full adder, and each column in use saves most of an adder.

@@ -13,10 +13,10 @@ from typing import ParamSpec
 import torch
 from torch import Tensor
 
-from ..hardware import verilog
-from .base import BaseMultiplier
-from .multiplier import Multiplier
-from .tables import (
+from amnn.circuits import verilog
+from amnn.multipliers.base import BaseMultiplier
+from amnn.multipliers.multiplier import Multiplier
+from amnn.multipliers.tables import (
     MAX_BITS,
     MAX_OUTPUT_BITS,
     BitsLike,

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .base import BaseMultiplier
-from .tables import MAX_OUTPUT_BITS, bits_of_shape, operand_codes
-from .trainable import TrainableMultiplier, straight_through
+from amnn.multipliers.base import BaseMultiplier
+from amnn.multipliers.tables import MAX_OUTPUT_BITS, bits_of_shape, operand_codes
+from amnn.multipliers.trainable import TrainableMultiplier, straight_through
 
 
 class LearnedMultiplier(TrainableMultiplier):

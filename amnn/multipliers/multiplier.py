@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..hardware.verilog import is_plain_body
-from ..ops.factorization import factorize
-from ..ops.settings import NO_FACTORS, FactorLayout
-from ..storage import fingerprint
-from . import formats
-from .base import BaseMultiplier, KernelTable
-from .tables import (
+from amnn.circuits.verilog import is_plain_body
+from amnn.kernels.factorization import factorize
+from amnn.kernels.settings import NO_FACTORS, FactorLayout
+from amnn.multipliers import files
+from amnn.multipliers.base import BaseMultiplier, KernelTable
+from amnn.multipliers.tables import (
     BitsLike,
     SignedLike,
     bits_of_shape,
@@ -25,6 +24,7 @@ from .tables import (
     integer_entries,
     tabulated,
 )
+from amnn.storage.files import fingerprint
 
 
 class Multiplier(BaseMultiplier):
@@ -92,10 +92,10 @@ class Multiplier(BaseMultiplier):
         """
         if not (paths := [Path(each) for each in ([path] if isinstance(path, str | PathLike) else path)]):
             raise ValueError("the list of files is empty")
-        hints = formats.Hints(None, top, parameters or {}, ties or {}, output)
-        return from_stored(formats.read(paths, signed, bits, transpose, hints), paths[0].stem)
+        hints = files.Hints(None, top, parameters or {}, ties or {}, output)
+        return from_stored(files.read(paths, signed, bits, transpose, hints), paths[0].stem)
 
-    def stored(self) -> formats.Stored:
+    def stored(self) -> files.Stored:
         return super().stored()._replace(published=self.published)
 
     def _entries(self) -> Tensor:
@@ -183,7 +183,7 @@ class Multiplier(BaseMultiplier):
         checked_output_bits(integer_entries(state["_table"]), self.signed, output_bits)
 
 
-def from_stored(stored: formats.Stored, name: str) -> Multiplier:
+def from_stored(stored: files.Stored, name: str) -> Multiplier:
     """Returns the multiplier that a file of this name held."""
     multiplier = Multiplier(stored.table, stored.signed, output_bits=stored.output_bits)
     multiplier.name = name

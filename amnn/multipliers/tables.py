@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.settings import code_range
-from ..quantization.config import operand_pair
+from amnn.kernels.settings import code_range
+from amnn.quantization.config import operand_pair
 
 MIN_BITS, MAX_BITS, MAX_OUTPUT_BITS = 2, 8, 16
 

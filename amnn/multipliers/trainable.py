@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.internals import is_plain, version_of
-from ..storage import fingerprint
-from .base import BaseMultiplier, KernelTable
-from .multiplier import Multiplier
-from .tables import MAX_OUTPUT_BITS, BitsLike, SignedLike, checked_bits, checked_signed
+from amnn.multipliers.base import BaseMultiplier, KernelTable
+from amnn.multipliers.multiplier import Multiplier
+from amnn.multipliers.tables import MAX_OUTPUT_BITS, BitsLike, SignedLike, checked_bits, checked_signed
+from amnn.native.internals import is_plain, version_of
+from amnn.storage.files import fingerprint
 
 _EXACT_BITS = {torch.bfloat16: 8, torch.float16: 11}  # of the integers that these types hold
 

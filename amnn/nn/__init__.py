@@ -1,6 +1,6 @@
 """Modules: thin holders of state around `amnn.functional`."""
 
-from .layers import AMConv2d, AMLinear
-from .norms import BatchNorm2d, Conv2d, GroupNorm, ReflectionPad2d, RMSNorm
+from amnn.fusion.modules import BatchNorm2d, Conv2d, GroupNorm, ReflectionPad2d, RMSNorm
+from amnn.nn.layers import AMConv2d, AMLinear
 
 __all__ = ["AMConv2d", "AMLinear", "BatchNorm2d", "Conv2d", "GroupNorm", "RMSNorm", "ReflectionPad2d"]

@@ -8,30 +8,29 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .. import migrations
-from ..functional.estimators import Estimator, GivenTables, Gradient, description_of, estimator_of
-from ..functional.product import Quantized, call_for, float_product, quantized, settings_for, table_product
-from ..multipliers.base import BaseMultiplier
-from ..multipliers.trainable import TrainableMultiplier
-from ..ops.choice import check_kernel
-from ..ops.geometry import Sliding
-from ..ops.internals import is_sharded
-from ..ops.rows import divided, scales_of
-from ..ops.settings import Inputs, Motion, Settings
-from ..packing import EXTRA_STATE, packed, unpacked
-from ..quantization.config import QuantConfig, code_formats
-from ..quantization.equalizer import Equalizer
-from ..quantization.ranges import ActivationRange
-from ..quantization.state import leave_meta
-from ..quantization.weights import WeightRange
-from ..storage import check_version
-from . import layer_state
-from .correction import Correction
+from amnn.functional.estimators import Estimator, GivenTables, Gradient, description_of, estimator_of
+from amnn.functional.product import Quantized, call_for, float_product, quantized, settings_for, table_product
+from amnn.kernels.choice import check_kernel
+from amnn.kernels.geometry import Sliding
+from amnn.kernels.settings import Inputs, Motion, Settings
+from amnn.kernels.token_scales import divided, scales_of
+from amnn.multipliers.base import BaseMultiplier
+from amnn.multipliers.trainable import TrainableMultiplier
+from amnn.native.internals import is_sharded
+from amnn.nn import layer_state
+from amnn.nn.correction import Correction
+from amnn.quantization.config import QuantConfig, code_formats
+from amnn.quantization.equalizer import Equalizer
+from amnn.quantization.ranges import ActivationRange
+from amnn.quantization.state import leave_meta
+from amnn.quantization.weights import WeightRange
+from amnn.storage import migrations
+from amnn.storage.files import check_version
+from amnn.storage.packing import EXTRA_STATE, packed, unpacked
 
 PICKLE_VERSION = 3
 ARITHMETIC_VERSION = 3
 
-_GradientTables = GivenTables  # pickles of version 1 name it here
 _OPTIONS = "multiplier", "quant", "gradient", "kernel"
 
 
@@ -181,6 +180,11 @@ class ApproximateLayer(nn.Module):
     def is_retrained(self) -> bool:
         """Whether its weights have been trained since it got its multiplier."""
         return self.weight_range.differs_from_float_weights(self._main_parameter())
+
+    def is_calibrated(self) -> bool:
+        """Whether calibration or training has given it a range. That with which token ranges start does not count."""
+        ranges = self.activation_range
+        return bool(ranges.extremes.any()) if ranges.per_row else ranges.is_set()
 
     def has_folded_norm(self) -> bool:
         """Whether a BatchNorm is part of its weight and bias."""

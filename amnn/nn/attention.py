@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..functional.attention import (
+from amnn.functional.attention import (
     Product,
     as_convolution,
     as_matrices,
@@ -17,11 +17,12 @@ from ..functional.attention import (
     unit_bounds,
     value_scales,
 )
-from ..migrations import EARLIER_ARITHMETIC
-from ..ops.settings import Inputs, Motion
-from ..quantization.config import QuantConfig, code_formats
-from .approximate import ApproximateLayer, Observed
-from .layers import AMLinear
+from amnn.kernels.settings import Inputs, Motion
+from amnn.nn.approximate import ApproximateLayer, Observed
+from amnn.nn.layers import AMLinear
+from amnn.quantization.config import QuantConfig, code_formats
+from amnn.storage import migrations
+from amnn.storage.migrations import EARLIER_ARITHMETIC
 
 
 class AMProduct(ApproximateLayer):
@@ -68,9 +69,9 @@ class AMProduct(ApproximateLayer):
         return inputs, motion
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        was_earlier = migrations.upgrade_pickled_product(state)
         super().__setstate__(state)
-        if "is_mix" not in state:  # pickles of versions 1 and 2
-            self.is_mix = self.label.endswith("mix")
+        if was_earlier:
             self.use_quant(self.quant)
 
 
@@ -116,10 +117,8 @@ class AMMultiheadAttention(AttentionBlock, nn.MultiheadAttention):
     PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        migrations.upgrade_pickled_attention(state, self.PROJECTIONS)
         super().__setstate__(state)
-        for child in self.children():
-            if isinstance(child, AMProjection):  # pickles of version 1 do not hold this
-                child.features = self.embed_dim
 
     def _project(self, inputs: list[Tensor]) -> list[Tensor]:
         packed, biases = self.in_proj_weight, [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
@@ -174,7 +173,10 @@ class AMMultiheadAttention(AttentionBlock, nn.MultiheadAttention):
 
 
 class WindowAttention(AttentionBlock):
-    """torchvision's `ShiftedWindowAttention`, and its second version, which compares by cosine."""
+    """torchvision's `ShiftedWindowAttention`, and its second version, which compares by cosine.
+
+    It masks with -100, which cannot be told from a bias while it runs. This class knows which taps are masked.
+    """
 
     def _windows(self: Any, x: Tensor) -> Tensor:
         """[B, H, W, C] as [B, window, position, C]."""
@@ -218,21 +220,11 @@ class WindowAttention(AttentionBlock):
         return out.roll(shifts, (1, 2))[:, :height, :width].contiguous()
 
 
-class PartitionAttention(AttentionBlock):
-    """torchvision's `RelativePositionalMultiHeadAttention`, of MaxViT."""
-
-    def forward(self: Any, x: Tensor) -> Tensor:
-        q, k, v = self.to_qkv(x).unflatten(3, (3, self.n_heads, -1)).permute(3, 0, 1, 4, 2, 5)
-        out = attend(q, k, v, self._products(), scale=self.scale_factor, bias=self.get_relative_positional_bias())[0]
-        return self.merge(out.transpose(2, 3).flatten(3))
-
-
 # By name, so that torchvision need not be imported.
 _BLOCKS: dict[str, type[AttentionBlock]] = {
     "torch.nn.modules.activation.MultiheadAttention": AMMultiheadAttention,
     "torchvision.models.swin_transformer.ShiftedWindowAttention": WindowAttention,
     "torchvision.models.swin_transformer.ShiftedWindowAttentionV2": WindowAttention,
-    "torchvision.models.maxvit.RelativePositionalMultiHeadAttention": PartitionAttention,
 }
 
 

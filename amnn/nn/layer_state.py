@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import migrations
-from ..packing import EXTRA_STATE, unpacked
-from ..quantization.config import code_formats
-from ..quantization.equalizer import Equalizer
-from ..storage import check_version
-from .correction import Correction
+from amnn.nn.correction import Correction
+from amnn.quantization.config import code_formats
+from amnn.quantization.equalizer import Equalizer
+from amnn.storage import migrations
+from amnn.storage.files import check_version
+from amnn.storage.packing import EXTRA_STATE, unpacked
 
 if TYPE_CHECKING:
-    from .approximate import ApproximateLayer
+    from amnn.nn.approximate import ApproximateLayer
 
 STATE_VERSION = 3
 

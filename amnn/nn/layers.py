@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..functional.estimators import Gradient
-from ..functional.product import kernel_of
-from ..multipliers.base import BaseMultiplier
-from ..quantization.config import QuantConfig
-from .approximate import ApproximateLayer
+from amnn.functional.estimators import Gradient
+from amnn.functional.product import kernel_of
+from amnn.multipliers.base import BaseMultiplier
+from amnn.nn.approximate import ApproximateLayer
+from amnn.quantization.config import QuantConfig
 
 
 def sliding_of(*arguments: Any) -> tuple[Any, ...]:

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..ops.geometry import Sliding
-from .layers import WeightedLayer
+from amnn.kernels.geometry import Sliding
+from amnn.nn.layers import WeightedLayer
 
 
 def sliding_1d(stride: Any, padding: Any, dilation: Any, groups: int, mode: str) -> tuple[Any, ...]:

@@ -4,9 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..ops.settings import GRANULARITIES, SCHEMES, CodeFormat, TableFormat
+from amnn.kernels.settings import GRANULARITIES, NUMBER_FORMATS, CodeFormat, TableFormat
+from amnn.quantization.number_formats import Affine, Symmetric
 
 RANGES = ("moving", "learned", "token")
+
+
+def _format_names() -> list[str]:
+    return [number_format.name for number_format in NUMBER_FORMATS]
 
 
 def operand_pair(name: str, value: Any) -> tuple[Any, Any]:
@@ -26,7 +31,7 @@ class QuantConfig:
         scheme: "affine", "symmetric" or "offset", or an (activation, weight) pair. None picks affine for an
             unsigned operand and symmetric for a signed one. For the weight there is also "table": each weight takes
             the column of the table that serves it best, wherever that stands. None picks that for a table that
-            needs it.
+            needs it, and so does `amnn.retrain` wherever it helps. "uniform" is None without the table scheme.
         granularity: one weight scale per "tensor", per output "channel" or per "kernel".
         skip_zeros: whether a tap whose activation is the code of 0.0 contributes nothing.
         momentum: the share of each training batch in the activation range. 0 holds a calibrated range still.
@@ -43,8 +48,9 @@ class QuantConfig:
 
     def __post_init__(self) -> None:
         schemes = operand_pair("scheme", self.scheme)
-        if any(scheme is not None and scheme not in SCHEMES for scheme in schemes):
-            raise ValueError(f"unknown scheme {self.scheme!r}; choose from {', '.join(SCHEMES)}")
+        known_schemes = [*_format_names(), "uniform"]
+        if any(scheme is not None and scheme not in known_schemes for scheme in schemes):
+            raise ValueError(f"unknown scheme {self.scheme!r}; choose from {', '.join(known_schemes)}")
         if schemes[0] == "table":
             raise ValueError("the table scheme is for weights alone; pass a pair, such as scheme=('affine', 'table')")
         if schemes[1] == "table" and self.skip_zeros:
@@ -85,7 +91,9 @@ class QuantConfig:
 
 
 def _code_format(lowest: int, count: int, scheme: str | None) -> CodeFormat:
-    return CodeFormat(lowest, lowest + count - 1, SCHEMES.index(scheme or ("symmetric" if lowest else "affine")))
+    if scheme is None or scheme == "uniform":
+        scheme = Symmetric.name if lowest else Affine.name
+    return CodeFormat(lowest, lowest + count - 1, _format_names().index(scheme))
 
 
 def code_formats(quant: QuantConfig, table: TableFormat) -> tuple[CodeFormat, CodeFormat]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .state import FixedDtypeModule
+from amnn.quantization.state import FixedDtypeModule
 
 
 class Equalizer(FixedDtypeModule):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.settings import Motion, Settings
-from .config import QuantConfig
-from .state import FixedDtypeModule
+from amnn.kernels.settings import Motion, Settings
+from amnn.quantization.config import QuantConfig
+from amnn.quantization.state import FixedDtypeModule
 
 
 class Range(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.internals import holds_data, is_in_backward, is_plain, parallel_group
-from ..ops.reference import gain_of
-from ..ops.settings import Motion, Settings
-from ..ops.tracking import extremes, track_range
-from .config import QuantConfig
-from .quantizer import Quantizer, Range
+from amnn.kernels.reference import gain_of
+from amnn.kernels.settings import Motion, Settings
+from amnn.kernels.tracking import extremes, track_range
+from amnn.native.internals import holds_data, is_in_backward, is_plain, parallel_group
+from amnn.quantization.config import QuantConfig
+from amnn.quantization.quantizer import Quantizer, Range
 
 _REMEMBERED_CALLS = 64
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..ops.internals import are_plain_types
+from amnn.native.internals import are_plain_types
 
 
 class FixedDtypeModule(nn.Module):

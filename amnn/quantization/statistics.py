@@ -6,8 +6,8 @@ from statistics import median_low
 import torch
 from torch import Tensor
 
-from ..ops import reference
-from ..ops.settings import CodeFormat
+from amnn.kernels import reference
+from amnn.kernels.settings import CodeFormat
 
 METHODS = ("auto", "minmax", "percentile", "mse")
 

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..ops.internals import holds_data
-from ..ops.reference import gain_of
-from ..ops.settings import TABLE_SIDE, CodeFormat, Settings
-from .config import QuantConfig
-from .quantizer import Quantizer, Range
+from amnn.kernels.reference import gain_of
+from amnn.kernels.settings import CodeFormat, Settings
+from amnn.native.internals import holds_data
+from amnn.native.structs import TABLE_SIDE
+from amnn.quantization.config import QuantConfig
+from amnn.quantization.quantizer import Quantizer, Range
 
 SAMPLED_WEIGHTS = 32
 

@@ -1,1 +1,1 @@
-"""The application behind `train.py` and `amnn-train`. Its interface is the configs; the code is internal."""
+"""This package holds the Hydra applications. Their interface is the configs, and the code is internal."""

@@ -1,5 +1,5 @@
 """`python -m amnn.training` is `amnn-train`."""
 
-from .app import main
+from amnn.training.app import main
 
 main()

@@ -19,14 +19,14 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from ..console import plain_warnings
-from ..resources import shipped_folder
-from .config import Config, FrontConfig, ScreenConfig, validated
-from .front import front
-from .run import run
-from .screening import screen
-from .signals import Interrupted
-from .sweeps import record_job
+from amnn.cli.console import plain_warnings
+from amnn.native.resources import shipped_folder
+from amnn.training.config import Config, FrontConfig, ScreenConfig, validated
+from amnn.training.run import run
+from amnn.training.signals import Interrupted
+from amnn.training.studies.front import front
+from amnn.training.studies.screening import screen
+from amnn.training.studies.sweeps import record_job
 
 _MISTAKES = ValueError, OSError, ImportError, FloatingPointError
 _CONFIG_MISTAKES = HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError

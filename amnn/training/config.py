@@ -51,20 +51,18 @@ class Retrain:
     distance_penalty: float
     area_penalty: float
     circuit_share: float
-    # Configurations and checkpoints that lack one of these keys were made with its default here.
-    remap: Any = False
-    range_lr: float = 2e-3
-    learn_overrides: bool | None = True
-    table_bits: int = 0
+    range_lr: float
+    learn_overrides: bool | None
+    table_bits: int
 
 
 @dataclass
 class Realize:
-    area_um2: float | None = None
-    lane: bool = True
-    rounds: int = 2
-    effort: float = 1.0
-    time_limit: float | None = None
+    area_um2: float | None
+    lane: bool
+    rounds: int
+    effort: float
+    time_limit: float | None
 
 
 @dataclass
@@ -73,10 +71,10 @@ class Hardware:
     cost: bool
     liberty: Any  # a path, or a list of them
     power: str | None
-    baseline: Target | None = None
-    integer: bool = False
-    activation_bits: int | None = None
-    accumulator_bits: int | None = None
+    baseline: Target | None
+    integer: bool
+    activation_bits: int | None
+    accumulator_bits: int | None
 
 
 @dataclass
@@ -103,7 +101,7 @@ class Config:
     calibration: Calibration
     retrain: Retrain
     hardware: Hardware
-    realize: Realize = field(default_factory=Realize, kw_only=True)
+    realize: Realize
     starter_multiplier: Target | None = field(default=None, kw_only=True)  # what `multiplier` is if nobody chose one
     left_open: list[str] = field(default_factory=list, kw_only=True)  # the keys that `validated` has filled in
 
@@ -135,7 +133,6 @@ class FrontConfig(Config):
 _CHOICES = {
     "execution": ("auto", "eager", "graph", "compile"),
     "retrain.learn": ("weights", "tables", "both", None),
-    "retrain.remap": (True, False, "grid"),
     "keep": ("best", "last"),
     "retrain.schedule": ("cosine", "thirds"),
 }

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 from torchvision import transforms
 
-from ..storage import fingerprint, read_arrays
-from .data import Data, LoadedSplit, ResidentSplit
-from .images import ClassFolders, as_colour_tensor
+from amnn.storage.files import fingerprint, read_arrays
+from amnn.training.data.images import ClassFolders, as_colour_tensor
+from amnn.training.data.splits import Data, LoadedSplit, ResidentSplit
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _MAX_CLASSES, _MAX_COLOURS = 1 << 20, 4
@@ -148,7 +148,7 @@ def from_npz(path: str, **options: Any) -> Data:
 
 
 def fashion_sample(**options: Any) -> Data:
-    return from_npz(str(Path(__file__).parent / "sample" / "fashion_mnist.npz"), **options)
+    return from_npz(str(Path(__file__).parent / "data" / "sample" / "fashion_mnist.npz"), **options)
 
 
 def from_torchvision(name: str, root: str, download: bool, **options: Any) -> Data:

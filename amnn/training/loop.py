@@ -1,7 +1,7 @@
 """Training and evaluation loops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -9,20 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from tqdm import tqdm
 
-from ..multipliers.base import BaseMultiplier
-from ..nn.running import evaluating
-from . import checkpoints, ranks, signals
-from .config import Config
-from .data import Data, Split, in_order, shuffled
-from .monitor import Monitor
-from .step import Loss, Step, logits, resolve_execution
+from amnn.methods.retraining.descent import Descent
+from amnn.methods.retraining.recipe import logits
+from amnn.multipliers.base import BaseMultiplier
+from amnn.running.modes import evaluating
+from amnn.training import ranks, signals
+from amnn.training.config import Config
+from amnn.training.data.splits import Batch, Data, Split, in_order, shuffled
+from amnn.training.folders import checkpoints
+from amnn.training.losses import Loss, resolve_execution
+from amnn.training.monitor import Monitor
 
 _SEEDED_PHASES = "pretrain", "circuit", "retrain"
 
 _REPORT_STEPS = 50  # reading the loss waits for the device
-_WARM_UP_SHARE = 0.05
 
 
 def phases(config: Config) -> list[str]:
@@ -55,13 +56,6 @@ def distinct_multipliers(model: nn.Module) -> dict[str, BaseMultiplier]:
     """Each under the name of the first layer that uses it."""
     modules = model.named_modules()
     return {name.removesuffix(".multiplier"): module for name, module in modules if isinstance(module, BaseMultiplier)}
-
-
-def rate_factor(schedule: str, step: int, steps: int) -> float:
-    """A short warm-up and then a cosine down to 0, or a rate that halves after each third."""
-    if schedule == "thirds":
-        return 0.5 ** (3 * step // steps)
-    return min(1.0, (step + 1) / (_WARM_UP_SHARE * steps)) * (1 + math.cos(math.pi * step / steps)) / 2
 
 
 @dataclass
@@ -180,44 +174,61 @@ class Trainer:
         schedule: str,
     ) -> None:
         """With `keep=best`, leaves the model at the epoch with the best validation accuracy."""
-        config, train = self.config, self.data.train
-        progress, losses = self._start(phase, model, optimizers), []
+        config = self.config
+        progress = self._start(phase, model, optimizers)
         if phase == "retrain" and config.keep == "best" and epochs and not progress.step:
             self._enter_start(model, validation_loss, progress)
-        step = Step(loss, optimizers, resolve_execution(config.execution, self._device))
-        groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
-        epoch_steps = len(shuffled(train, config.batch_size, 0))
-        steps, hidden = epochs * epoch_steps, True if ranks.own() else None
-        bar = tqdm(total=steps, initial=progress.step, desc=phase, unit="step", leave=False, disable=hidden)
-        with bar, signals.deferred():
+        epoch_steps = len(shuffled(self.data.train, config.batch_size, 0))
+        descent = Descent(
+            loss,
+            optimizers,
+            schedule=schedule,
+            steps=epochs * epoch_steps,
+            execution=resolve_execution(config.execution, self._device),
+            title=phase if ranks.own() == 0 else None,
+            steps_done=progress.step,
+        )
+        losses = []
+        with descent, signals.deferred():
             for epoch in range(progress.step // epoch_steps, epochs):
-                seed = hash((config.seed, [*_SEEDED_PHASES, *phases(config)].index(phase), epoch))
-                order = ranks.share_of(shuffled(train, config.batch_size, seed)[progress.step % epoch_steps :])
                 model.train()
-                for images, labels in train.batches(order, seed + 1):
-                    for group, rate in groups:
-                        group["lr"] = rate * rate_factor(schedule, progress.step, steps)
-                    losses.append(step(images, labels))
+                for inputs, labels in self._rest_of_epoch(phase, epoch, progress.step % epoch_steps):
+                    losses.append(descent.step(inputs, labels))
                     progress.step += 1
-                    bar.update()
-                    ends, reports = progress.step % epoch_steps == 0, progress.step % _REPORT_STEPS == 0
-                    stop = max(ranks.gathered(signals.received())) if not ranks.are_joined() or ends or reports else 0
-                    saves = ends or stop or progress.step % config.checkpoint_steps == 0
+                    ends_epoch = progress.step % epoch_steps == 0
+                    reports = progress.step % _REPORT_STEPS == 0
+                    stop_signal = _stop_signal(may_wait=ends_epoch or reports)
+                    saves = ends_epoch or stop_signal or progress.step % config.checkpoint_steps == 0
                     if saves or reports:
-                        bar.set_postfix(loss=f"{(mean := self._mean_loss(losses, progress)):.3f}")
-                        self.monitor.scalar(f"{phase}/lr", groups[0][0]["lr"], progress.step)
-                    if ends:
+                        mean = self._mean_loss(losses, progress)
+                        descent.show_loss(mean)
+                        self.monitor.scalar(f"{phase}/lr", descent.rate, progress.step)
+                    if ends_epoch:
                         score = self._validate(model, validation_loss, progress)
                         self.monitor.say(
                             f"{phase} epoch {epoch + 1}/{epochs}: loss {mean:.3f}, validation {score:.2f}%"
                         )
                     if saves:
                         self._checkpoint(model, optimizers, progress)
-                    if stop:
-                        raise signals.Interrupted(stop)
+                    if stop_signal:
+                        raise signals.Interrupted(stop_signal)
         if progress.best:
             model.load_state_dict(progress.best)
             if progress.best_accuracy < 0:
                 self.monitor.say(
                     "retraining did not improve on the model as swapped in, so that is kept; try a lower optimizer.lr"
                 )
+
+    def _rest_of_epoch(self, phase: str, epoch: int, steps_done: int) -> Iterator[Batch]:
+        """Returns this rank's batches of an epoch, from a step on."""
+        phase_number = [*_SEEDED_PHASES, *phases(self.config)].index(phase)
+        seed = hash((self.config.seed, phase_number, epoch))
+        order = shuffled(self.data.train, self.config.batch_size, seed)[steps_done:]
+        return self.data.train.batches(ranks.share_of(order), seed + 1)
+
+
+def _stop_signal(may_wait: bool) -> int:
+    """Returns the signal that asked any rank to stop, or 0. Several ranks ask one another only where they may wait."""
+    if ranks.are_joined() and not may_wait:
+        return 0
+    return max(ranks.gathered(signals.received()))

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from ..multipliers.base import BaseMultiplier
-from ..multipliers.tables import operand_codes
+from amnn.multipliers.base import BaseMultiplier
+from amnn.multipliers.tables import operand_codes
 
 
 def error_heat_map(multiplier: BaseMultiplier) -> Tensor:

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..multipliers.base import BaseMultiplier
-from ..multipliers.costing import ROM_REMARK
-from ..report import Report
-from ..storage import write_json
-from .loop import distinct_multipliers
+from amnn.hardware.cost.models import ROM_REMARK
+from amnn.methods.report import Report
+from amnn.multipliers.base import BaseMultiplier
+from amnn.storage.files import write_json
+from amnn.training.loop import distinct_multipliers
 
 METRICS_VERSION = 1
 

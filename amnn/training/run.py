@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterable
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,27 +14,27 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..calibrate import calibrate, check_method
-from ..export import export
-from ..hardware import yosys
-from ..integer.model import IntegerModel
-from ..integerize import integerize
-from ..multipliers import Multiplier
-from ..multipliers.costing import library_of
-from ..multipliers.powers import read_powers
-from ..nn.approximate import approximate_layers
-from ..nn.remapping import remapped_weights
-from ..ops.backends import backend_for
-from ..realize_tables import circuits_for, count_tables, replace_tables
-from ..replay import checking_export
-from ..report import Report, report
-from . import folder, ranks, results, setup, signals
-from .checkpoints import load_weights
-from .config import Config, Hardware, build
-from .data import Data
-from .loop import Trainer, distinct_multipliers, mean_loss, phases
-from .monitor import Monitor
-from .step import classification_loss, resolve_execution
+from amnn.circuits import yosys
+from amnn.deploy.export import export
+from amnn.deploy.integer.integerize import integerize
+from amnn.deploy.integer.model import IntegerModel
+from amnn.deploy.replay import checking_export
+from amnn.hardware.cost.mapped_multipliers import library_of
+from amnn.hardware.cost.powers import read_powers
+from amnn.kernels.backends import backend_for
+from amnn.methods.calibration.calibrate import calibrate, check_method
+from amnn.methods.realize_tables import circuits_for, count_tables, replace_tables
+from amnn.methods.report import Report, report
+from amnn.multipliers.multiplier import Multiplier
+from amnn.nn.approximate import approximate_layers
+from amnn.training import ranks, results, setup, signals
+from amnn.training.config import Config, Hardware, build
+from amnn.training.data.splits import Data
+from amnn.training.folders import folder
+from amnn.training.folders.checkpoints import load_weights
+from amnn.training.loop import Trainer, distinct_multipliers, mean_loss, phases
+from amnn.training.losses import Teacher, classification_loss, resolve_execution
+from amnn.training.monitor import Monitor
 
 
 def _optimizers(model: nn.Module, config: Config, phase: str) -> list[Optimizer]:
@@ -71,7 +71,7 @@ def _rehearse(model: nn.Module, config: Config, data: Data) -> None:
         raise ValueError(f"the model cannot run on this data: {error}") from error
     _optimizers(trial, config, "retrain")
     if config.hardware.integer:
-        import_module("..integer.onnx_graph", __package__)
+        import_module("amnn.deploy.targets.onnx_graph")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the trainable table")  # it has had no time to move
             _integerized(trial, config, [data.example()])
@@ -94,7 +94,7 @@ def _products(model: nn.Module, example: Tensor, hardware: Hardware, monitor: Mo
 class _Run:
     def __init__(self, trainer: Trainer, model: nn.Module) -> None:
         self.trainer, self.model, self.config, self.data = trainer, model, trainer.config, trainer.data
-        self.teacher: tuple[float, nn.Module] | None = None
+        self.teacher: Teacher | None = None
 
     def test(self, stage: str, model: nn.Module) -> None:
         score = self.trainer.scores[stage] = self.trainer.accuracy(model, self.data.test)
@@ -133,24 +133,32 @@ class _Run:
 
     def realize(self, ahead: list[str], epochs: int) -> int:
         """Learns the tables and searches for their circuits, in turns. Returns how many of the epochs are left."""
-        config, model, circuits = self.config, self.model, list[Multiplier]()
-        names = [name for name in approximate_layers(model) if not setup.is_overridden(name, config)]
+        config = self.config
+        names = [name for name in approximate_layers(self.model) if not setup.is_overridden(name, config)]
         learns = config.retrain.learn != "weights" and config.retrain.circuit_share > 0
-        rounds = max(1, min(config.realize.rounds, epochs - 1)) if learns else 1
-        each = min(epochs, max(1, round(config.retrain.circuit_share * epochs / rounds))) * learns
+        if learns:
+            rounds = max(1, min(config.realize.rounds, epochs - 1))
+            epochs_per_round = min(epochs, max(1, round(config.retrain.circuit_share * epochs / rounds)))
+        else:
+            rounds = 1
+            epochs_per_round = 0
+        circuits_folder = Path(config.output_dir) / "circuits"
+        circuits: list[Multiplier] = []
         for turn in range(1, rounds + 1):
-            folder, count = Path(config.output_dir) / "circuits", count_tables(model, names)
-            files = [folder / f"circuit_{number}_round_{turn}.npz" for number in range(count)]
-            if (phase := f"table{turn}") in ahead:
+            numbers = range(count_tables(self.model, names))
+            files = [circuits_folder / f"circuit_{number}_round_{turn}.npz" for number in numbers]
+            phase = f"table{turn}"
+            if phase in ahead:
                 if circuits:
-                    replace_tables(model, names, [setup.learnable(circuit, config) for circuit in circuits])
+                    replace_tables(self.model, names, [setup.learnable(circuit, config) for circuit in circuits])
                 if learns:
-                    self.fit(phase, each)
+                    self.fit(phase, epochs_per_round)
                 with ranks.failing_together():
                     if ranks.own() == 0:
                         self._search(names, circuits, files)
-            replace_tables(model, names, circuits := [Multiplier.load(file) for file in files])
-        return max(epochs - rounds * each, 0)
+            circuits = [Multiplier.load(file) for file in files]
+            replace_tables(self.model, names, circuits)
+        return max(epochs - rounds * epochs_per_round, 0)
 
     def hand_over(self, folder: Path) -> dict[str, int]:
         """Exports and tests the integer network. Returns the accumulator width that each layer needed."""
@@ -172,8 +180,8 @@ class _Run:
             self.test("float", model)
             self.trainer.save("float.pt", model)
         if config.retrain.distillation:
-            self.teacher = config.retrain.distillation, copy.deepcopy(model).eval()
-            load_weights(self.teacher[1], Path(config.output_dir) / "float.pt")
+            self.teacher = Teacher(copy.deepcopy(model).eval(), config.retrain.distillation)
+            load_weights(self.teacher.model, Path(config.output_dir) / "float.pt")
         multipliers = distinct_multipliers(setup.approximate(model, config))
         starts = {name: (m.table, next(m.parameters(), None) is not None) for name, m in multipliers.items()}
         if fresh:
@@ -193,9 +201,7 @@ class _Run:
             epochs -= learning
         if config.realize.area_um2 is not None:
             epochs = self.realize(ahead, epochs)
-        remaps = config.retrain.remap and config.retrain.learn == "weights" and epochs > 0
-        with remapped_weights(model) if remaps else nullcontext():
-            self.fit("retrain", epochs)
+        self.fit("retrain", epochs)
         self.test("trained", model)
         self.trainer.save("best.pt", model)
         return starts

@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from pathlib import Path
@@ -15,22 +14,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..calibrate import Calibration, calibrate_layers
-from ..convert import convert
-from ..fuse import fuse
-from ..multipliers import LearnedMultiplier, TrainableMultiplier, exact
-from ..multipliers.base import BaseMultiplier
-from ..multipliers.families import finer
-from ..nn.approximate import approximate_layers
-from ..nn.running import evaluating
-from ..param_groups import param_groups
-from ..quantization.config import QuantConfig
-from ..quantization.quantizer import Quantizer
-from ..trainables import freeze, penalty, trainable_multipliers
-from .checkpoints import load_weights
-from .config import Config, Target, build, parameters_of
-from .data import Data, shuffled
-from .step import logits
+from amnn.conversion.convert import convert
+from amnn.fusion.fuse import fuse
+from amnn.methods.calibration.calibrate import Calibration, calibrate_layers
+from amnn.methods.retraining.recipe import fused_where_possible, logits, recipe_optimizers, use_recipe_quantization
+from amnn.methods.trainables import freeze, penalty, trainable_multipliers
+from amnn.multipliers.base import BaseMultiplier
+from amnn.multipliers.families import exact, finer
+from amnn.multipliers.learned import LearnedMultiplier
+from amnn.multipliers.trainable import TrainableMultiplier
+from amnn.nn.approximate import approximate_layers
+from amnn.quantization.config import QuantConfig
+from amnn.running.modes import evaluating
+from amnn.training.config import Config, Target, build, parameters_of
+from amnn.training.data.splits import Data, shuffled
+from amnn.training.folders.checkpoints import load_weights
 
 
 def choose_device(name: str) -> torch.device:
@@ -106,17 +104,18 @@ def is_circuit(multiplier: nn.Module) -> bool:
 
 
 def quantization(config: Config) -> QuantConfig:
-    """Returns `quant`, with the table scheme where the recipe may choose it, whatever the multipliers."""
+    """Returns the config group `quant` as an object."""
     try:
-        quant = QuantConfig(**config.quant)
+        return QuantConfig(**config.quant)
     except TypeError as error:
         raise ValueError(f"quant: {error}") from error
-    can_choose = quant.weight_scheme is None and not quant.skip_zeros and config.convert.gradient == "ste"
-    return quant.with_weight_scheme("table") if config.retrain.remap is True and can_choose else quant
 
 
 def uses_table_scheme(config: Config) -> bool:
-    return quantization(config).weight_scheme == "table"
+    """Whether the configuration names the table scheme, or leaves the recipe free to choose it."""
+    quant = quantization(config)
+    is_left_open = quant.weight_scheme is None and not quant.skip_zeros and config.convert.gradient == "ste"
+    return is_left_open or quant.weight_scheme == "table"
 
 
 def is_overridden(layer: str, config: Config) -> bool:
@@ -129,8 +128,8 @@ def learnable(fixed: BaseMultiplier, config: Config) -> BaseMultiplier:
     return build("retrain.table", {"_target_": "amnn.LearnedMultiplier", **config.retrain.table}, fixed)
 
 
-def approximate(model: nn.Module, config: Config) -> nn.Module:
-    """Converts the model, and freezes what `retrain.learn` leaves out."""
+def converted(model: nn.Module, config: Config) -> nn.Module:
+    """Converts the model as the configuration says, and freezes what `retrain.learn` leaves out."""
     quant = quantization(config)
 
     def multiplier(key: str, target: Target) -> BaseMultiplier:
@@ -145,28 +144,24 @@ def approximate(model: nn.Module, config: Config) -> nn.Module:
     options = config.convert
     main = multiplier("multiplier", config.multiplier)
     overrides = {name: multiplier(f"convert.overrides.{name}", target) for name, target in options.overrides.items()}
-    if config.realize.area_um2 is None and not any(
-        own.gains_from_table_scheme() for own in (main, *overrides.values())
-    ):
-        quant = QuantConfig(**config.quant)
-    convert(
+    gradient = build("convert.gradient", options.gradient) if isinstance(options.gradient, dict) else options.gradient
+    return convert(
         model,
         main,
         skip=options.skip,
         overrides=overrides,
         quant=quant,
-        gradient=build("convert.gradient", options.gradient)
-        if isinstance(options.gradient, dict)
-        else options.gradient,
+        gradient=gradient,
         kinds=options.kinds,
         share=options.share,
         kernel=options.kernel,
         fold_bn=options.fold_bn,
     )
-    if quant.ranges is None and quant.weight_scheme == "table":
-        for layer in approximate_layers(model).values():
-            if layer.quant.ranges == "moving":
-                layer.quant = replace(quant, ranges="learned")
+
+
+def approximate(model: nn.Module, config: Config) -> nn.Module:
+    """Converts the model, and gives it the quantization with which it will be retrained."""
+    use_recipe_quantization(converted(model, config), expects_other_tables=config.realize.area_um2 is not None)
     return model
 
 
@@ -180,17 +175,12 @@ def with_exact_multipliers(model: nn.Module) -> nn.Module:
 
 
 def penalties(model: nn.Module, config: Config) -> list[tuple[float, Callable[[], Tensor]]]:
-    """Each with its weight in the loss."""
-    weights, found = (
-        {True: config.retrain.area_penalty, False: config.retrain.distance_penalty},
-        trainable_multipliers(model),
-    )
-    groups = {circuits: nn.ModuleList(m for m in found if is_circuit(m) == circuits) for circuits in weights}
-    return [
-        (weights[circuits], partial(penalty, group))
-        for circuits, group in groups.items()
-        if weights[circuits] and group
-    ]
+    """Returns the penalties of the learned circuits and of the learned tables, each with its weight in the loss."""
+    trainables = trainable_multipliers(model)
+    circuits = nn.ModuleList(multiplier for multiplier in trainables if is_circuit(multiplier))
+    tables = nn.ModuleList(multiplier for multiplier in trainables if not is_circuit(multiplier))
+    weighted = (config.retrain.area_penalty, circuits), (config.retrain.distance_penalty, tables)
+    return [(weight, partial(penalty, group)) for weight, group in weighted if weight and group]
 
 
 def freeze_circuits(model: nn.Module) -> None:
@@ -212,16 +202,7 @@ def calibrate_on(model: nn.Module, config: Config, data: Data, batches: int) -> 
 def optimizers(
     model: nn.Module, key: str, target: Target, table_lr: float | None = None, range_lr: float = 0.0
 ) -> list[Optimizer]:
-    """The configured optimizer for the weights, and Adam for ranges and tables, whose gradients vary in size."""
-    own = {
-        p for module in model.modules() if isinstance(module, BaseMultiplier | Quantizer) for p in module.parameters()
-    }
-    weights = [p for p in model.parameters() if p.requires_grad and p not in own]
-    fused: dict[str, Any] = {"fused": True} if next(model.parameters()).is_cuda else {}
-    result = []
-    if weights:
-        takes_fused = "fused" in parameters_of(key, target)
-        result.append(build(key, {**fused, **target} if takes_fused else target, weights))
-    if groups := [group for group in param_groups(model, range_lr, table_lr=table_lr) if group["params"][0] in own]:
-        result.append(torch.optim.Adam(groups, eps=1e-15, **fused))
-    return result
+    """Returns the recipe's optimizers, with the configured one for the weights."""
+    if "fused" in parameters_of(key, target):
+        target = {**fused_where_possible(model), **target}
+    return recipe_optimizers(model, partial(build, key, target), range_lr, table_lr)

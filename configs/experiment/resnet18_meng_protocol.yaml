@@ -8,6 +8,7 @@ batch_size: 64
 optimizer:
   lr: 1.0e-3
 quant:
+  scheme: uniform
   granularity: tensor
 calibration:
   method: minmax
@@ -15,4 +16,3 @@ retrain:
   epochs: 30
   schedule: thirds
   distillation: 0.0
-  remap: false

@@ -8,6 +8,8 @@ defaults:
 multiplier:
   bits: [6, 4]
   budget: 790
+quant:
+  scheme: uniform
 pretrain:
   epochs: 60
 convert:
@@ -15,7 +17,6 @@ convert:
 retrain:
   epochs: 9
   distillation: 0.0
-  remap: false
   table_lr: 0.02
 hardware:
   verilog: true

@@ -1,4 +1,4 @@
-scheme: null # affine for unsigned operands and symmetric for signed ones, but see retrain.remap
+scheme: null # the table scheme for weights where it helps; `uniform` is affine if unsigned and symmetric if signed
 granularity: channel
 skip_zeros: false
 momentum: 0.05

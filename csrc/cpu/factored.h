@@ -1,4 +1,4 @@
-// Sums of a low-rank table as int8 dot products (AVX-512 VNNI), from the planes of amnn/ops/factorization.py.
+// Sums of a low-rank table as int8 dot products (AVX-512 VNNI), from the planes of amnn/kernels/factorization.py.
 //
 // Activations are expanded once, to [pixel][group][plane][channel] with 128 added, because the instruction takes one
 // unsigned operand; the weights' sums take that off again. It adds without saturating and so does everything here,

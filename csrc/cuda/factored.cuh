@@ -10,7 +10,7 @@
 namespace amnn {
 
 constexpr int kPackPlanes = kStageTiles;
-constexpr int kMaxPacks = 48 / kPackPlanes + kLevels - 1;  // amnn/ops/factorization.py allows 48 planes
+constexpr int kMaxPacks = 48 / kPackPlanes + kLevels - 1;  // amnn/kernels/factorization.py allows 48 planes
 
 AMNN_INLINE int packs_of(int planes) { return unsigned(planes + kPackPlanes - 1) / kPackPlanes; }
 

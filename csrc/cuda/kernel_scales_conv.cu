@@ -11,7 +11,7 @@
 namespace amnn {
 namespace {
 
-constexpr int kMostTaps = 128;  // amnn/ops/choice.py keeps to this
+constexpr int kMostTaps = 128;  // amnn/kernels/choice.py keeps to this
 
 // Of one channel for a tile of outputs, as `Terms` has them.
 struct TileTerms {

@@ -1,4 +1,4 @@
-// What amnn/ops/pairs.py passes to pair_gradient.cu.
+// What amnn/kernels/pairs.py passes to pair_gradient.cu.
 #pragma once
 #include "launch.cuh"
 

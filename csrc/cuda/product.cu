@@ -1,4 +1,4 @@
-// Hands a table convolution to the kernel that amnn/ops/choice.py has chosen.
+// Hands a table convolution to the kernel that amnn/kernels/choice.py has chosen.
 #include "product.cuh"
 
 namespace amnn {

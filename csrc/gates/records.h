@@ -1,4 +1,4 @@
-// The structs that Python fills for the gate-level library; amnn/ops/records.py mirrors them.
+// The structs that Python fills for the gate-level library; amnn/native/structs.py mirrors them.
 #pragma once
 #include "../interface.h"
 

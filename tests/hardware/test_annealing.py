@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from amnn.hardware.annealing import Adders, Candidate
-from amnn.hardware.mapping import Mapped, Placed
-from amnn.multipliers.costing import library_of
+from amnn.hardware.cost.mapped_multipliers import library_of
+from amnn.hardware.cost.mapping import Mapped, Placed
+from amnn.hardware.search.annealing import Adders, Candidate
 
 CELLS = {cell.name: cell for cell in library_of(None).cells}
 

@@ -4,8 +4,8 @@ import torch
 import amnn
 from amnn import LearnedCircuit, LearnedMultiplier
 from amnn.functional import lut_conv2d
+from amnn.kernels.backends import backend_for
 from amnn.multipliers import broken_array, drum, exact, kulkarni, mitchell, perforated, sign_magnitude, truncated
-from amnn.ops.backends import backend_for
 from tests.cases import Shape
 
 

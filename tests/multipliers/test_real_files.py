@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from amnn import Multiplier, lut
+from amnn import Multiplier
+from amnn.cli import lut
+from amnn.hardware.cost.powers import matched, read_powers
 from amnn.multipliers import exact, perforated
-from amnn.multipliers.folders import load_all
-from amnn.multipliers.powers import matched, read_powers
+from amnn.multipliers.files.folders import load_all
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -6,8 +6,8 @@ import torch
 
 import amnn
 from amnn import AMConv2d, AMLinear, LearnedMultiplier, QuantConfig
+from amnn.kernels.plans.native_plan import NativePlan
 from amnn.multipliers import exact, truncated
-from amnn.ops.native_plan import NativePlan
 from tests.cases import EDGES, generated_shapes, random_multiplier, relative_error
 from tests.nn.contract import check_against_contract
 

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 import amnn
+from amnn.deploy.replay import checking_export
 from amnn.multipliers import exact, truncated
-from amnn.replay import checking_export
 
 TOKEN = amnn.QuantConfig(ranges="token")
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 import amnn
 from amnn import AMConv2d, AMLinear, LearnedMultiplier, Multiplier, QuantConfig
+from amnn.kernels.backends import backend_for, forced_backend
 from amnn.multipliers import exact, truncated
-from amnn.ops.backends import backend_for, forced_backend
 from tests.cases import EDGES, Shape, relative_error, small_model, taps
 from tests.nn.contract import quantize
 from tests.replay import check_sums, layers, replay

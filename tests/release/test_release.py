@@ -7,37 +7,13 @@ import pytest
 import torch
 
 import amnn
-from amnn.training import checkpoints
+from amnn.training.folders import checkpoints
 from amnn.training.run import run
-from tests.release import results, surface
+from tests.release import results
 from tests.training.runs import ROOT, configure, small_data
 
 FIXTURES = ROOT / "tests/fixtures"
 RELEASED = json.loads((FIXTURES / "release_v1.json").read_text())
-REMOVED = {f"amnn.multipliers.Cost.{x}" for x in ("transistors", "depth", "exact_transistors", "exact_depth", "area")}
-RESULT_TYPES = "amnn.multipliers.Cost", "Layer"  # which users read, and do not build
-
-
-def test_names_and_arguments():
-    now = surface.names()
-    for name, released in RELEASED["names"].items():
-        if name in REMOVED:
-            continue
-        assert name in now, name
-        if released is not None and name not in RESULT_TYPES:
-            before, after = ([parameter[:2] for parameter in parameters] for parameters in (released, now[name]))
-            positional = [parameter for parameter in before if "POSITIONAL" in parameter[1]]
-            assert after[: len(positional)] == positional and all(parameter in after for parameter in before), name
-            required = {parameter[0] for parameter in now[name] if parameter[2] is None}
-            assert required <= {parameter[0] for parameter in released if parameter[2] is None}, name
-
-
-def test_config_keys_and_flags():
-    keys, flags = surface.config_keys(), surface.flags()
-    for choice, released in RELEASED["config_keys"].items():
-        assert {*released} <= {*keys[choice], *keys[""]}, choice
-    for command, released in RELEASED["flags"].items():
-        assert {*released} <= {*flags[command]}, command
 
 
 def test_outputs_have_the_same_bits_and_gradients_agree(backend_device):

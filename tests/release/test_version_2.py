@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import amnn
-from amnn.replay import checking_export
-from amnn.training import checkpoints, sweeps
+from amnn.deploy.replay import checking_export
+from amnn.training.folders import checkpoints
 from amnn.training.run import run
+from amnn.training.studies import sweeps
 from tests.release import earlier_models
 from tests.training.runs import ROOT, configure, small_data
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import amnn
-from amnn.replay import checking_export
+from amnn.deploy.replay import checking_export
 from amnn.training.run import run
 from tests import replay
 from tests.release import present_models

@@ -5,8 +5,9 @@ import numpy as np
 import torch
 from hydra import compose, initialize_config_dir
 
-from amnn.training import app, checkpoints
+from amnn.training import app
 from amnn.training.config import validated
+from amnn.training.folders import checkpoints
 from amnn.training.run import run
 
 ROOT = Path(__file__).parents[2]
@@ -19,7 +20,7 @@ def configure(*overrides):
 
 def small_data(folder):
     """Overrides for a few hundred of the sample's images, at half their size."""
-    sample = np.load(ROOT / "amnn/training/sample/fashion_mnist.npz")
+    sample = np.load(ROOT / "amnn/training/data/sample/fashion_mnist.npz")
     arrays = {name: values[:300, ::2, ::2] if name[0] == "x" else values[:300] for name, values in sample.items()}
     np.savez(folder / "small.npz", **arrays)
     return ["data=npz", f"data.path={folder / 'small.npz'}", "data.shift=1", "batch_size=32", "model.width=4"]

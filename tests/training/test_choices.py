@@ -9,7 +9,9 @@ import torch
 
 import amnn
 from amnn.multipliers import drum, exact
-from amnn.training import app, checkpoints, front, models
+from amnn.training import app, models
+from amnn.training.folders import checkpoints
+from amnn.training.studies import front
 from tests.training.runs import command, configure, quick_run
 
 

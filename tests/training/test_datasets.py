@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from amnn.training import datasets
-from amnn.training.data import in_order
+from amnn.training.data.splits import in_order
 
 CPU = torch.device("cpu")
 RAMP = np.linspace(0.1, 0.9, 256).reshape(16, 16)

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import amnn
-from amnn.training import app, folder, models
+from amnn.training import app, models
+from amnn.training.folders import folder
 from amnn.training.run import run
 from tests.training.runs import assert_same_end, command, configure, small_data
 

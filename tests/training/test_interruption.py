@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from amnn.training import checkpoints, loop, signals
+from amnn.training import loop, signals
+from amnn.training.folders import checkpoints
 from amnn.training.run import run
 from tests.training.runs import ROOT, assert_same_end, configure, quick_run, small_data
 
@@ -40,7 +41,7 @@ def test_sigkill_at_a_random_moment_changes_nothing(tmp_path):
     ("number", "extra"), [(signal.SIGTERM, []), (signal.SIGINT, ["multiplier=circuit", "multiplier.budget=900"])]
 )
 def test_signals_save_and_no_step_is_repeated(tmp_path, monkeypatch, number, extra):
-    steps, original = [], loop.Step.__call__
+    steps, original = [], loop.Descent.step
 
     def step(self, *batch):
         steps.append(torch.rand(()).item())  # as dropout would, this depends on the random state
@@ -48,7 +49,7 @@ def test_signals_save_and_no_step_is_repeated(tmp_path, monkeypatch, number, ext
             os.kill(os.getpid(), number)
         return original(self, *batch)
 
-    monkeypatch.setattr(loop.Step, "__call__", step)
+    monkeypatch.setattr(loop.Descent, "step", step)
     interrupt = False
     whole = quick_run(tmp_path, *LONGER, *extra, name="whole")
     expected, interrupt = steps.copy(), True

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import amnn
-from amnn.training import checkpoints, setup
+from amnn.training import setup
 from amnn.training.config import build
+from amnn.training.folders import checkpoints
 from amnn.training.loop import accuracy
 from tests.training.runs import ROOT, configure, small_data
 

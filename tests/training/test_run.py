@@ -11,9 +11,10 @@ from omegaconf import OmegaConf
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from amnn.training import checkpoints, models
-from amnn.training.checkpoints import load_weights
+from amnn.training import models
 from amnn.training.config import build
+from amnn.training.folders import checkpoints
+from amnn.training.folders.checkpoints import load_weights
 from amnn.training.run import run
 from tests.replay import check_sums
 from tests.training.runs import ROOT, assert_same_end, configure, quick_run, small_data

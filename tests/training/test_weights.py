@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file, save_model
 
 from amnn.training import models
-from amnn.training.checkpoints import load_weights
+from amnn.training.folders.checkpoints import load_weights
 
 
 def prefixed(prefix, state):

@@ -1,0 +1,1 @@
+"""This package holds the small commands, amnn-lut and amnn-doctor, and what commands print and draw."""

@@ -1,0 +1,135 @@
+"""One layer as plain numbers: its codes, scales and test vectors. docs/files.md names them."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from amnn.deploy.choices import choices_of
+from amnn.functional.product import Quantized
+from amnn.kernels import masked
+from amnn.kernels.column_fit import UNIT
+from amnn.kernels.geometry import PAD_MODES
+from amnn.kernels.plans.saved import Operand
+from amnn.kernels.product import integer_sums
+from amnn.kernels.settings import NO_FACTORS, OFFSET, SCALE, ZERO, CodeFormat, Settings
+from amnn.nn.approximate import ApproximateLayer, Observed
+
+
+def codes_of(index: Tensor, codes: CodeFormat) -> np.ndarray:
+    """NHWC indices as NCHW codes."""
+    values = index.permute(0, 3, 1, 2).cpu().numpy().astype(np.int16) + codes.lowest
+    return np.ascontiguousarray(values, dtype=np.int8 if codes.lowest else np.uint8)
+
+
+def bits_for(least: int, most: int) -> int:
+    """In two's complement if `least` is negative."""
+    return max(most, -least - 1).bit_length() + 1 if least < 0 else max(most.bit_length(), 1)
+
+
+def _accumulator_bits(table: Tensor, w: Operand, settings: Settings) -> int:
+    """Holds every partial sum of entries, for these weights and any input; two's complement if it can be negative."""
+    within = (1, 2) if settings.granularity == "kernel" else (1, 2, 3)
+    index, table = w.indices.cpu().long(), table.cpu().long()
+    least = int(table.amin(0).clamp(max=0)[index].sum(within).min())
+    most = int(table.amax(0).clamp(min=0)[index].sum(within).max())
+    return bits_for(least, most)
+
+
+def golden_vectors(layer: ApproximateLayer, call: Observed) -> dict[str, np.ndarray]:
+    (qx, qw, _), active, settings = layer.quantized(call), call.active, call.settings
+    if not qx.grids.isfinite().all():
+        raise ValueError("the example input gives NaN or infinite activations")
+    table = layer.multiplier.table.to(call.x.device)
+    if settings.table.skip_zeros:
+        table[int(qx.grids[0, 0, ZERO])] = 0
+
+    def sums(x_index: Tensor, w_index: Tensor) -> Tensor:
+        return integer_sums(x_index, w_index, table, settings.table, settings.geometry)
+
+    vectors = {"input_codes": codes_of(qx.indices, settings.x_codes)}
+    if active is not None:
+        total = masked.sums(qx, qw, active, table, None, settings._replace(kernel="auto", factors=NO_FACTORS))
+        vectors["active"] = active.permute(0, 3, 1, 2).cpu().numpy()
+    elif settings.granularity == "kernel":
+        channels = call.weight.shape[1]
+        total = torch.stack([sums(qx.indices[..., c::channels], qw.indices[..., c, None]) for c in range(channels)], 2)
+    else:
+        total = sums(qx.indices, qw.indices)
+    return {**vectors, "sums": total.cpu().numpy()}
+
+
+def _column_arrays(operands: Quantized, settings: Settings, bias: np.ndarray) -> dict[str, np.ndarray]:
+    """Under the table scheme: each column's line, and a bias that holds all that the lines add to an output."""
+    (x, w, columns), form = operands, settings.table
+    assert columns is not None
+    grid, codes = x.grids[0, 0].cpu().double(), torch.arange(form.columns) + form.w_lowest
+    levels = columns.levels[: form.columns].cpu().double() + form.w_lowest
+    constants = columns.at_zero[: form.columns].cpu().double() / UNIT - levels * (grid[ZERO] + form.x_lowest)
+    by_column = grid[OFFSET] * (levels - codes) - grid[SCALE] * constants
+    added = (by_column[w.indices.cpu().long()] * w.grids[:, None, None, :, SCALE].cpu()).sum((1, 2, 3))
+    arrays = {"column_levels": levels, "column_constants": constants}
+    return {"bias": bias + added.numpy(), **{name: values.numpy() for name, values in arrays.items()}}
+
+
+def without_input(call: Observed) -> Observed:
+    """With an empty batch, which is all that the weights and the grids need."""
+    geometry, (_, channels, height, width) = call.settings.geometry, call.weight.shape
+    sides = (
+        height * geometry.dilation_h + 2 * max(call.settings.padding.sides),
+        width * geometry.dilation_w + 2 * max(call.settings.padding.sides),
+    )
+    return call._replace(
+        x=call.weight.new_empty(0, channels * geometry.groups, *sides),
+        residual=None,
+        active=None,
+        scales=None,
+        given_x=None,
+    )
+
+
+def described(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The manifest's entry and the arrays of one layer."""
+    operands, weight, bias, settings = layer.quantized(call), call.weight, call.bias, call.settings
+    if not (w := operands.w).grids.isfinite().all():
+        raise layer.error("the weights are not finite")
+    x_grid, w_grids = operands.x.grids[0, 0].tolist(), w.grids.cpu().numpy()
+    geometry, padding, x_codes, w_codes = settings.geometry, settings.padding, settings.x_codes, settings.w_codes
+    entry: dict[str, Any] = {
+        "kind": layer.export_kind,
+        "weight_shape": list(weight.shape),
+        "stride": list(geometry.stride),
+        "dilation": list(geometry.dilation),
+        "groups": geometry.groups,
+        "padding": dict(zip(("left", "right", "top", "bottom"), padding.sides, strict=True)),
+        "padding_mode": PAD_MODES[padding.mode],
+        "skip_zeros": bool(settings.table.skip_zeros),
+        "accumulator_bits": _accumulator_bits(layer.multiplier.table, w, settings),
+        "activation": {
+            "scheme": x_codes.scheme_name,
+            "scale": x_grid[SCALE],
+            "offset": x_grid[OFFSET] + 0.0,
+            "zero_point": int(x_grid[ZERO]) + x_codes.lowest,
+        },
+        "weight": {"scheme": w_codes.scheme_name, "granularity": settings.granularity},
+    }
+    arrays = {
+        "weight_codes": codes_of(w.indices, w_codes),
+        "weight_scale": w_grids[..., SCALE],
+        "weight_offset": w_grids[..., OFFSET],
+        "weight_zero_point": w_grids[..., ZERO].astype(np.int32) + w_codes.lowest,
+    }
+    entry["choices"] = asdict(choices_of(layer))
+    if layer.equalizer is not None:
+        arrays |= {f"input_{name}": values.cpu().numpy() for name, values in layer.equalizer.named_buffers()}
+    settings_after, after = layer.after_product()
+    if layer.activation_range.per_row:  # the bias comes after each row's scale
+        entry["activation"]["per_row"] = True
+        if bias is not None:
+            after, bias = {**after, "row_bias": bias}, None
+    arrays |= {name: values.detach().float().cpu().numpy() for name, values in after.items()}
+    arrays["bias"] = bias.detach().float().cpu().numpy() if isinstance(bias, Tensor) else np.zeros(len(weight), "f")
+    columns = _column_arrays(operands, settings, arrays["bias"]) if settings.chooses_columns else {}
+    return entry | settings_after, arrays | columns

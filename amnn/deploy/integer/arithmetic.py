@@ -1,0 +1,263 @@
+"""Builds the integer steps, and runs each one on the calibration batches as soon as it exists.
+
+Scales, BatchNorms and ReLUs add no step. They wait in a `Value` until something needs plain integers, and then all go
+into one requantization.
+"""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from amnn.deploy.description import bits_for, described
+from amnn.deploy.integer.steps import Layer, Pad, Quantize, Requantize, Step, entry_sums
+from amnn.kernels.geometry import PAD_MODES
+from amnn.multipliers.base import BaseMultiplier
+from amnn.multipliers.multiplier import Multiplier
+from amnn.multipliers.trainable import TrainableMultiplier
+from amnn.nn.approximate import ApproximateLayer, Observed
+
+INT32 = (1 << 31) - 1
+
+_HEADROOM = 2.0  # of a tensor's range over the largest value on the batches
+_MULTIPLIER_BITS, _MAX_SHIFT = 24, 56
+_MAX_FRACTION_BITS = 14
+_ROOMY_BITS = 30  # sums get fraction bits as long as they stay this narrow
+
+
+class Value(NamedTuple):
+    """It is worth `clamp(scale * integers + offset, low, high)`. Scale and offset broadcast over the batch."""
+
+    step: int
+    scale: Tensor
+    offset: Tensor
+    low: float = -math.inf
+    high: float = math.inf
+
+    @property
+    def is_clamped(self) -> bool:
+        return (self.low, self.high) != (-math.inf, math.inf)
+
+
+class Precision(NamedTuple):
+    """The widths that one operation works with."""
+
+    bits: int  # of its tensors
+    table_bits: int  # of the input of a function's table
+    splits_tails: bool = False  # whether a function's straight ends are computed apart from its table
+
+
+class Grid(NamedTuple):
+    """A code from `low` to `high` is worth `scale * (code - zero_point) + offset`."""
+
+    scale: float
+    low: int
+    high: int
+    zero_point: int = 0
+    offset: float = 0.0
+
+
+def plain(step: int, scale: float | Tensor) -> Value:
+    return Value(step, torch.as_tensor(scale, dtype=torch.float64), torch.zeros((), dtype=torch.float64))
+
+
+class Arithmetic:
+    """Collects the steps. `name` and `precision` are those of the operation that is being built."""
+
+    def __init__(self, batches: list[Tensor], precision: Precision, accumulator_bits: int | None) -> None:
+        self.steps: list[Step] = []
+        self.data = {-1: batches}  # each step's results on the batches
+        self.name = ""
+        self.precision = precision
+        self.narrowest: dict[str, int] = {}
+        self.last_layer_input: Value | None = None  # the codes that the last layer took, with what they are worth
+        self._accumulator_bits = accumulator_bits
+        self._tables: dict[BaseMultiplier, Multiplier] = {}
+        self._widths: dict[int, int] = {}  # of the steps whose results are settled
+
+    def _run(self, step: Step) -> int:
+        self.data[len(self.steps)] = [
+            step(*inputs) for inputs in zip(*(self.data[n] for n in step.inputs), strict=True)
+        ]
+        self.steps.append(step)
+        return len(self.steps) - 1
+
+    def add(self, kind: type[Step], *inputs: int, **settings: Any) -> int:
+        return self._run(kind(self.name, inputs, **settings))
+
+    def moved(self, kind: type[Step], *inputs: Value, **settings: Any) -> Value:
+        """Adds a step that only selects or rearranges values of one grid."""
+        step = self.add(kind, *(value.step for value in inputs), **settings)
+        self._widths[step] = max(self._widths.get(value.step, self.precision.bits) for value in inputs)
+        return inputs[0]._replace(step=step)
+
+    def wraps(self, name: str) -> bool:
+        """Whether this layer's sums on the batches overflow the accumulator that the user asked for."""
+        return self._accumulator_bits is not None and self.narrowest[name] > self._accumulator_bits
+
+    def width_of(self, value: Value) -> int:
+        """Returns the bits of a settled value."""
+        return self._widths[value.step]
+
+    def floats(self, value: Value, batch: int = 0) -> Tensor:
+        """Returns what the value is worth on one of the batches, in float64."""
+        return torch.addcmul(value.offset, self.data[value.step][batch], value.scale).clamp(value.low, value.high)
+
+    def reach(self, value: Value) -> float:
+        """Its largest magnitude on the batches."""
+        ends = (torch.stack(torch.addcmul(value.offset, x, value.scale).aminmax()) for x in self.data[value.step])
+        return max(float(pair.clamp(value.low, value.high).abs().max()) for pair in ends) or 1.0
+
+    def grid_for(self, *values: Value, bits: int | None = None, headroom: float = _HEADROOM) -> Grid:
+        highest = (1 << (bits or self.precision.bits) - 1) - 1
+        return Grid(headroom * max(map(self.reach, values)) / highest, -highest, highest)
+
+    def on_grid(self, value: Value, grid: Grid) -> Value:
+        """The codes. Only those of a grid without zero point or offset are worth what the result says."""
+        if value.step < 0:
+            return plain(self.add(Quantize, -1, **grid._asdict()), grid.scale)
+        low, high = (
+            round(min(max((end - grid.offset) / grid.scale + grid.zero_point, grid.low), grid.high))
+            for end in (value.low, value.high)
+        )
+        gain, added = torch.broadcast_tensors(
+            value.scale / grid.scale, (value.offset - grid.offset) / grid.scale + grid.zero_point
+        )
+        shift = (_MULTIPLIER_BITS - 1 - gain.abs().log2().floor()).clamp(0, _MAX_SHIFT)
+        multiplier = (gain * 2**shift).round()
+        # A channel that is all but constant, as after a BatchNorm with a weight of 0, has its constant in `offset`.
+        offset = added.round().where(~((added / gain).abs() < INT32), 0)
+        bias = ((added - offset) / gain).nan_to_num(0).clamp(-INT32, INT32).round()
+        for what, values in (("bias", offset), ("multiplier", multiplier)):
+            if not (values.abs() < (INT32 if what == "bias" else 1 << 30)).all():
+                raise ValueError(f"the {what} of channel {int(values.abs().argmax())} would overflow 32 bits")
+        arrays = {"bias": bias, "multiplier": multiplier, "shift": shift, "offset": offset}
+        return plain(
+            self.add(Requantize, value.step, low=low, high=high, **{k: v.int() for k, v in arrays.items()}),
+            grid.scale,
+        )
+
+    def settled(self, value: Value, most_bits: int = 31) -> Value:
+        """Returns the value with one scale and nothing waiting, in the present precision or in `most_bits`."""
+        is_plain = value.scale.dim() == 0 and value.scale > 0 and not value.offset.any() and not value.is_clamped
+        if is_plain and self._widths.get(value.step, 32) <= most_bits:
+            return value
+        bits = min(self.precision.bits, most_bits)
+        value = self.on_grid(value, self.grid_for(value, bits=bits))
+        self._widths[value.step] = bits
+        return value
+
+    def together(self, *values: Value) -> list[Value]:
+        """On one grid."""
+        values = tuple(self.settled(value) if value.step < 0 else value for value in values)
+        grid = self.grid_for(*values)
+        return [self.on_grid(value, grid) for value in values]
+
+    def affine(self, value: Value, gain: Any, shift: Any) -> Value:
+        gain, shift = (torch.as_tensor(x, dtype=torch.float64) for x in (gain, shift))
+        shape = torch.broadcast_shapes(value.scale.shape, gain.shape, shift.shape)
+        # A layer's sums are requantized by output channel, so what varies in any other way has to come after that.
+        varies_more = shape.numel() > value.scale.numel() and value.step not in self._widths
+        keeps_clamp = value.low in (0, -math.inf) and value.high == math.inf and (gain > 0).all() and not shift.any()
+        if (value.is_clamped and not keeps_clamp) or value.step < 0 or varies_more:
+            value = self.settled(value)
+        result = Value(value.step, value.scale * gain, value.offset * gain + shift, value.low, value.high)
+        own_shape = self.data[value.step][0].shape
+        return result if torch.broadcast_shapes(own_shape, shape) == own_shape else self.settled(result)
+
+    def _table(self, multiplier: BaseMultiplier) -> Multiplier:
+        if multiplier not in self._tables:
+            # A subclass's own `freeze` may give another table than the one that the layers were trained with.
+            self._tables[multiplier] = (
+                TrainableMultiplier.freeze(multiplier)
+                if isinstance(multiplier, TrainableMultiplier)
+                else copy.deepcopy(cast(Multiplier, multiplier))
+            )
+        return self._tables[multiplier]
+
+    def _input_codes(self, value: Value, activation: dict[str, Any], call: Observed) -> int:
+        codes, padding = call.settings.x_codes, call.settings.padding
+        zero = (0, activation["offset"]) if activation["scheme"] == "offset" else (activation["zero_point"], 0.0)
+        step = self.on_grid(value, Grid(activation["scale"], codes.lowest, codes.highest, *zero)).step
+        offset = torch.tensor(activation["offset"], dtype=torch.float64)
+        self.last_layer_input = plain(step, activation["scale"])._replace(offset=offset)
+        sides = {"before": [0, 0, padding.top, padding.left], "after": [0, 0, padding.bottom, padding.right]}
+        mode = PAD_MODES[padding.mode] if padding.mode else "constant"
+        return self.add(Pad, step, **sides, mode=mode, value=activation["zero_point"]) if any(padding.sides) else step
+
+    def _equalized(self, value: Value, layer: ApproximateLayer) -> Value:
+        if layer.equalizer is None:
+            return value
+        if value.step < 0:  # so finely that the layer's own rounding is the only one that counts
+            value = self.on_grid(value, self.grid_for(value, bits=_MULTIPLIER_BITS))
+            self._widths[value.step] = _MULTIPLIER_BITS
+        shift = 0 if layer.equalizer.shift is None else layer.equalizer.shift[:, None, None]
+        return self.affine(value, layer.equalizer.gain[:, None, None], shift)
+
+    def _note_narrowest(self, source: int, table: Multiplier, codes: Tensor, geometry: Sequence[int]) -> None:
+        """Notes the bits that the present layer's sums need on the batches."""
+        extremes = [entry_sums(x, table, codes, geometry).aminmax() for x in self.data[source]]
+        least = min(-1 if table.table.min() < 0 else 0, *(int(pair.min) for pair in extremes))
+        most = max(0, *(int(pair.max) for pair in extremes))
+        self.narrowest[self.name] = max(bits_for(least, most), self.narrowest.get(self.name, 0))
+
+    def layer(self, value: Value, layer: ApproximateLayer, call: Observed) -> Value:
+        """Adds the steps of an approximate layer, and returns its sums with what they are worth."""
+        settings = call.settings
+        entry, arrays = described(layer, call)
+        _check_has_integer_form(layer, call)
+        table = self._table(layer.multiplier)
+        x_grid = entry["activation"]
+        source = self._input_codes(self._equalized(value, layer), x_grid, call)
+
+        codes = torch.from_numpy(arrays.pop("weight_codes"))
+        scale, offset, bias = (
+            torch.from_numpy(arrays[name]).double().view(-1, 1, 1).expand(len(codes), 1, 1)
+            for name in ("weight_scale", "weight_offset", "bias")
+        )
+        zero_terms = offset / scale
+        taps = codes[0].numel()
+        is_signed = bool(table.table.min() < 0)
+        sign_bits = 1 if is_signed else 0
+        largest_code = max(settings.x_codes.highest, -settings.x_codes.lowest)
+        largest_sum = 2 ** (entry["accumulator_bits"] - sign_bits) + zero_terms.abs().max() * taps * largest_code
+        fraction_bits = _fraction_bits(largest_sum, taps)
+        self._note_narrowest(source, table, codes, settings.geometry)
+
+        step = Layer(
+            self.name,
+            [source],
+            weight_codes=codes,
+            zero_terms=(zero_terms * 2**fraction_bits).round().int(),
+            geometry=list(settings.geometry),
+            fraction_bits=fraction_bits,
+            sum_bits=min(self._accumulator_bits or 32, entry["accumulator_bits"] + sign_bits, 32),
+            sum_signed=is_signed,
+        )
+        step.attach(table, entry, arrays)
+        constant = bias + x_grid["offset"] * (scale * codes.sum((1, 2, 3))[:, None, None] + offset * taps)
+        return Value(self._run(step), x_grid["scale"] * scale / 2**fraction_bits, constant)
+
+
+def _check_has_integer_form(layer: ApproximateLayer, call: Observed) -> None:
+    obstacles = {
+        "attention": layer.export_kind == "attention",
+        "skip_zeros": call.settings.table.skip_zeros,
+        "a scale per kernel": call.settings.granularity == "kernel",
+        "ranges='token'": layer.activation_range.per_row,
+    }
+    for obstacle, applies in obstacles.items():
+        if applies:
+            raise ValueError(f"{obstacle} has no integer form")
+
+
+def _fraction_bits(largest_sum: Tensor, taps: int) -> int:
+    """Returns how many fraction bits a layer's sums have room for."""
+    width = largest_sum.log2().ceil()
+    if not width <= 31:
+        raise ValueError(f"its sums of {taps} products could need {width + 1:.0f} bits, and would overflow 32")
+    fewest = 1 if width < 31 else 0
+    return min(_MAX_FRACTION_BITS, max(_ROOMY_BITS - int(width), fewest))

@@ -1,0 +1,125 @@
+"""The one flow that gives every circuit its area, delay and energy, alone and as a lane of a dot product."""
+
+import copy
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from amnn.circuits.adders import LANES, dot_product
+from amnn.circuits.logic import Logic
+from amnn.hardware.cost.activity import energy
+from amnn.hardware.cost.cells import Cell, Library
+from amnn.hardware.cost.mapping import LARGE, Mapped, Placed, lut_count, mappings
+from amnn.hardware.cost.timing import Timed, timed
+
+_PRODUCTS = 1 << 13  # that are simulated for one figure of energy
+_LANE_TRIES = 3  # of a multiplier's mappings, for which the adders are mapped too
+
+
+class Figures(NamedTuple):
+    """In µm², ps and fJ. Area and energy are for one product."""
+
+    area: float
+    delay: float
+    energy: float
+
+
+def stimulus(shares: np.ndarray, steps: int, lanes: int = 1) -> np.ndarray:
+    """[step, input] bits of pairs that are drawn independently. `shares` is by the operands' bit patterns."""
+    drawn = np.random.RandomState(0).choice(shares.size, (steps, lanes), p=shares.flatten() / shares.sum())
+    return (drawn[..., None] >> np.arange(shares.size.bit_length() - 1) & 1).reshape(steps, -1)
+
+
+def _without_last_inverters(multiplier: Mapped, inverter: Cell) -> tuple[Mapped, list[int]]:
+    """And for each output whether it is now inverted. The adders take either polarity."""
+    (source,), (result,) = inverter.inputs, inverter.outputs
+    before = {nets[result]: nets[source] for cell, nets in multiplier.cells if cell is inverter}
+    read = {nets[pin] for cell, nets in multiplier.cells for pin in cell.inputs}
+    gone = {net for net in before if net not in read}
+    cells = [placed for placed in multiplier.cells if placed.cell is not inverter or placed.nets[result] not in gone]
+    outputs = [before[net] if net in gone else net for net in multiplier.outputs]
+    return Mapped(multiplier.inputs, cells, outputs), [int(net in gone) for net in multiplier.outputs]
+
+
+def _joined(multiplier: Mapped, adders: Mapped) -> Mapped:
+    """`LANES` copies of the multiplier, in front of the adders."""
+
+    def in_lane(lane: int, net: str) -> str:
+        return net if net in "01" else f"lane{lane}_{net}"
+
+    products = (in_lane(lane, net) for lane in range(LANES) for net in multiplier.outputs)
+    same = dict(zip(adders.inputs, products, strict=True))
+    cells = [
+        Placed(cell, {pin: in_lane(lane, net) for pin, net in nets.items()})
+        for lane in range(LANES)
+        for cell, nets in multiplier.cells
+    ]
+    cells += [Placed(cell, {pin: same.get(net, net) for pin, net in nets.items()}) for cell, nets in adders.cells]
+    inputs = [in_lane(lane, net) for lane in range(LANES) for net in multiplier.inputs]
+    return Mapped(inputs, cells, [same.get(net, net) for net in adders.outputs])
+
+
+@lru_cache(maxsize=256)
+def _adders(inverted: tuple[int | None, ...], signed: bool, library: Library, time_limit: float) -> Mapped:
+    """For products whose bits are plain (0), inverted (1) or constant (None)."""
+    wires = Logic(len(inverted))
+    wires.outputs = [0 if flip is None else bit ^ flip for bit, flip in zip(wires.inputs, inverted, strict=True)]
+    return mappings(dot_product(wires, signed), library, time_limit, restructure=False)[0]
+
+
+class Circuit:
+    """Maps on first use. `signed` says whether the product is."""
+
+    def __init__(self, logic: Logic, signed: bool, library: Library, time_limit: float) -> None:
+        self._logic, self._signed, self._library, self._time_limit = logic, signed, library, time_limit
+        self._is_large = len(logic.gates()) > LARGE
+
+    @cached_property
+    def _mappings(self) -> list[Mapped]:
+        return mappings(self._logic, self._library, self._time_limit)
+
+    @property
+    def alone(self) -> Mapped:
+        return self._mappings[0]
+
+    @cached_property
+    def _lane(self) -> tuple[Mapped, Mapped]:
+        """The multiplier and the adders. The product may reach them inverted, if that is smaller."""
+        inverted, found = copy.copy(self._logic), []
+        inverted.outputs = [literal ^ 1 for literal in inverted.outputs]
+        forms = self._mappings, [] if self._is_large else mappings(inverted, self._library, self._time_limit)
+        for flip, whole in ((flip, whole) for flip, form in enumerate(forms) for whole in form):
+            multiplier, flips = _without_last_inverters(whole, self._library.inverter)
+            bits = (None if net in "01" else own ^ flip for net, own in zip(multiplier.outputs, flips, strict=True))
+            found.append((multiplier, tuple(bits)))
+        smallest = sorted(found, key=lambda pair: round(pair[0].area, 9))[:_LANE_TRIES]
+        lanes = [(own, _adders(bits, self._signed, self._library, self._time_limit)) for own, bits in smallest]
+        return min(lanes, key=lambda parts: round(parts[0].area + parts[1].area / LANES, 9))
+
+    @property
+    def lane_area(self) -> float:
+        return self._lane[0].area + self._lane[1].area / LANES
+
+    @cached_property
+    def luts(self) -> int:
+        return lut_count(self._logic, self._time_limit)
+
+    @cached_property
+    def timed(self) -> tuple[Timed, Timed]:
+        """Alone, and the dot product. For a large circuit that is the adders alone, which are then simulated apart."""
+        return timed(self.alone, self._library), timed(
+            self._lane[1] if self._is_large else _joined(*self._lane), self._library
+        )
+
+    def figures(self, shares: np.ndarray) -> tuple[Figures, Figures]:
+        """Alone, and as a lane, whose delay is that of the whole dot product."""
+        (alone, lanes), steps = self.timed, _PRODUCTS // LANES
+        own = Figures(
+            self.alone.area, alone.delay, energy(alone, stimulus(shares, steps if self._is_large else _PRODUCTS))
+        )
+        if not self._is_large:
+            return own, Figures(self.lane_area, lanes.delay, energy(lanes, stimulus(shares, steps, LANES)) / LANES)
+        words = np.bincount(self._logic.words(), shares.flatten(), 1 << len(self._logic.outputs))
+        adding = energy(lanes, stimulus(words, steps, LANES)) / LANES
+        return own, Figures(self.lane_area, own.delay + lanes.delay, own.energy + adding)

@@ -1,0 +1,107 @@
+"""Maps `Logic` to a library's cells, or to an FPGA's lookup tables, for the least area."""
+
+from collections.abc import Iterator
+from graphlib import TopologicalSorter
+from typing import NamedTuple
+
+from amnn.circuits import yosys
+from amnn.circuits.logic import Logic
+from amnn.hardware.cost.cells import Cell, Library
+
+LARGE = 2000  # gates. A larger circuit is a ROM in all but name, and gets only the first recipe
+
+# The first keeps the adders as they are, and the others restructure the logic.
+_RECIPES = (
+    "strash",
+    "strash; dc2; dc2",
+    "strash; " + "dc2; resub -K 8 -N 2; dch; if -a -K 4; mfs2; strash; " * 3 + "dc2",
+)
+_LUT_RECIPES = "strash; if -a -K 6", "strash; dc2; dch; if -a -K 6; mfs2; lutpack"
+_CONSTANTS = {"zero": "0", "one": "1"}
+
+
+class Placed(NamedTuple):
+    cell: Cell
+    nets: dict[str, str]  # by pin
+
+
+class Mapped(NamedTuple):
+    """`cells` are in order. An output is a net, "0" or "1"."""
+
+    inputs: list[str]
+    cells: list[Placed]
+    outputs: list[str]
+
+    @property
+    def area(self) -> float:
+        return sum(placed.cell.area for placed in self.cells)
+
+
+def _genlib(library: Library) -> str:
+    """Cells and pins go by number. ABC takes two gates of one name for a cell with two outputs."""
+    pin = "PIN * UNKNOWN 1 999 1 0 1 0"
+    lines = ["GATE zero 0 y0=CONST0;", "GATE one 0 y0=CONST1;", f"GATE wire 0 y0=x0; {pin}"]
+    for number, cell in enumerate(library.cells):
+        count = len(cell.inputs)
+        for position, output in enumerate(cell.outputs.values()):
+            patterns = (pattern for pattern in range(1 << count) if output.truth >> pattern & 1)
+            cover = "+".join("*".join(f"{'!' * (~p >> i & 1)}x{i}" for i in range(count)) for p in patterns)
+            if cover not in ("", "x0"):
+                lines.append(f"GATE c{number} {cell.area / library.inverter.area:.4f} y{position}={cover}; {pin}")
+    return "\n".join([*lines, ""])
+
+
+def _statements(blif: str) -> Iterator[list[str]]:
+    return (line.split() for line in blif.replace("\\\n", " ").splitlines() if line.startswith("."))
+
+
+def _read(blif: str, library: Library) -> Mapped:
+    ports, same, cells = {}, {}, list[Placed]()
+    for kind, *words in _statements(blif):
+        if kind in (".inputs", ".outputs"):
+            ports[kind] = words
+        elif kind == ".barbuf":
+            same[words[1]] = words[0]
+        elif kind == ".gate":
+            pins = dict(word.split("=") for word in words[1:])
+            if words[0] in ("wire", *_CONSTANTS):
+                same[pins["y0"]] = _CONSTANTS.get(words[0]) or pins["x0"]
+                continue
+            cell = library.cells[int(words[0][1:])]
+            nets = {pin: pins[f"x{i}"] for i, pin in enumerate(cell.inputs)}
+            nets |= {pin: pins.get(f"y{i}", f"open{len(cells)}") for i, pin in enumerate(cell.outputs)}
+            cells.append(Placed(cell, nets))
+
+    def source(net: str) -> str:
+        return source(same[net]) if net in same else net
+
+    cells = [Placed(cell, {pin: source(net) for pin, net in nets.items()}) for cell, nets in cells]
+    drivers = {nets[pin]: number for number, (cell, nets) in enumerate(cells) for pin in cell.outputs}
+    needs = {
+        number: [drivers[nets[pin]] for pin in cell.inputs if nets[pin] in drivers]
+        for number, (cell, nets) in enumerate(cells)
+    }
+    ordered = [cells[number] for number in TopologicalSorter(needs).static_order()]
+    return Mapped(ports[".inputs"], ordered, [source(net) for net in ports[".outputs"]])
+
+
+def _results(logic: Logic, recipes: list[str], inputs: dict[str, str], time_limit: float) -> list[str]:
+    files = [f"{number}.blif" for number in range(len(recipes) if len(logic.gates()) <= LARGE else 1)]
+    commands = [f"read_genlib {name}" for name in inputs]
+    commands += [
+        f"read_blif in.blif; {recipe}; write_blif {file}" for recipe, file in zip(recipes, files, strict=False)
+    ]
+    return yosys.run_abc({**inputs, "in.blif": logic.blif()}, commands, files, time_limit)
+
+
+def mappings(logic: Logic, library: Library, time_limit: float, restructure: bool = True) -> list[Mapped]:
+    """Each recipe's result, the smallest first. ABC's `emap` finds full and half adders."""
+    recipes = [f"{recipe}; emap -a" for recipe in (_RECIPES if restructure else _RECIPES[:1])]
+    found = (_read(text, library) for text in _results(logic, recipes, {"cells.genlib": _genlib(library)}, time_limit))
+    return sorted(found, key=lambda result: round(result.area, 9))
+
+
+def lut_count(logic: Logic, time_limit: float) -> int:
+    """Of six-input lookup tables. Constants, wires and inverters take none."""
+    texts = _results(logic, list(_LUT_RECIPES), {}, time_limit)
+    return min(sum(kind == ".names" and len(words) > 2 for kind, *words in _statements(text)) for text in texts)

@@ -1,0 +1,1 @@
+"""This package searches for the circuit that comes closest to a table within a budget."""

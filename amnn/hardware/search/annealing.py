@@ -1,0 +1,168 @@
+"""Runs the chains of csrc/gates/search.cpp, whose opening comment describes their circuits of full adders."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from amnn.circuits.logic import Gate, Logic
+from amnn.hardware import gates_library
+from amnn.hardware.cost.mapping import Mapped
+from amnn.native.structs import Search
+
+_CHAINS, _ROUNDS = 8, 3  # whatever the number of threads, so that a seed gives one result
+_BINS, _BINS_IN_BUDGET = 60, 40
+_TEMPERATURES = 0.02, 0.05  # chains take turns with them
+_LANE_AREA = 0.29  # of the adder that each output bit needs in a sum, in the search's own µm²
+_PARITY = 0b10010110
+_MAJORITIES = {
+    sum((((pattern ^ flips).bit_count() >= 2) << pattern) for pattern in range(8)): flips for flips in range(8)
+}
+
+
+class Adders(Logic):
+    """Mapped cells as full adders. Sums and carries of the same signals share one."""
+
+    def __init__(self, mapped: Mapped) -> None:
+        super().__init__(len(mapped.inputs))
+        self.nodes: dict[tuple[int, ...], int] = {}
+        literals = {"0": 0, "1": 1, **dict(zip(mapped.inputs, self.inputs, strict=True))}
+        for cell, nets in mapped.cells:
+            inputs = [literals[nets[pin]] for pin in cell.inputs]
+            for pin, output in sorted(
+                cell.outputs.items(), key=lambda item: item[1].truth in (6, 9, _PARITY, 255 - _PARITY)
+            ):
+                if len(inputs) == 3 and output.truth in _MAJORITIES:
+                    flips = _MAJORITIES[output.truth]
+                    literals[nets[pin]] = self._node([bit ^ (flips >> i & 1) for i, bit in enumerate(inputs)]) + 2
+                elif len(inputs) == 3 and output.truth in (_PARITY, 255 - _PARITY):
+                    literals[nets[pin]] = self._sum(inputs) ^ (output.truth & 1)
+                else:
+                    literals[nets[pin]] = self._factored(output.truth, inputs)
+        self.outputs = [literals[net] for net in mapped.outputs]
+
+    def _factored(self, truth: int, inputs: Sequence[int]) -> int:
+        """A compound cell, such as AOI22, as an AND of two parts with inputs of their own. Others stay whole."""
+        patterns = range(1 << len(inputs))
+        for flip, mask in product((0, 1), range(1, len(patterns) // 2)):
+            ones = [pattern for pattern in patterns if truth >> pattern & 1 != flip]
+            left, right = ({pattern & own for pattern in ones} for own in (mask, ~mask))
+            if len(left) * len(right) == len(ones):
+                parts = (sum((p & own in side) << p for p in patterns) for own, side in ((mask, left), (~mask, right)))
+                return self.both(*(self.function(part, inputs) for part in parts)) ^ flip
+        return self.function(truth, inputs)
+
+    def _node(self, inputs: Sequence[int]) -> int:
+        return self.nodes.setdefault(tuple(sorted(inputs)), 2 * (1 + len(self.inputs) + 2 * len(self.nodes)))
+
+    def _sum(self, inputs: Sequence[int]) -> int:
+        for flips in product((0, 1), repeat=3):
+            if own := self.nodes.get(tuple(sorted(bit ^ flip for bit, flip in zip(inputs, flips, strict=True)))):
+                return own ^ sum(flips) & 1
+        return self._node(inputs)
+
+    def _add(self, gate: Gate) -> int:
+        return self._node([gate.a, gate.b, 0]) + 2 if gate.operator == "&" else self._sum([gate.a, gate.b, 0])
+
+    def area(self, lane: bool) -> float:
+        """As the search estimates it."""
+        job = Search(inputs=len(self.inputs), outputs=len(self.outputs), output_area=_LANE_AREA * lane)
+        genes, area = self.genes(), np.zeros(1, np.float32)
+        job.start, job.best_areas, job.adders = genes.ctypes.data, area.ctypes.data, (len(genes) - job.outputs) // 3
+        gates_library.run("estimate", job)
+        return float(area[0])
+
+    def genes(self) -> np.ndarray:
+        """With an unused adder before each one, and some more at the end, for the search to connect."""
+        first = 2 * (1 + len(self.inputs))
+
+        def moved(literals: Any) -> np.ndarray:
+            own = np.array(literals, np.int64)
+            return np.where(own < first, own, own + 4 * ((own - first) // 4 + 1))
+
+        rows = np.pad(moved(list(self.nodes)).reshape(-1, 3), ((0, 4), (3, 0)))
+        return np.concatenate([rows.flatten(), moved(self.outputs)]).astype(np.uint16)
+
+
+class Candidate(NamedTuple):
+    error: float
+    area: float  # by the search's own estimate
+    genes: np.ndarray
+    outputs: int
+
+    def logic(self, inputs: int, flips: int = 0) -> Logic:
+        """`flips` has a bit for each input that arrives inverted."""
+        logic = Logic(inputs)
+        signals = [0, *(literal ^ flips >> i & 1 for i, literal in enumerate(logic.inputs))]
+        for node in self.genes[: -self.outputs].reshape(-1, 3).tolist():
+            signals += logic.added(*(signals[literal // 2] ^ literal & 1 for literal in node))
+        logic.outputs = [signals[literal // 2] ^ literal & 1 for literal in self.genes[-self.outputs :].tolist()]
+        return logic
+
+
+class Chain:
+    def __init__(self, job: Any, genes: np.ndarray, seed: int, temperature: float) -> None:
+        self._job, self._genes = Search.from_buffer_copy(job), genes
+        self._best = np.zeros((_BINS, len(genes)), np.uint16)
+        self._errors, self._areas = np.full((2, _BINS), np.inf, np.float32)
+        self.done, self.stop = np.zeros(1, np.int64), np.zeros(1, np.int32)
+        arrays = {"start": genes, "best": self._best, "best_errors": self._errors, "best_areas": self._areas}
+        for name, array in {**arrays, "done": self.done, "stop": self.stop}.items():
+            setattr(self._job, name, array.ctypes.data)
+        self._job.adders, self._job.seed, self._job.temperature = (len(genes) - job.outputs) // 3, seed, temperature
+
+    def run(self) -> list[Candidate]:
+        """The best circuit that it saw for each area."""
+        gates_library.run("search", self._job)
+        rows = zip(self._errors.tolist(), self._areas.tolist(), self._best, strict=True)
+        return [Candidate(*row, self._job.outputs) for row in rows if row[0] < np.inf]
+
+
+def _run(chains: Sequence[Chain], bar: Any, end: float) -> list[Candidate]:
+    before = bar.n
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        try:
+            futures = [threads.submit(chain.run) for chain in chains]
+            while wait(futures, 0.1).not_done and time.monotonic() < end:
+                bar.update(before + sum(int(chain.done[0]) for chain in chains) - bar.n)
+        finally:
+            for chain in chains:
+                chain.stop[0] = 1
+    return [candidate for future in futures for candidate in future.result()]
+
+
+def _front(candidates: list[Candidate]) -> list[Candidate]:
+    front: list[Candidate] = []
+    for found in sorted(candidates, key=lambda candidate: (candidate.error, candidate.area)):
+        if not front or found.area < front[-1].area:
+            front.append(found)
+    return front
+
+
+def anneal(
+    goal: Any, starts: Sequence[Adders], lane: bool, budget: float, steps: int, seed: int, time_limit: float
+) -> tuple[list[Candidate], bool]:
+    """The circuits that no smaller one equals, best first, and whether all `steps` were taken.
+
+    After the first round, half of the chains go on from the best circuits so far.
+    """
+    each, end, front = max(1, steps // (_CHAINS * _ROUNDS)), time.monotonic() + time_limit, list[Candidate]()
+    job = Search(goal, steps=each, inputs=len(starts[0].inputs), outputs=len(starts[0].outputs), bins=_BINS)
+    job.budget, job.bin_area, job.output_area = budget, budget / _BINS_IN_BUDGET, _LANE_AREA * lane
+    with tqdm(total=steps, desc="gate search", unit_scale=True, delay=1, leave=False, disable=None) as bar:
+        for turn in range(_ROUNDS):
+            best = [candidate.genes for candidate in front if candidate.area <= 1.05 * budget][: _CHAINS // 2]
+            fresh = [starts[(turn + number) % len(starts)].genes() for number in range(_CHAINS - len(best))]
+            chains = [
+                Chain(job, genes, (seed * _ROUNDS + turn) * _CHAINS + n, _TEMPERATURES[n // 2 % len(_TEMPERATURES)])
+                for n, genes in enumerate(best + fresh)
+            ]
+            front = _front(front + _run(chains, bar, end))
+            if any(chain.done[0] < each for chain in chains):
+                return front, False
+    return front, True

@@ -1,0 +1,1 @@
+"""This package plans a layer's product, chooses its kernel, and specifies every kernel in plain PyTorch."""

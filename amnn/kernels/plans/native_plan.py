@@ -1,0 +1,150 @@
+"""A plan on the kernels. Each of its passes is one call into csrc/passes.h."""
+
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amnn.kernels import reference
+from amnn.kernels.geometry import memory_format
+from amnn.kernels.native_backend import NativeBackend, address, as_float32, checked_entries, floats_of
+from amnn.kernels.plans.plan import Output, Plan, Shapes, Started, Unfinished, Wanted
+from amnn.kernels.product import channels_last_floats, checked_planes, prepare
+from amnn.kernels.settings import Inputs, Motion
+from amnn.kernels.tracking import motion_record
+from amnn.native import structs
+from amnn.native.structs import TABLE_SIDE
+
+_NO_GRADIENT = structs.OperandGradient()
+
+
+class NativePlan(Plan):
+    backend: NativeBackend
+
+    def __init__(self, shapes: Shapes, backend: NativeBackend) -> None:
+        super().__init__(shapes, backend)
+        self._record = structs.Layer(self.product.record(), self.layout.x.record(), self.layout.w.record(), 0)
+
+    @cached_property
+    def _forward_bytes(self) -> int:
+        """Also adds the kernel to the record, which a plan that only quantizes never needs."""
+        self._record.product = prepare(self.product, self.choice)
+        return self.backend.ask("forward_bytes", self._record, True)
+
+    @cached_property
+    def _gradient_bytes(self) -> int:
+        return self.backend.ask("table_gradient_bytes", self._record.product.shape, self._record.product.table)
+
+    def _run_forward(
+        self, inputs: Inputs, motion: Motion | None, saved: Tensor, out: Tensor | None, residual: Tensor | None
+    ) -> None:
+        backend = self.backend
+        size = backend.ask("forward_bytes", self._record, False) if out is None else self._forward_bytes
+        workspace = saved.new_empty(size)
+        x = channels_last_floats(inputs.x, backend) if self.settings.rows == "group" else backend.dense(inputs.x)
+        weight = backend.dense(inputs.weight.contiguous() if self.product.per_kernel else inputs.weight)
+        entries = checked_entries(inputs.entries, self.settings.table.shape)
+        planes = None if out is None else checked_planes(inputs.planes, self.choice)
+        bounds, *others = as_float32(
+            (
+                inputs.x_bounds,
+                inputs.bias,
+                inputs.check,
+                inputs.x_stretch,
+                inputs.w_stretch,
+                inputs.w_bounds,
+                inputs.shares,
+            )
+        )
+        call = structs.Forward(
+            floats_of(x),
+            floats_of(weight),
+            floats_of(out),
+            (entries.data_ptr(), structs.DTYPES[entries.dtype]),
+            (bounds.data_ptr(),) if motion is None else motion_record(inputs.x_bounds, motion),
+            *[0 if tensor is None else tensor.data_ptr() for tensor in (residual, planes, *others, saved, workspace)],
+        )
+        backend.run("forward", self._record, call)
+
+    def quantize(self, inputs: Inputs, motion: Motion | None, saved: Tensor) -> None:
+        self._run_forward(inputs, motion, saved, None, None)
+
+    def multiply(self, inputs: Inputs, motion: Motion | None, output: Output, saved: Tensor) -> Tensor:
+        if not self.product.x.images or self.choice.kernel == "reference":
+            return super().multiply(inputs, motion, output, saved)
+        native = output.dtype in self.backend.dtypes
+        out, residual = (
+            self.new_output(inputs.x, output if native else output._replace(dtype=torch.float32)),
+            inputs.residual,
+        )
+        if residual is not None:
+            order = memory_format(output.channels_last)
+            residual = residual.to(output.dtype).to(out.dtype).contiguous(memory_format=order)
+        self._run_forward(inputs, motion, saved, out, residual)
+        return out if native else out.to(output.dtype)
+
+    def start_backward(
+        self, saved: Tensor, grad: Tensor, wanted: Wanted, x_levels: Tensor | None, w_levels: Tensor | None
+    ) -> Started:
+        backend, dtype, binned, table_grad, workspace = self.backend, grad.dtype, None, None, None
+        native = dtype in backend.dtypes
+        x_values, w_values = self.new_values(grad, wanted, dtype if native else torch.float32)
+        if wanted.table and self.product.x.images:
+            binned, table_grad = (
+                channels_last_floats(grad, backend),
+                grad.new_empty(self.settings.table.shape, dtype=torch.float32),
+            )
+            workspace = saved.new_empty(self._gradient_bytes)
+        if x_levels is not None or w_levels is not None:
+            x_levels, w_levels = _whole_levels(x_levels), _whole_levels(w_levels)
+        addresses = address(x_levels), address(w_levels), address(table_grad), saved.data_ptr(), address(workspace)
+        call = structs.Backward(
+            floats_of(binned), floats_of(x_values), floats_of(w_values), *addresses, wanted.crops, wanted.coarse
+        )
+        backend.run("start_backward", self._record, call)
+        if wanted.table and table_grad is None:
+            table_grad = grad.new_zeros(self.settings.table.shape, dtype=torch.float32)
+        if not native:
+            x_values, w_values = (None if values is None else values.to(dtype) for values in (x_values, w_values))
+        return Started(x_values, w_values, table_grad)
+
+    def _operand_gradient(self, own: Unfinished, kept: list[Any]) -> tuple[Any, Tensor | None, Tensor | None]:
+        """The record, the gradient as the kernels change it, and the stretch's. `kept` keeps copies alive."""
+        if own.grad is None:
+            return _NO_GRADIENT, None, None
+        grad = self.backend.dense(own.grad)
+        if own.stretch is None or own.values is None:
+            return structs.OperandGradient(floats_of(grad)), grad, None
+        values, (stretch,) = self.backend.dense(own.values), as_float32((own.stretch,))
+        kept += values, stretch
+        out = torch.empty_like(stretch) if grad.numel() else torch.zeros_like(stretch)
+        return (
+            structs.OperandGradient(floats_of(grad), floats_of(values), stretch.data_ptr(), out.data_ptr()),
+            grad,
+            out,
+        )
+
+    def finish_backward(self, saved: Tensor, x: Unfinished, w: Unfinished) -> tuple[Tensor | None, Tensor | None]:
+        kept: list[Any] = []
+        x_record, x_grad, x_stretch_grad = self._operand_gradient(x, kept)
+        w_record, w_grad, w_stretch_grad = self._operand_gradient(w, kept)
+        parts = saved.new_empty(4 * structs.MAX_PARTS) if kept else None
+        self.backend.run("finish_backward", self._record, saved.data_ptr(), x_record, w_record, address(parts))
+        for given, changed in ((x.grad, x_grad), (w.grad, w_grad)):
+            if given is not None and changed is not None and given is not changed:
+                given.copy_(changed)
+        return x_stretch_grad, w_stretch_grad
+
+
+def _whole_levels(levels: Tensor | None) -> Tensor | None:
+    """So that no byte can index outside them."""
+    return None if levels is None else torch.nn.functional.pad(levels.float(), (0, TABLE_SIDE - len(levels)))
+
+
+@lru_cache(maxsize=4096)
+def plan_for(shapes: Shapes, backend: Any) -> Plan:
+    """Layers of the same shapes and settings share a plan."""
+    if backend is reference or not shapes.settings.has_kernels:
+        return Plan(shapes, reference)
+    return NativePlan(shapes, backend)

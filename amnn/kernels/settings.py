@@ -1,0 +1,165 @@
+"""What the kernels need to know about a layer, and the tensors of one call."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from amnn.kernels.geometry import Geometry, Padding
+from amnn.native.structs import FACTOR_BYTES
+
+NUMBER_FORMATS: list[Any] = []  # quantization/number_formats.py registers them, in the order that csrc/ expects
+GRANULARITIES = ("tensor", "channel", "kernel")
+ROWS = ("none", "image", "group")  # what has a scale of its own under token ranges; a group is one at one pixel
+KERNELS = ("factored", "slab", "direct", "reference", "auto")
+
+# A grid is four float32 values, with value = scale * (index - zero) + zero_value. `zero` is the index of 0.0, and
+# `zero_value` is NaN if the operand was not finite. `offset` is the value of code 0.
+# An operand's grids have the shape [1 or N, 1 or C, 4].
+SCALE, ZERO, OFFSET, ZERO_VALUE = range(4)
+
+INT32_DEPTH = 32768  # entries of 16 bits that an int32 can sum
+NARROW_DEPTH = 8192  # up to here an int32 also holds the zero-point terms
+
+
+def code_range(bits: int, signed: bool) -> tuple[int, int]:
+    """The lowest and the highest integer of this width."""
+    lowest = -(1 << (bits - 1)) if signed else 0
+    return lowest, lowest + (1 << bits) - 1
+
+
+class Grid(NamedTuple):
+    """The four values that say what an operand's indices are worth."""
+
+    scale: Tensor
+    zero: Tensor
+    offset: Tensor
+    zero_value: Tensor
+
+    def values_of(self, indices: Tensor) -> Tensor:
+        """Returns what these indices are worth."""
+        return self.scale * (indices - self.zero) + self.zero_value
+
+
+class CodeFormat(NamedTuple):
+    """One operand's lowest and highest code, and the position of its number format in `NUMBER_FORMATS`."""
+
+    lowest: int
+    highest: int
+    scheme: int
+
+    @property
+    def number_format(self) -> Any:
+        return NUMBER_FORMATS[self.scheme]
+
+    @property
+    def scheme_name(self) -> str:
+        return self.number_format.name
+
+
+class TableFormat(NamedTuple):
+    """A table's shape, the codes of row 0 and column 0, and the range to which entries are rounded and clamped."""
+
+    rows: int
+    columns: int
+    x_lowest: int = 0
+    w_lowest: int = 0
+    low: int = 0
+    high: int = 0
+    skip_zeros: int = 0
+    by_bits: int = 0  # whether training can only change it linearly in the bits of the activation's index
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+
+class FactorLayout(NamedTuple):
+    """`reach` is the largest sum of magnitudes behind one entry, and `widths` counts the planes of each byte."""
+
+    reach: int = 0
+    widths: tuple[int, ...] = (0,) * FACTOR_BYTES
+
+    @property
+    def planes(self) -> int:
+        return sum(self.widths)
+
+
+NO_FACTORS = FactorLayout()
+
+
+class Settings(NamedTuple):
+    """Everything about a layer's product that is no tensor and no shape."""
+
+    geometry: Geometry
+    padding: Padding
+    x_codes: CodeFormat
+    w_codes: CodeFormat
+    table: TableFormat
+    factors: FactorLayout
+    granularity: str
+    kernel: str
+    rows: str = "none"
+
+    @property
+    def zero_is_exact(self) -> bool:
+        """Under the offset scheme the code of 0.0 is not worth exactly 0."""
+        return self.x_codes.number_format.zero_is_exact
+
+    @property
+    def skips_inexact_zero(self) -> bool:
+        return bool(self.table.skip_zeros) and not self.zero_is_exact
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether the native kernels know both operands' number formats."""
+        return self.x_codes.number_format.has_kernels and self.w_codes.number_format.has_kernels
+
+    @property
+    def chooses_columns(self) -> bool:
+        return self.w_codes.scheme_name == "table"
+
+    def encoded(self) -> list[int]:
+        """As an operator's argument."""
+        records = *self.geometry, *self.padding, *self.x_codes, *self.w_codes, *self.table
+        names = GRANULARITIES.index(self.granularity), KERNELS.index(self.kernel), ROWS.index(self.rows)
+        return [*records, self.factors.reach, *names, *self.factors.widths]
+
+
+def decoded(numbers: Sequence[int]) -> Settings:
+    rest = iter(numbers)
+    geometry, padding, x_codes, w_codes, table = (
+        kind._make(islice(rest, len(kind._fields))) for kind in (Geometry, Padding, CodeFormat, CodeFormat, TableFormat)
+    )
+    reach, granularity, kernel, rows, *widths = rest
+    factors = FactorLayout(reach, tuple(widths))
+    names = GRANULARITIES[granularity], KERNELS[kernel], ROWS[rows]
+    return Settings(geometry, padding, x_codes, w_codes, table, factors, *names)  # type: ignore[arg-type]
+
+
+class Inputs(NamedTuple):
+    """The tensors of one call. Those up to `w_stretch` get gradients."""
+
+    x: Tensor  # NCHW
+    weight: Tensor  # OIHW
+    bias: Tensor | None
+    residual: Tensor | None  # added to the output
+    entries: Tensor  # the table: int32, or float32 that kernels round and clamp
+    x_stretch: Tensor | None  # of a learned range
+    w_stretch: Tensor | None
+    x_bounds: Tensor  # its first two values are the activation range
+    w_bounds: Tensor | None = None  # without these, the weight's grids follow its extremes
+    shares: Tensor | None = None  # of each activation index, for the table scheme
+    planes: Tensor | None = None  # the table's factors
+    check: Tensor | None = None  # the output is NaN unless this number is finite
+    active: Tensor | None = None  # NHWC; taps where this is false add nothing
+
+
+class Motion(NamedTuple):
+    """Moves the activation range before it is used. `seen` gets the new bounds, then the batch's extremes."""
+
+    shrink: Tensor
+    momentum: float
+    holds_zero: bool  # whether zeros will be added as padding
+    seen: Tensor

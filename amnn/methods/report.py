@@ -1,0 +1,211 @@
+"""`amnn.report`."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amnn.conversion.own_forward import OwnForward
+from amnn.deploy.choices import Choices, choices_of
+from amnn.functional.product import kernel_of
+from amnn.hardware.cost.models import ROM_REMARK, Cost, cost
+from amnn.kernels.masked import active_taps
+from amnn.methods.exact_products import counting_exact
+from amnn.multipliers.base import BaseMultiplier
+from amnn.nn.approximate import ApproximateLayer, Observed, approximate_layers
+from amnn.running.batches import Forward, example_feed
+from amnn.running.modes import run_example
+
+
+@dataclass
+class LayerReport:
+    """Counts are for the whole example input."""
+
+    multiplier: BaseMultiplier
+    kernel: str
+    choices: Choices
+    products: int = 0  # through the table; masked and skipped taps are not counted
+    scalings: int = 0  # exact multiplications that apply scales and offsets to the sums
+    pairs: Tensor | None = None  # int64, of the table's shape: how often each (x, w) pair occurred
+    cost: Cost | None = None  # of one multiplier
+
+
+@dataclass
+class Report:
+    """`layers` are the approximate ones. `exact` counts the products of float convolutions and matrices."""
+
+    layers: dict[str, LayerReport] = field(default_factory=dict)
+    exact: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def approximate_products(self) -> int:
+        return sum(layer.products for layer in self.layers.values())
+
+    @property
+    def exact_products(self) -> int:
+        return sum(self.exact.values())
+
+    @property
+    def scalings(self) -> int:
+        return sum(layer.scalings for layer in self.layers.values())
+
+    @property
+    def approximate_share(self) -> float:
+        return self.approximate_products / max(self.approximate_products + self.exact_products, 1)
+
+    @property
+    def relative_cost(self) -> float | None:
+        """The layers' costs as shares of an exact multiplier's, weighted by their products; None if not costed."""
+        costed = [(layer.cost.ratio, layer.products) for layer in self.layers.values() if layer.cost]
+        return (
+            sum(ratio * products for ratio, products in costed) / max(self.approximate_products, 1) if costed else None
+        )
+
+    @property
+    def baseline_cost(self) -> float | None:
+        """The same as shares of one baseline's cost, which is exact 8x8 unless the costs' options name another."""
+        costed = [(layer.cost.baseline_ratio if layer.cost else None, layer.products) for layer in self.layers.values()]
+        if not costed or any(ratio is None for ratio, _ in costed):
+            return None
+        return sum((ratio or 0) * products for ratio, products in costed) / max(self.approximate_products, 1)
+
+    @property
+    def energy_fj(self) -> float | None:
+        """An estimate for the example's approximate products and their sums; None unless every layer has one."""
+        costed = [(layer.cost and layer.cost.lane_energy_fj, layer.products) for layer in self.layers.values()]
+        if not costed or any(energy is None for energy, _ in costed):
+            return None
+        return sum((energy or 0) * products for energy, products in costed)
+
+    @property
+    def has_rom(self) -> bool:
+        """Whether any of the costs is that of a bare table, as a ROM."""
+        return any(layer.cost is not None and layer.cost.is_rom for layer in self.layers.values())
+
+    def summary(self) -> str:
+        lines = [
+            f"{self.approximate_products:,} approximate products ({100 * self.approximate_share:.2f}%), "
+            f"{self.exact_products:,} exact ones, and {self.scalings:,} exact multiplications by scales and offsets"
+        ]
+        needs = Counter(need for layer in self.layers.values() for need in layer.choices.hardware_needs)
+        lines += [f"In {count} of {len(self.layers)} layers the hardware needs {need}" for need, count in needs.items()]
+        circuits = {
+            layer.multiplier.circuit_identity(): (name, layer.cost) for name, layer in reversed(self.layers.items())
+        }
+        lines += [f"Multiplier of {name}: {found}" for name, found in reversed(circuits.values()) if found]
+        if self.relative_cost is not None:
+            lines.append(
+                f"Weighted by products, that is {100 * self.relative_cost:.1f}% of the cost of exact multipliers of "
+                f"the same widths{f' (with {ROM_REMARK})' if self.has_rom else ''}"
+            )
+        if self.baseline_cost is not None:
+            lines.append(f"Against the baseline multiplier it is {100 * self.baseline_cost:.1f}%")
+        if self.energy_fj is not None:
+            lines.append(f"These products and their sums take about {self.energy_fj / 1e6:.4g} nJ")
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        rows = [("layer", "multiplier", "quantization", "kernel", "products")]
+        rows += [
+            (name, f"{r.multiplier.label}, {r.multiplier.extra_repr()}", str(r.choices), r.kernel, f"{r.products:,}")
+            for name, r in self.layers.items()
+        ]
+        rows += [(name or "(model)", "exact", "none", "torch", f"{count:,}") for name, count in self.exact.items()]
+        widths = [max(len(row[column]) for row in rows) for column in range(5)]
+        lines = ["  ".join([*map(str.ljust, row[:4], widths), row[4].rjust(widths[4])]) for row in rows]
+        return "\n".join([*lines, self.summary()])
+
+
+def _pair_counts(x: Tensor, w: Tensor, active: Tensor | None, call: Observed, shape: tuple[int, int]) -> Tensor:
+    """A histogram of each tap's activations, times one of the weights that they meet."""
+    geometry, rows = call.settings.geometry, shape[0] + 1  # the last row takes the inactive taps
+    x = x.long() if active is None else x.long().where(active, shape[0])
+    height, width = geometry.output_size(x.shape[1:3], w.shape[1:3])
+    channels, counts = torch.arange(x.shape[3], device=x.device), torch.zeros(rows, shape[1], dtype=torch.float64)
+    for i in range(w.shape[1]):
+        for j in range(w.shape[2]):
+            seen = x[:, i * geometry.dilation_h :: geometry.stride_h, j * geometry.dilation_w :: geometry.stride_w]
+            met = w[:, i, j].unflatten(0, (geometry.groups, -1)).transpose(0, 1).flatten(1)
+            a, b = (
+                torch.bincount((values + channels * side).flatten(), minlength=len(channels) * side)
+                .view(-1, side)
+                .cpu()  # MPS has no float64
+                .double()
+                for values, side in ((seen[:, :height, :width], rows), (met, shape[1]))
+            )
+            counts += a.T @ b
+    return counts[:-1].long()
+
+
+def _add_call(entry: LayerReport, layer: ApproximateLayer, call: Observed, pairs: bool) -> None:
+    settings, (outputs, channels, *kernel) = call.settings, call.weight.shape
+    size = settings.geometry.output_size(settings.padding.padded(*call.x.shape[2:]), kernel)
+    results = call.x.shape[0] * outputs * size[0] * size[1]
+    products = results * call.weight[0].numel()
+    if pairs or call.active is not None or settings.table.skip_zeros:
+        x, w, _ = layer.quantized(call)
+        counts = _pair_counts(x.indices, w.indices, active_taps(x, call.active, settings), call, settings.table.shape)
+        products = int(counts.sum())
+        if pairs:
+            entry.pairs = counts if entry.pairs is None else entry.pairs + counts
+    # Each sum is scaled, and the activations' sum is multiplied by the weights' offset if there is one.
+    per_sum = 1 if settings.w_codes.scheme_name == "symmetric" else 2
+    if call.scales is not None:
+        per_sum += 1
+    if layer.equalizer is not None and call.given_x is not None:
+        entry.scalings += call.given_x.numel()
+    entry.scalings += results * per_sum * (channels if settings.granularity == "kernel" else 1)
+    entry.products += products
+
+
+def _add_costs(result: Report, options: Mapping[str, Any]) -> None:
+    """Costs each circuit once, unless each layer's own pairs of operands have been counted."""
+    known_costs: dict[Any, Cost] = {}
+    for name, entry in result.layers.items():
+        key = entry.multiplier.circuit_identity() if entry.pairs is None else name
+        if key not in known_costs:
+            weights = entry.pairs if entry.products else None
+            known_costs[key] = cost(entry.multiplier, **{"weights": weights, **options})
+        entry.cost = known_costs[key]
+
+
+def report(
+    model: nn.Module,
+    example_input: Any,
+    *,
+    pairs: bool = False,
+    costs: bool | Mapping[str, Any] = False,
+    forward: Forward | None = None,
+) -> Report:
+    """What a calibrated model multiplies on this input, and how. Print the result for a table.
+
+    Args:
+        example_input: a batch as for `calibrate`, like `forward`, or a tuple of the model's arguments. The model runs
+            in eval mode and does not change.
+        pairs: also count how often each (x, w) pair occurs, which `Multiplier.metrics` takes as `weights`.
+        costs: also estimate each multiplier's cost; a dictionary holds the options of `amnn.multipliers.cost`.
+            With `pairs`, each layer's energy is for its own operands.
+    """
+    layers = approximate_layers(model)
+    result = Report()
+    exact_counts = Counter[str]()
+
+    def record(name: str, call: Observed) -> None:
+        layer = layers[name]
+        if name not in result.layers:
+            result.layers[name] = LayerReport(
+                layer.multiplier, kernel_of(call.x, call.weight, call.settings), choices_of(layer)
+            )
+        _add_call(result.layers[name], layer, call, pairs)
+
+    feed = example_feed(model, example_input, forward)
+    with counting_exact(model, exact_counts):
+        run_example(model, feed, record)
+    wholly_approximate = {name for name, layer in layers.items() if not isinstance(layer, OwnForward)}
+    result.exact = {name: count for name, count in exact_counts.items() if count and name not in wholly_approximate}
+    if costs is not False:
+        _add_costs(result, {} if costs is True else costs)
+    return result

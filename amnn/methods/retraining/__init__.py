@@ -1,0 +1,1 @@
+"""This package holds the recipe that retrains a converted model for its multipliers."""

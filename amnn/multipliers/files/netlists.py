@@ -1,0 +1,135 @@
+"""Verilog and BLIF files."""
+
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from amnn.circuits import netlist, verilog
+from amnn.circuits.design import Design
+from amnn.circuits.sources import Sources
+from amnn.multipliers.files.contents import Found, Hints, Stored
+from amnn.multipliers.files.inference import resemblance
+from amnn.multipliers.files.text import stamp, with_stamp
+from amnn.multipliers.files.text_rows import limited_text
+from amnn.multipliers.files.words import by_pattern, words_of
+from amnn.multipliers.tables import MAX_OUTPUT_BITS, bits_of_shape
+
+# EvoApproxLib's header
+_PUBLISHED = {"power_mw": "PDK45_PWR", "area_um2": "PDK45_AREA", "delay_ns": "PDK45_DELAY", "mae": "MAE", "wce": "WCE"}
+_BARE_TABLE_REMARK = "This logic was derived from a bare table."
+_MAX_TOPS = 8  # that are simulated to find the multiplier among them
+
+
+def _found(circuit: netlist.Netlist) -> Found:
+    signed, width = (circuit.signed[0] or None, circuit.signed[1] or None), circuit.output_bits
+    return Found(
+        circuit.words, signed, width, by_bit_pattern=True, order_is_certain=True, word_bits=width, body=circuit.body
+    )
+
+
+def _multiplier_of(design: Design, path: Path, hints: Hints) -> netlist.Netlist:
+    """The top that was asked for, or the file's namesake, or the one module that multiplies."""
+
+    def table_of(top: str) -> netlist.Netlist:
+        return netlist.simulated(*design.gates(top, hints.parameters, hints.ties), hints.bits, hints.output)
+
+    if not (free := design.unused()):
+        raise ValueError("found no module with ports")
+    if hints.top is not None or path.stem in free or len(free) == 1:
+        return table_of(hints.top or (path.stem if path.stem in free else free[0]))
+    circuits, reasons = {}, []
+    for name in free[:_MAX_TOPS]:
+        try:
+            circuits[name] = table_of(name)
+        except ValueError as error:
+            reasons.append(f"; {name}: {error}")
+    names = [name for name, circuit in circuits.items() if resemblance(_found(circuit)).follows > 0.5]
+    if not names or (len(names) > 1 and design.size(names[0]) == design.size(names[1])):
+        raise ValueError(
+            f"cannot tell the top module among {names or free[:6]}; name it with top={''.join(reasons[:1])}"
+        )
+    if len(names) > 1 or names[0] != free[0]:
+        warnings.warn(f"{path}: took {names[0]} among the modules {free[:6]}; top= names another", stacklevel=5)
+    return circuits[names[0]]
+
+
+def _with_low_bits(circuit: netlist.Netlist, path: Path) -> netlist.Netlist:
+    """An output that is too narrow for the product, and a power of two too small, holds the upper bits."""
+    like, room = resemblance(_found(circuit)), sum(bits_of_shape(circuit.words.shape)) + 1 - circuit.output_bits
+    missing = round(-math.log2(like.gain)) if like.follows > 0.5 and room > 1 else 0
+    missing = (
+        circuit.first_bit
+        if abs(circuit.first_bit - missing) <= 1 <= missing and room - circuit.first_bit == 1
+        else missing
+    )
+    if not 0 < missing <= room or circuit.output_bits + missing > MAX_OUTPUT_BITS:
+        return circuit
+    if missing != circuit.first_bit:
+        warnings.warn(
+            f"{path}: the output lacks the product's {missing} low bits, so zeros were put there", stacklevel=5
+        )
+    body = circuit.body and circuit.body.removesuffix("};") + f", {missing}'b0}};"
+    return circuit._replace(words=circuit.words << missing, output_bits=circuit.output_bits + missing, body=body)
+
+
+def read(paths: Sequence[Path], hints: Hints) -> Found:
+    """The first file names the design."""
+    path, text, sources = (
+        paths[0],
+        limited_text(paths[0], counts=False),
+        Sources(lambda file: limited_text(file, counts=False)),
+    )
+    for each in paths:
+        sources.add(each)
+    try:
+        circuit = _multiplier_of(Design(sources, [each.parent for each in paths], path.suffix.lower()), path, hints)
+    except ValueError as error:
+        raise ValueError(sources.in_own_words(str(error))) from error
+    figures = {
+        key: re.search(rf"(?m)^//\s*{name}\s*=\s*(\d+(\.\d+)?(e[-+]?\d+)?)", text) for key, name in _PUBLISHED.items()
+    }
+    found = with_stamp(_found(circuit), text)
+    if not found.is_own:
+        found = _found(_with_low_bits(circuit, path))
+    elif _BARE_TABLE_REMARK in text:
+        found = replace(found, body=None)
+    else:
+        found = replace(found, body=verilog.body_of(text) or found.body)
+    return replace(found, published={key: float(match[1]) for key, match in figures.items() if match})
+
+
+def structure_of(stored: Stored) -> str | None:
+    """The multiplier's own, or else a sum of partial products if that takes few of them."""
+    return stored.body or verilog.partial_products(by_pattern(stored), stored.output_bits)
+
+
+def is_bare_table(stored: Stored) -> bool:
+    """Whether nothing is known of its circuit, so that its logic has to come from the entries, as a ROM's does."""
+    return stored.body is None and not verilog.is_array_multiplier(by_pattern(stored))
+
+
+def verilog_of(stored: Stored, name: str) -> str:
+    """Without a structure it is a ROM."""
+    width = stored.output_bits
+    body = structure_of(stored) or verilog.rom(words_of(stored), width)
+    header = f"// {stamp(stored)}\n// A is the activation and B the weight.\n"
+    if is_bare_table(stored):
+        header += f"// {_BARE_TABLE_REMARK}\n"
+    return header + verilog.module(name, body, bits_of_shape(stored.table.shape), stored.signed, width)
+
+
+def checked_verilog(stored: Stored, name: str) -> str:
+    """Text that has given the table on every pair of inputs."""
+    text = verilog_of(stored, name)
+    if (wrong := np.argwhere(netlist.words_of_module(text) != words_of(stored))).size:
+        raise ValueError(f"the generated Verilog differs from the table for the bit patterns {wrong[0].tolist()}")
+    return text
+
+
+def write(path: Path, stored: Stored, name: str) -> None:
+    path.write_text(checked_verilog(stored, name))

@@ -1,0 +1,1 @@
+"""This package builds and binds the native libraries, and makes every private call into torch."""

@@ -1,1 +1,0 @@
-"""Plans, registered operators, their plain reference, and the binding and build of the kernels. Internal."""

@@ -1,0 +1,1 @@
+"""This package serves a run's inputs and labels in batches."""

@@ -1,0 +1,1 @@
+"""This package keeps a run's folder and its checkpoints."""

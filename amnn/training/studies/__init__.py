@@ -1,0 +1,1 @@
+"""This package holds the applications that compare many multipliers or many runs."""

@@ -1,0 +1,59 @@
+import pytest
+import torch
+from torch import nn
+
+import amnn
+from amnn.methods.realize_tables import circuits_for
+from amnn.multipliers import cost, inverting, realize
+from amnn.quantization.column_use import inner_columns
+from tests.cases import column_noise
+
+UNIFORM = torch.full((16,), 1 / 16)
+
+
+def test_the_outermost_levels_give_way_to_their_neighbours():
+    assert inner_columns(inverting((4, 3)).table, inverting((4, 3)).table_format, UNIFORM).tolist() == [
+        0,
+        1,
+        2,
+        2,
+        4,
+        5,
+        6,
+        6,
+    ]
+
+
+def test_a_noisy_column_that_weights_would_choose_counts_against_a_table():
+    x, shares = torch.arange(16), 0.7 ** torch.arange(16.0)
+    repeated = inverting((4, 3)).table[:, [0, 1, 2, 2, 4, 5, 6, 6]]
+    tempting = repeated.clone()
+    tempting[:, 3] = x | 2 * x
+    noises = [column_noise(amnn.Multiplier(table), shares / shares.sum()) for table in (repeated, tempting)]
+    assert noises[1] > 1.05 * noises[0]
+
+
+def test_column_noise_follows_the_levels_and_not_the_columns_order_or_constants():
+    wide = inverting((4, 3))
+    moved = amnn.Multiplier(wide.table.flip(1) + torch.arange(8))
+    assert column_noise(moved, UNIFORM) == pytest.approx(column_noise(wide, UNIFORM), rel=1e-4)
+    # The least errors of uniform quantizers with 3 and 7 levels for a normal variable.
+    assert column_noise(inverting((4, 2)), UNIFORM) == pytest.approx(0.190, abs=0.01)
+    assert column_noise(wide, UNIFORM) == pytest.approx(0.047, abs=0.01)
+
+
+def test_a_circuit_without_the_outer_levels_beats_one_that_follows_them_all():
+    pytest.importorskip("pyosys")
+    table, x = inverting((4, 3)), torch.randn(64, 32).relu()
+    model = amnn.convert(nn.Sequential(nn.Linear(32, 16)), table, quant=amnn.QuantConfig(scheme=(None, "table")))
+    amnn.calibrate(model.eval(), [x])
+    options, pairs = (
+        {"area_um2": 2.3, "lane": True, "effort": 0.03},
+        amnn.report(model, x, pairs=True).layers["0"].pairs,
+    )
+    (found,), plain = (
+        circuits_for(model, ["0"], x, [], **options),
+        realize(table, weights=pairs, free_columns=True, **options),
+    )
+    shares = pairs.sum(1) / pairs.sum()
+    assert cost(found).lane_area_um2 <= 2.3 and column_noise(found, shares) < column_noise(plain, shares)
