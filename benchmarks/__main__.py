@@ -35,7 +35,8 @@ def main() -> None:
     options = parser.parse_args()
     gpu = torch.cuda.is_available()
     possible = [name for name in SUITES if name == "cpu" or (gpu and (name != "tables" or options.tables))]
-    if impossible := set(options.suites) - set(possible):
+    impossible = set(options.suites) - set(possible)
+    if impossible:
         parser.error(f"cannot run {', '.join(impossible)}; with this machine and these options: {', '.join(possible)}")
 
     print(f"{torch.cuda.get_device_name() if gpu else platform.machine()}, torch {torch.__version__}; times in ms")

@@ -27,7 +27,8 @@ def _plane(figures: Sequence[Figure]) -> list[float]:
 
 
 def _row(cell: Cell, output: Output) -> dict[str, object]:
-    pins, arcs = "ABCDEF"[: len(cell.inputs)], [arc for arc in output.arcs if arc.pin in cell.inputs]
+    pins = "ABCDEF"[: len(cell.inputs)]
+    arcs = [arc for arc in output.arcs if arc.pin in cell.inputs]
     is_inverted = output.truth.bit_count() > 1 << (len(pins) - 1)
     patterns = [p for p in range(1 << len(pins)) if (output.truth >> p & 1) != is_inverted]
     cover = "+".join("*".join("!" * (~p >> i & 1) + pin for i, pin in enumerate(pins)) for p in patterns)

@@ -34,7 +34,8 @@ def _output_of(files: dict[str, str], *commands: list[str]) -> str:
 
 def opensta_delay(circuit: Timed, library: Library, liberty: Path) -> float:
     """In ps, with the same slew at the inputs and load on the outputs."""
-    mapped, (slew, load) = circuit.mapped, surroundings(library)
+    mapped = circuit.mapped
+    (slew, load) = surroundings(library)
     outputs = sorted(set(mapped.outputs) - {"0", "1", *mapped.inputs})
     lines = [f"module m({', '.join(mapped.inputs + outputs)});", f"input {', '.join(mapped.inputs)};"]
     lines.append(f"output {', '.join(outputs)};")
@@ -102,11 +103,14 @@ def _against_published(files: list[Path]) -> list[str]:
 
 def _searches() -> None:
     for bits, rival in ((4, truncated(4, 3)), (8, truncated(8, 8))):
-        area, errors = cost(rival).area_um2 or 0, rival.metrics()
+        area = cost(rival).area_um2 or 0
+        errors = rival.metrics()
         print(f"{rival.label}: {area:.3g} µm², squared error {errors.mse - errors.bias**2:.4g} without its mean")
         for free_columns in (False, True):
-            started, found = time.monotonic(), realize(exact(bits), area, free_columns=free_columns)
-            took, error = time.monotonic() - started, "free columns" if free_columns else f"{found.metrics().mse:.4g}"
+            started = time.monotonic()
+            found = realize(exact(bits), area, free_columns=free_columns)
+            took = time.monotonic() - started
+            error = "free columns" if free_columns else f"{found.metrics().mse:.4g}"
             print(f"  realized in {took:.0f} s: {cost(found).area_um2:.3g} µm², {error}")
 
 

@@ -14,14 +14,15 @@ from .workloads import Layer, full_rank, indices
 
 
 def run(report: Report, options: Namespace) -> None:
-    layer, table = Layer(64, 64, 32, 32), full_rank().table
-    x, weight = layer.input("cpu"), layer.float_conv("cpu").weight.detach()
-    (a, b), grad = indices(x, weight), torch.randn_like(x)
+    layer = Layer(64, 64, 32, 32)
+    table = full_rank().table
+    x = layer.input("cpu")
+    weight = layer.float_conv("cpu").weight.detach()
+    (a, b) = indices(x, weight)
+    grad = torch.randn_like(x)
     with forced_backend("reference"):
-        sums, expected = (
-            lut_conv2d(a[:1], b, table, padding=1),
-            table_gradient(a[:1], b, grad[:1], table.shape, padding=1),
-        )
+        sums = lut_conv2d(a[:1], b, table, padding=1)
+        expected = table_gradient(a[:1], b, grad[:1], table.shape, padding=1)
     for name in reversed(cpu_backends()[1:]):
         for layout, order in (("NCHW", torch.contiguous_format), ("channels-last", torch.channels_last)):
             x, a, grad = (t.contiguous(memory_format=order) for t in (x, a, grad))

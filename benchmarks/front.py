@@ -48,7 +48,8 @@ class Row(NamedTuple):
 
 def _overrides(name: str) -> list[str]:
     """A learned circuit starts from the inverting multiplier of its widths."""
-    if not (match := _NAME.fullmatch(name)):
+    match = _NAME.fullmatch(name)
+    if not match:
         raise SystemExit(f"{name} is no name such as exact:4x2, truncated:4x2-1, inverting:4x2 or learned:4x3@2.3")
     kind, x_bits, w_bits, columns, area = match.groups()
     return [

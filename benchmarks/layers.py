@@ -37,7 +37,8 @@ def _forward(layer: Layer, multiplier: amnn.Multiplier) -> dict[str, Any]:
     conv.train().kernel = "auto"
     calls = [partial(conv, x) for x in inputs]
     row = {"kernel": conv.kernel_for(inputs[0]), "eager": milliseconds(*calls), "graph": graph_milliseconds(*calls)}
-    if (other := peer.converted(plain, multiplier)) is not None:
+    other = peer.converted(plain, multiplier)
+    if other is not None:
         row["ApproxTorch"] = milliseconds(partial(other, inputs[0].contiguous()), budget=0.02)
         row["speed-up"] = row["ApproxTorch"] / row["eager"]
     return row
@@ -45,13 +46,16 @@ def _forward(layer: Layer, multiplier: amnn.Multiplier) -> dict[str, Any]:
 
 def _gradient(layer: Layer, side: int) -> dict[str, Any]:
     plain, inputs = _operands(layer)
-    (x, w), grad = indices(inputs[0], plain.weight.detach()), torch.randn_like(plain(inputs[0]))
-    x, w = x // (256 // side), w // (256 // side)
+    (x, w) = indices(inputs[0], plain.weight.detach())
+    grad = torch.randn_like(plain(inputs[0]))
+    x = x // (256 // side)
+    w = w // (256 // side)
     sliding: Any = {"stride": layer.stride, "padding": layer.kernel // 2, "groups": layer.groups}
     gradient = partial(table_gradient, x, w, grad, (side, side), **sliding)
     # The sums are linear in the table, so <gradient, T> = <grad, sums(T)> for any T.
     table = torch.randint(-100, 100, (side, side), device="cuda")
-    found, terms = gradient().double() * table, grad.double() * lut_conv2d(x, w, table, **sliding)
+    found = gradient().double() * table
+    terms = grad.double() * lut_conv2d(x, w, table, **sliding)
     require((found.sum() - terms.sum()).abs() < 1e-4 * terms.norm(), f"table gradient of {layer}")
     return {"eager": milliseconds(gradient)}
 
@@ -105,11 +109,13 @@ def plot_against_rank(rows: list[dict[str, Any]], path: Path) -> None:
 
 def real_tables(report: Report, options: Namespace) -> None:
     """Each row is a geometric mean over the reference layers. Exact and all-zero tables are only checked."""
-    rows, tables = [], np.load(options.tables)
+    rows = []
+    tables = np.load(options.tables)
     for name, table in tables.items():
         multiplier = amnn.Multiplier(table, signed=bool(table.min() < 0))
         _check_kernels(name, multiplier)
-        if (metrics := multiplier.metrics()).wce and metrics.rank:
+        metrics = multiplier.metrics()
+        if metrics.wce and metrics.rank:
             layers = [_forward(layer, multiplier) for layer in REFERENCE_LAYERS.values()]
             rows.append(geometric_means(layers))
             kernel = " or ".join(sorted({layer["kernel"] for layer in layers}))

@@ -31,14 +31,16 @@ def _memory(field: str) -> float:
 @contextmanager
 def _measured(what: str, size: float) -> Iterator[None]:
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = _memory("VmRSS"), time.monotonic()
+    before = _memory("VmRSS")
+    start = time.monotonic()
     yield
     added = _memory("VmHWM") - before
     print(f"{what:<44}{time.monotonic() - start:6.1f} s{added:7.0f} MiB, {added / size:.2f} times its size", flush=True)
 
 
 def _export(folder: Path, name: str) -> None:
-    model, x = torchvision.models.get_model(name), torch.randn(4, 3, 224, 224)
+    model = torchvision.models.get_model(name)
+    x = torch.randn(4, 3, 224, 224)
     with torch.no_grad():
         for _ in range(3):  # gives the BatchNorms statistics
             model(x)
@@ -49,7 +51,8 @@ def _export(folder: Path, name: str) -> None:
 
 
 def _load(folder: Path, shape: tuple[int, ...], dtype: str) -> None:
-    x, y = np.random.default_rng(0).integers(0, 256, shape, dtype="u1").astype(dtype), np.arange(shape[0]) % 10
+    x = np.random.default_rng(0).integers(0, 256, shape, dtype="u1").astype(dtype)
+    y = np.arange(shape[0]) % 10
     np.savez(folder / "data.npz", x_train=x, y_train=y, x_test=x[:100], y_test=y[:100])
     with _measured(f"load {dtype} {shape}", (x.nbytes + x[:100].nbytes) / _MIB):
         from_npz(str(folder / "data.npz"), device=torch.device("cpu"), validation=0.05, shift=4, flip=True)
@@ -69,11 +72,13 @@ def _refuse(folder: Path) -> None:
     for suffix, pieces in texts.items():
         worst = 0.0
         for piece, size in ((piece, size) for piece in pieces for size in (15 * _MIB, 17 * _MIB)):
-            (path := folder / f"table{suffix}").write_text(piece * (size // len(piece)))
+            path = folder / f"table{suffix}"
+            path.write_text(piece * (size // len(piece)))
             worst = max(worst, _refusal_time(path))
         print(f"{f'refuse 15 or 17 MiB of {suffix}':<44}{worst:6.2f} s", flush=True)
     for line in ("{} {} {}\n", "a={} b={} p={}\n"):
-        (path := folder / "wide.txt").write_text("".join(line.format(x, w, x * w) for x, w in np.ndindex(512, 512)))
+        path = folder / "wide.txt"
+        path.write_text("".join(line.format(x, w, x * w) for x, w in np.ndindex(512, 512)))
         print(f"{f'refuse 9 x 9 bits as {line!r}':<44}{_refusal_time(path):6.2f} s")
 
 

@@ -32,7 +32,8 @@ def graph_milliseconds(*calls: Callable[[], Any]) -> float:
     """The same without the host: the calls are replayed from a CUDA graph."""
     calls[0]()
     torch.cuda.empty_cache()  # earlier graphs' memory, which a capture cannot reclaim
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         graph.capture_begin()

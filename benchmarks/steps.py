@@ -68,7 +68,9 @@ def step_times(
     reference's, and the first losses of the others must follow its own. ApproxTorch works in NCHW and is not checked:
     with fresh scales its loss is not finite on MobileNetV2.
     """
-    row, order, expected = {}, torch.contiguous_format if is_peer else torch.channels_last, None
+    row = {}
+    order = torch.contiguous_format if is_peer else torch.channels_last
+    expected = None
     for execution in executions:
         gc.collect()
         torch.manual_seed(0)
@@ -100,14 +102,18 @@ def approximate(model: nn.Module, multiplier: BaseMultiplier, **options: Any) ->
 
 def _peer_steps(report: Report, name: str, model: nn.Module, shape: Sequence[int]) -> None:
     for qtype, multiplier in (("int8", truncated(8, 8, signed=True)), ("uint8", truncated(8, 8))):
-        if (other := peer.converted(model, multiplier, qtype)) is not None:
+        other = peer.converted(model, multiplier, qtype)
+        if other is not None:
             report.add(f"{name}ApproxTorch {qtype}", step_times(other.cpu(), shape, ["eager"], is_peer=True))
 
 
 def reference_steps(report: Report, options: Namespace) -> None:
     """A CIFAR ResNet-18 at batch 128."""
-    model, shape, both = models.resnet18(3, 10), (128, 3, 32, 32), ["eager", "graph"]
-    low_rank, compiled = approximate(model, truncated(8, 8)), ["compile"] * options.compile
+    model = models.resnet18(3, 10)
+    shape = (128, 3, 32, 32)
+    both = ["eager", "graph"]
+    low_rank = approximate(model, truncated(8, 8))
+    compiled = ["compile"] * options.compile
     report.add("float", step_times(model, shape, both + compiled))
     report.add("truncated", step_times(low_rank, shape, both + compiled))
     fused = amnn.fuse(copy.deepcopy(low_rank))
@@ -129,7 +135,8 @@ def reference_steps(report: Report, options: Namespace) -> None:
 
 def own_loops(report: Report, options: Namespace) -> None:
     """A plain loop beside float's, and beside its own time in a graph."""
-    small, ways = models.resnet18(3, 10), ["loop", "graphed loop", "graph"]
+    small = models.resnet18(3, 10)
+    ways = ["loop", "graphed loop", "graph"]
     best = amnn.QuantConfig(scheme=(None, "table"), ranges="learned")
     report.add("float", step_times(small, (128, 3, 32, 32), ways))
     for name, converted in (
@@ -151,7 +158,8 @@ def own_loops(report: Report, options: Namespace) -> None:
 
 def transformer_steps(report: Report, options: Namespace) -> None:
     """ViT-B/16 at batch 64 in bf16, with and without attention's own products, under both kinds of ranges."""
-    model, shape = torchvision.models.vit_b_16(), (64, 3, 224, 224)
+    model = torchvision.models.vit_b_16()
+    shape = (64, 3, 224, 224)
     report.add("float", step_times(model, shape, ["graph"], bf16=True))
     for title, kinds in (("linear layers", ["conv", "linear"]), ("with attention", ["conv", "linear", "attention"])):
         for ranges in ("moving", "token"):

@@ -63,5 +63,6 @@ def full_rank() -> amnn.Multiplier:
 
 def indices(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Min/max codes, per tensor and per output channel."""
-    low, high = weight.amin((1, 2, 3), True), weight.amax((1, 2, 3), True)
+    low = weight.amin((1, 2, 3), True)
+    high = weight.amax((1, 2, 3), True)
     return (x / x.max() * 255).round().byte(), ((weight - low) / (high - low) * 255).round().byte()

@@ -40,7 +40,8 @@ def terms_of(bits: Sequence[int], signed: bool) -> list[Term]:
 
 def dot_product(multiplier: Logic, signed: bool) -> Logic:
     """`LANES` copies and their sum. Constants are left out, since they belong in the bias."""
-    count, terms = len(multiplier.inputs), []
+    count = len(multiplier.inputs)
+    terms = []
     logic = Logic(LANES * count)
     for lane in range(LANES):
         product = multiplier.copy_into(logic, logic.inputs[lane * count : (lane + 1) * count])

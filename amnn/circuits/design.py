@@ -53,7 +53,8 @@ class Design:
     """`modules` are as they were written, with every assignment a buffer. Missing ones are sought in `folders`."""
 
     def __init__(self, sources: Sources, folders: Sequence[Path] = (), suffix: str = ".v") -> None:
-        self._sources, errors = sources, []
+        self._sources = sources
+        errors = []
         # Yosys' own reader comes first. slang also knows arrays of gates and of ports.
         readers = ["read_verilog -noblackbox", "read_verilog -sv -noblackbox", "read_slang --single-unit"]
         for self._reader in ["read_blif -wideports"] if suffix == ".blif" else readers[suffix == ".sv" :]:
@@ -67,7 +68,8 @@ class Design:
         raise max(errors, key=_line_of)
 
     def _run(self, commands: list[str], top: str | None = None, parameters: Mapping[str, int] = {}) -> dict[str, Any]:
-        is_slang, files = "slang" in self._reader, self._sources.files
+        is_slang = "slang" in self._reader
+        files = self._sources.files
         own = "".join(f" -G {k}={v:d}" if is_slang else f" -chparam {k} {v:d}" for k, v in parameters.items())
         own = f" {'-' * is_slang}-top {top}{own}" if top else ""
         start = [
@@ -85,7 +87,8 @@ class Design:
             try:
                 return self._run(_FIRST_LOOK)
             except ValueError as error:
-                if not (missing := _MISSING.search(str(error))) or "blif" in self._reader:
+                missing = _MISSING.search(str(error))
+                if not missing or "blif" in self._reader:
                     raise
             try:
                 self._sources.add_module(missing[1], folders)
@@ -109,12 +112,14 @@ class Design:
         """The flat module, and those that it was made of."""
         _check_hints("parameters", parameters)
         _check_hints("ties", ties)
-        is_plain, modules = _IDENTIFIER.fullmatch(top), self.modules
+        is_plain = _IDENTIFIER.fullmatch(top)
+        modules = self.modules
         if not is_plain and (parameters or ties):
             raise ValueError(f"parameters= and ties= need a module with a plain name, not {top!r}")
         if "slang" not in self._reader and top in modules:
             known = list(modules[top].get("parameter_default_values", ()))
-            if unknown := [name for name in parameters if name not in known]:
+            unknown = [name for name in parameters if name not in known]
+            if unknown:
                 raise ValueError(f"{top} has the parameters {known}, and not {unknown[0]}")
         if is_plain and (parameters or top not in modules or len(self.unused()) > 1):
             modules = self._run(_FIRST_LOOK, top, parameters)

@@ -36,7 +36,8 @@ class Logic:
         return self.both(a ^ 1, b ^ 1) ^ 1
 
     def differ(self, a: int, b: int) -> int:
-        inverted, (a, b) = (a ^ b) & 1, sorted((a & ~1, b & ~1))
+        inverted = (a ^ b) & 1
+        (a, b) = sorted((a & ~1, b & ~1))
         return inverted ^ (0 if a == b else b if a == 0 else self._add(Gate("^", a, b)))
 
     def choose(self, select: int, low: int, high: int) -> int:
@@ -70,7 +71,8 @@ class Logic:
 
     def gates(self) -> dict[int, Gate]:
         """Those that the outputs depend on, in order, by their literals."""
-        needed, used = {literal & ~1 for literal in self.outputs}, []
+        needed = {literal & ~1 for literal in self.outputs}
+        used = []
         for gate, literal in reversed(self._gates.items()):
             if literal in needed:
                 needed |= {gate.a & ~1, gate.b & ~1}

@@ -22,7 +22,9 @@ def _number(parameter: str) -> int:
 
 
 def _operands(cell: dict[str, Any], pins: Pins, port: str, count: int) -> list[list[Term]]:
-    bits, (widths, signs), found = pins[port], (_number(cell[f"{port}_{n}"]) for n in ("WIDTHS", "SIGNED")), []
+    bits = pins[port]
+    (widths, signs) = (_number(cell[f"{port}_{n}"]) for n in ("WIDTHS", "SIGNED"))
+    found = []
     for number in range(count):
         width = (widths >> _WIDTH_DIGITS * number) % (1 << _WIDTH_DIGITS)
         found.append(terms_of(bits[:width], bool(signs >> number & 1)))
@@ -49,7 +51,9 @@ def _sum_of_products(logic: Logic, cell: dict[str, Any], pins: Pins) -> Pins:
 
 
 def _ripple(logic: Logic, cell: dict[str, Any], pins: Pins) -> Pins:
-    width, out, carry = int(cell["Y_WIDTH"], 2), Pins(X=[], Y=[], CO=[]), pins["CI"][0]
+    width = int(cell["Y_WIDTH"], 2)
+    out = Pins(X=[], Y=[], CO=[])
+    carry = pins["CI"][0]
     a, b = ([*pins[p], *[pins[p][-1] if pins[p] and int(cell[f"{p}_SIGNED"], 2) else 0] * width] for p in "AB")
     for x, y in zip(a[:width], (logic.differ(bit, pins["BI"][0]) for bit in b[:width]), strict=True):
         total, carry = logic.added(x, y, carry)
@@ -78,7 +82,8 @@ def lowered(verilog: str, time_limit: float) -> Logic:
     logic = Logic(len(a) + len(b))
     literals = {"1": 1, **dict(zip(b + a, logic.inputs, strict=True))}
     for cell in in_order(module, (*_GATES, *_ARITHMETIC)):
-        wires, kind = cell["connections"], cell["type"]
+        wires = cell["connections"]
+        kind = cell["type"]
         pins = {pin: [literals.get(bit, 0) for bit in bits] for pin, bits in wires.items()}
         if kind in _ARITHMETIC:
             results = _ARITHMETIC[kind](logic, cell["parameters"], pins)

@@ -158,12 +158,15 @@ def simulated(
         _refuse_shorts(part)
     clocks = _clocks(module)
     _refuse_state(module["cells"].values())
-    (a, b), out = ports.operands(module, bits, clocks), ports.product(module, output)
+    (a, b) = ports.operands(module, bits, clocks)
+    out = ports.product(module, output)
     cells = in_order(module, (*_GATES, "$mem_v2"))
     words = _simulate(cells, a.bits, b.bits, out.bits, 0)
-    if (undefined := np.argwhere(words != _simulate(cells, a.bits, b.bits, out.bits, 1))).size:
+    undefined = np.argwhere(words != _simulate(cells, a.bits, b.bits, out.bits, 1))
+    if undefined.size:
         raise ValueError(f"the output is undefined for the inputs {tuple(undefined[0].tolist())}; is a wire undriven?")
-    spare, kept = words >> MAX_OUTPUT_BITS, out.bits[:MAX_OUTPUT_BITS]
+    spare = words >> MAX_OUTPUT_BITS
+    kept = out.bits[:MAX_OUTPUT_BITS]
     if spare.any() and (spare != spare.max() * (words >> MAX_OUTPUT_BITS - 1 & 1)).any():  # nor the sign, repeated
         raise ValueError(f"its output uses {len(out.bits)} bits, but a product has at most {MAX_OUTPUT_BITS}")
     body = _body(cells, a.bits, b.bits, kept)
@@ -172,6 +175,7 @@ def simulated(
 
 def words_of_module(text: str) -> np.ndarray:
     """For Verilog that amnn has written."""
-    (sources := Sources(lambda _: text)).add(Path("design.v"))
+    sources = Sources(lambda _: text)
+    sources.add(Path("design.v"))
     design = Design(sources)
     return simulated(*design.gates(design.unused()[0], {}, {})).words

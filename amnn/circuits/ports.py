@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-MAX_OPERAND_BITS, MAX_OUTPUT_BITS = 8, 16
+MAX_OPERAND_BITS = 8
+MAX_OUTPUT_BITS = 16
 
 _SPARE_BITS = 2  # above the product, such as a last adder's carry
 
@@ -49,7 +50,8 @@ def operands(module: dict[str, Any], bits: tuple[int, int] | None, clocks: Colle
         spare = sorted(named, key=lambda name: len(named[name].bits))[:-2]
         advice = f"give {spare} their values with ties=" if spare else "pass bits= to split one run of inputs"
         raise ValueError(f"expected two inputs, found {list(named)[:8]}; {advice}")
-    if (width := max(len(bus.bits) for bus in inputs)) > MAX_OPERAND_BITS:
+    width = max(len(bus.bits) for bus in inputs)
+    if width > MAX_OPERAND_BITS:
         raise ValueError(f"an input has {width} bits, but operands have at most {MAX_OPERAND_BITS} bits")
     return inputs[0], inputs[1]
 

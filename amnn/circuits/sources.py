@@ -10,7 +10,8 @@ from pathlib import Path
 
 from amnn.circuits.verilog import without_comments
 
-_MAX_FILES, _MAX_NEIGHBOURS = 200, 2000
+_MAX_FILES = 200
+_MAX_NEIGHBOURS = 2000
 _READS_FILES = re.compile(r"`include|\$readmem|\$system|\$fopen")
 _INCLUDE = re.compile(r'`include\s*"([^"\n]*)"')
 _MODULE = re.compile(r"\bmodule\s+(\w+)")
@@ -27,8 +28,10 @@ class Sources:
     """`files` has each text under a fixed name. `compiled` are those that are not included by another."""
 
     def __init__(self, read: Callable[[Path], str]) -> None:
-        self.files, self.compiled = dict[str, str](), list[str]()
-        self._read, self._names = read, dict[Path, str]()
+        self.files = dict[str, str]()
+        self.compiled = list[str]()
+        self._read = read
+        self._names = dict[Path, str]()
 
     def _included(self, path: Path, name: str, place: str) -> str:
         file = (path.parent / name).resolve()
@@ -39,18 +42,21 @@ class Sources:
         return self._add(file)
 
     def _add(self, path: Path) -> str:
-        if (key := path.resolve()) in self._names:
+        key = path.resolve()
+        if key in self._names:
             return self._names[key]
         if len(self._names) >= _MAX_FILES:
             raise ValueError(f"a design may have up to {_MAX_FILES} files")
         own = self._names[key] = f"part{len(self._names)}.v" if self._names else "design.v"
         text = _without_benches(self._read(path))
-        code, prefix = without_comments(text), "" if own == "design.v" else f"{path.name}, "
+        code = without_comments(text)
+        prefix = "" if own == "design.v" else f"{path.name}, "
         if code.count("`include") > _MAX_FILES:
             raise ValueError(f"a design may have up to {_MAX_FILES} files")
         for found in reversed([*_READS_FILES.finditer(code)]):
             place = f"{prefix}line {code.count(chr(10), 0, found.start()) + 1}"
-            if not (include := _INCLUDE.match(code, found.start())):
+            include = _INCLUDE.match(code, found.start())
+            if not include:
                 raise ValueError(f"{place}: {found[0]} reaches outside the file; put what it reads into the design")
             text = text[: include.start(1)] + self._included(path, include[1], place) + text[include.end(1) :]
         self.files[own] = text
@@ -60,7 +66,8 @@ class Sources:
         """A file that an earlier one includes is not read twice."""
         if path.resolve() not in self._names:
             known = set(self.files)
-            self.compiled.append(own := self._add(path))
+            own = self._add(path)
+            self.compiled.append(own)
             again = {name for name in known if f'"{name}"' in self.files[own] and name != "design.v"}
             self.compiled = [name for name in self.compiled if name not in again]
 
@@ -79,7 +86,8 @@ class Sources:
                     and module in _MODULE.findall(without_comments(text))
                 ):
                     found.append(file)
-        if len(found := [file for file in found if file.stem == module] or found) != 1:
+        found = [file for file in found if file.stem == module] or found
+        if len(found) != 1:
             where = f"each of {[file.name for file in found[:4]]} defines it" if found else "no file beside it has it"
             raise ValueError(f"the module {module} is missing, and {where}; pass a list of the design's files")
         self.add(found[0])

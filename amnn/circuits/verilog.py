@@ -56,7 +56,8 @@ def partial_products(values: np.ndarray, output_bits: int) -> str | None:
     """The table, by bit patterns, as a weighted sum of ANDs of input bits, if it takes few of them."""
     widths = _widths(values)
     terms = _terms(values)
-    constant, columns = 0, defaultdict[int, list[str]](list)
+    constant = 0
+    columns = defaultdict[int, list[str]](list)
     if np.count_nonzero(terms) > MAX_TERMS:
         return None
     inputs = [f"{bus}[{bit}]" for bus, width in zip("ab", widths, strict=True) for bit in reversed(range(width))]
@@ -81,7 +82,8 @@ def partial_products(values: np.ndarray, output_bits: int) -> str | None:
 
 def rom(words: np.ndarray, output_bits: int) -> str:
     """One row for each `a`, in which `b` picks 16 bits."""
-    (a_bits, _), size = _widths(words), 16 * words.shape[1]
+    (a_bits, _) = _widths(words)
+    size = 16 * words.shape[1]
     rows = [f"  {a_bits}'d{a}: row = {size}'h{row[::-1].astype('>u2').tobytes().hex()};" for a, row in enumerate(words)]
     return "\n".join(
         [

@@ -46,16 +46,19 @@ class OutOfTime(ValueError):
 
 def require() -> Path:
     """The folder of the Yosys package."""
-    if (package := find_spec("pyosys")) is None:
+    package = find_spec("pyosys")
+    if package is None:
         raise ImportError("netlists and costs need Yosys: in a clone of amnn, run pip install '.[hardware]'")
     return Path(package.origin or "").parent
 
 
 def _wait(process: subprocess.Popen[bytes], name: str, time_limit: float) -> None:
-    end, line = time.monotonic() + time_limit, f"{name} is synthesizing: {{elapsed}} of at most {time_limit:g} s"
+    end = time.monotonic() + time_limit
+    line = f"{name} is synthesizing: {{elapsed}} of at most {time_limit:g} s"
     with tqdm(bar_format=line, delay=3, miniters=0, leave=False, disable=None) as bar:
         while process.poll() is None:
-            if (left := end - time.monotonic()) <= 0:
+            left = end - time.monotonic()
+            if left <= 0:
                 raise OutOfTime(f"{name} did not finish within the time limit of {time_limit:g} s")
             with suppress(subprocess.TimeoutExpired):
                 process.wait(min(left, 0.02))

@@ -43,8 +43,10 @@ def _findings() -> Iterator[tuple[str, object]]:
 def _trial(device: torch.device) -> str:
     """Builds the kernels and runs a layer that suits the fastest of them."""
     layer = AMConv2d(64, 128, 3, multiplier=truncated(8, 2)).to(device)
-    layer(x := torch.rand(8, 64, 16, 16, device=device))
-    backend, kernel = backend_for(device), report(layer, x).layers[""].kernel
+    x = torch.rand(8, 64, 16, 16, device=device)
+    layer(x)
+    backend = backend_for(device)
+    kernel = report(layer, x).layers[""].kernel
     compiler = f", built by {backend.compiler}" if isinstance(backend, CudaBackend) else ""
     return f"backend {backend.name}{compiler}; a trial layer ran the {kernel} kernel"
 

@@ -27,7 +27,8 @@ def _axes(size: tuple[float, float] = (7.5, 5), **labels: Any) -> Any:
 
 
 def error_map(error: np.ndarray, lowest: tuple[int, int], title: str, path: Path) -> None:
-    axes, limit = _axes(xlabel="weight", ylabel="activation"), max(int(np.abs(error).max()), 1)
+    axes = _axes(xlabel="weight", ylabel="activation")
+    limit = max(int(np.abs(error).max()), 1)
     axes.set_title(title, parse_math=False)
     extent = [
         first + end - 0.5 for first, side in zip(lowest[::-1], error.shape[::-1], strict=True) for end in (0, side)

@@ -73,7 +73,8 @@ def _open_parents(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if not any(isinstance(inner, ApproximateLayer) for inner in module.modules()):
             continue
-        if block := known_block(module):
+        block = known_block(module)
+        if block:
             original, replacement = block
             if type(module).forward not in (original.forward, replacement.forward):
                 warnings.warn(f"{name} has a forward of its own; what that multiplies itself stays exact", stacklevel=4)

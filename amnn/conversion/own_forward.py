@@ -130,7 +130,8 @@ class _BorrowedWeightWatcher(Watcher):
     def intercept(self, name: str, args: Any, kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
         if name in _STAND_INS:
             layer_class, stand_in = _STAND_INS[name]
-            if (layer := self._owner(_weight_among(args, kwargs), layer_class)) is not None:
+            layer = self._owner(_weight_among(args, kwargs), layer_class)
+            if layer is not None:
                 self.watch_recomputations()
                 return stand_in(layer, *args, **kwargs)
         elif name in ("matmul", "__matmul__") and len(args) == 2 and not kwargs and args[1].dim() == 2:

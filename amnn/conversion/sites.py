@@ -82,11 +82,13 @@ def sites_of(model: nn.Module) -> dict[Site, list[str]]:
     sites: dict[Site, list[str]] = {}
     blocks = set()
     for name, module in model.named_modules(remove_duplicate=False):
-        parent, children = name.rpartition(".")[0], {}
+        parent = name.rpartition(".")[0]
+        children = {}
         for kind, (base, _) in _LAYERS.items():
             if base_named(module, base):
                 sites.setdefault(Site(module, kind), []).extend([name, parent] if parent in blocks else [name])
-        if block := known_block(module):
+        block = known_block(module)
+        if block:
             blocks.add(name)
             children = {"linear": block[1].PROJECTIONS, "attention": AttentionBlock.PRODUCTS}
         elif base_named(module, MaxVitAttention.REPLACES):

@@ -58,7 +58,8 @@ class Watcher(TorchFunctionMode):
 
     def successor(self) -> Callable[[], "Watcher"]:
         """Returns what makes a watcher for the repeat of a checkpoint that is running now."""
-        kind, module = type(self), self.module
+        kind = type(self)
+        module = self.module
         return lambda: kind(module)
 
     def watch_recomputations(self) -> None:

@@ -47,7 +47,8 @@ def _batched(product: Product, a: Tensor, b: Tensor, active: Tensor | None) -> T
     """`a @ b`."""
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if active is not None:  # values that no query sees must not widen a range
-        b, active = b.where(active.any(-2)[..., None], 0), flat_rows(active, batch)
+        b = b.where(active.any(-2)[..., None], 0)
+        active = flat_rows(active, batch)
     return own_copy(product(flat_rows(a, batch), flat_columns(b.mT, batch), active)).view(
         *batch, a.shape[-2], b.shape[-1]
     )
@@ -58,7 +59,8 @@ def _einsum(product: Product, equation: str, a: Tensor, b: Tensor, active: Tenso
     inputs, arrow, result = equation.replace(" ", "").partition("->")
     left, _, right = inputs.partition(",")
     batch, summed = ([c for c in left if c in right and (c in result) == kept] for kept in (True, False))
-    rows, columns = [c for c in left if c not in right], [c for c in right if c not in left]
+    rows = [c for c in left if c not in right]
+    columns = [c for c in right if c not in left]
     sizes = dict(zip(left + right, a.shape + b.shape, strict=False))
     is_plain = all(len(set(word)) == len(word) and "." not in word for word in (left, right, result))
     if not (arrow and is_plain and summed and {*rows, *columns} <= {*result}) or [sizes[c] for c in left] != list(

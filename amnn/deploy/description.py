@@ -32,14 +32,17 @@ def bits_for(least: int, most: int) -> int:
 def _accumulator_bits(table: Tensor, w: Operand, settings: Settings) -> int:
     """Holds every partial sum of entries, for these weights and any input; two's complement if it can be negative."""
     within = (1, 2) if settings.granularity == "kernel" else (1, 2, 3)
-    index, table = w.indices.cpu().long(), table.cpu().long()
+    index = w.indices.cpu().long()
+    table = table.cpu().long()
     least = int(table.amin(0).clamp(max=0)[index].sum(within).min())
     most = int(table.amax(0).clamp(min=0)[index].sum(within).max())
     return bits_for(least, most)
 
 
 def golden_vectors(layer: ApproximateLayer, call: Observed) -> dict[str, np.ndarray]:
-    (qx, qw, _), active, settings = layer.quantized(call), call.active, call.settings
+    (qx, qw, _) = layer.quantized(call)
+    active = call.active
+    settings = call.settings
     if not qx.grids.isfinite().all():
         raise ValueError("the example input gives NaN or infinite activations")
     table = layer.multiplier.table.to(call.x.device)
@@ -63,9 +66,11 @@ def golden_vectors(layer: ApproximateLayer, call: Observed) -> dict[str, np.ndar
 
 def _column_arrays(operands: Quantized, settings: Settings, bias: np.ndarray) -> dict[str, np.ndarray]:
     """Under the table scheme: each column's line, and a bias that holds all that the lines add to an output."""
-    (x, w, columns), form = operands, settings.table
+    (x, w, columns) = operands
+    form = settings.table
     assert columns is not None
-    grid, codes = x.grids[0, 0].cpu().double(), torch.arange(form.columns) + form.w_lowest
+    grid = x.grids[0, 0].cpu().double()
+    codes = torch.arange(form.columns) + form.w_lowest
     levels = columns.levels[: form.columns].cpu().double() + form.w_lowest
     constants = columns.at_zero[: form.columns].cpu().double() / UNIT - levels * (grid[ZERO] + form.x_lowest)
     by_column = grid[OFFSET] * (levels - codes) - grid[SCALE] * constants
@@ -76,7 +81,8 @@ def _column_arrays(operands: Quantized, settings: Settings, bias: np.ndarray) ->
 
 def without_input(call: Observed) -> Observed:
     """With an empty batch, which is all that the weights and the grids need."""
-    geometry, (_, channels, height, width) = call.settings.geometry, call.weight.shape
+    geometry = call.settings.geometry
+    (_, channels, height, width) = call.weight.shape
     sides = (
         height * geometry.dilation_h + 2 * max(call.settings.padding.sides),
         width * geometry.dilation_w + 2 * max(call.settings.padding.sides),
@@ -92,11 +98,19 @@ def without_input(call: Observed) -> Observed:
 
 def described(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The manifest's entry and the arrays of one layer."""
-    operands, weight, bias, settings = layer.quantized(call), call.weight, call.bias, call.settings
-    if not (w := operands.w).grids.isfinite().all():
+    operands = layer.quantized(call)
+    weight = call.weight
+    bias = call.bias
+    settings = call.settings
+    w = operands.w
+    if not w.grids.isfinite().all():
         raise layer.error("the weights are not finite")
-    x_grid, w_grids = operands.x.grids[0, 0].tolist(), w.grids.cpu().numpy()
-    geometry, padding, x_codes, w_codes = settings.geometry, settings.padding, settings.x_codes, settings.w_codes
+    x_grid = operands.x.grids[0, 0].tolist()
+    w_grids = w.grids.cpu().numpy()
+    geometry = settings.geometry
+    padding = settings.padding
+    x_codes = settings.x_codes
+    w_codes = settings.w_codes
     entry: dict[str, Any] = {
         "kind": layer.export_kind,
         "weight_shape": list(weight.shape),
@@ -128,7 +142,8 @@ def described(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], 
     if layer.activation_range.per_row:  # the bias comes after each row's scale
         entry["activation"]["per_row"] = True
         if bias is not None:
-            after, bias = {**after, "row_bias": bias}, None
+            after = {**after, "row_bias": bias}
+            bias = None
     arrays |= {name: values.detach().float().cpu().numpy() for name, values in after.items()}
     arrays["bias"] = bias.detach().float().cpu().numpy() if isinstance(bias, Tensor) else np.zeros(len(weight), "f")
     columns = _column_arrays(operands, settings, arrays["bias"]) if settings.chooses_columns else {}

@@ -43,12 +43,16 @@ class _Writer:
     """Fills the manifest along with the folder."""
 
     def __init__(self, folder: Path, verilog: bool) -> None:
-        self.folder, self._verilog, self._tables = folder, verilog, dict[tuple[Any, ...], dict[str, Any]]()
+        self.folder = folder
+        self._verilog = verilog
+        self._tables = dict[tuple[Any, ...], dict[str, Any]]()
         self.manifest: dict[str, Any] = {"format": "amnn-export", "version": EXPORT_VERSION, "tables": [], "layers": []}
 
     def table(self, multiplier: BaseMultiplier) -> dict[str, Any]:
-        if (key := multiplier.circuit_identity()) not in self._tables:
-            name, widths = f"table_{len(self._tables)}", {"bits": multiplier.bits, "signed": tuple(multiplier.signed)}
+        key = multiplier.circuit_identity()
+        if key not in self._tables:
+            name = f"table_{len(self._tables)}"
+            widths = {"bits": multiplier.bits, "signed": tuple(multiplier.signed)}
             entry = {"file": f"{name}.npz", **widths, "output_bits": multiplier.output_bits, "name": multiplier.label}
             entry["is_rom"] = is_rom(multiplier)
             if isinstance(multiplier, TrainableMultiplier):

@@ -24,7 +24,9 @@ _TOLERANCE = 1e-4  # as a share of a layer's largest output
 
 class _ExportedLayer:
     def __init__(self, folder: Path, entry: dict[str, Any], multiplier: Multiplier) -> None:
-        device, self.entry, self.multiplier = multiplier.format.device, entry, multiplier
+        device = multiplier.format.device
+        self.entry = entry
+        self.multiplier = multiplier
         arrays = read_arrays(folder / entry["arrays"])
         self.codes, self.scale, self.offset, self.bias = (
             torch.from_numpy(arrays[name]).to(device, torch.float64)
@@ -45,7 +47,8 @@ class _ExportedLayer:
         return x * gain if self.input_shift is None else torch.addcmul(self.input_shift.to(x.device), x, gain)
 
     def _input_codes(self, x: Tensor) -> Tensor:
-        grid, table = self.entry["activation"], self.multiplier.table_format
+        grid = self.entry["activation"]
+        table = self.multiplier.table_format
         x = Padding(**self.entry["padding"], mode=PAD_MODES.index(self.entry["padding_mode"])).apply(x.float())
         scale = x.new_tensor(grid["scale"])
         codes = (
@@ -57,7 +60,8 @@ class _ExportedLayer:
 
     def _window_sums(self, values: Tensor) -> Tensor:
         """Of NHWC integers, over the taps of each output."""
-        geometry, (outputs, _, *kernel) = self.geometry, self.codes.shape
+        geometry = self.geometry
+        (outputs, _, *kernel) = self.codes.shape
         sums = values.unflatten(3, (geometry.groups, -1)).sum(4, dtype=torch.int32)
         for dim, size, stride, dilation in zip((1, 2), kernel, geometry.stride, geometry.dilation, strict=True):
             sums = sums.unfold(dim, dilation * (size - 1) + 1, stride)[..., ::dilation].sum(-1)
@@ -65,7 +69,8 @@ class _ExportedLayer:
 
     def _taps(self, x: Tensor, codes: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
         """The sum over taps that share their weight scale. `x` holds NHWC indices."""
-        grid, form = self.entry["activation"], self.multiplier.table_format
+        grid = self.entry["activation"]
+        form = self.multiplier.table_format
         skipped = grid["zero_point"] if self.entry["skip_zeros"] else form.x_lowest - 1  # a code, or none
         rows, columns = (torch.arange(count, device=x.device, dtype=torch.int32) for count in form.shape)
         w = (codes.permute(0, 2, 3, 1) - form.w_lowest).byte()
@@ -74,20 +79,24 @@ class _ExportedLayer:
             table = (terms * (rows + form.x_lowest != skipped)[:, None]).int().contiguous()
             return integer_sums(x, w, table, own, self.geometry).double()
 
-        products, inputs = total(self.multiplier.table, form), x.short() + form.x_lowest
-        x_codes, taps = self._window_sums(inputs * (inputs != skipped)), self._window_sums(inputs != skipped)
+        products = total(self.multiplier.table, form)
+        inputs = x.short() + form.x_lowest
+        x_codes = self._window_sums(inputs * (inputs != skipped))
+        taps = self._window_sums(inputs != skipped)
         if self.entry["skip_zeros"]:
             w_codes = total(columns + form.w_lowest, TableFormat(*form.shape, low=-128, high=255))
         else:
             w_codes = codes.sum((1, 2, 3))[:, None, None]
-        scale, offset = scale[:, None, None], offset[:, None, None]
+        scale = scale[:, None, None]
+        offset = offset[:, None, None]
         return grid["scale"] * (scale * products + offset * x_codes) + grid["offset"] * (
             scale * w_codes + offset * taps
         )
 
     def output(self, x: Tensor) -> Tensor:
         indices = (self._input_codes(x) - self.multiplier.table_format.x_lowest).byte().permute(0, 2, 3, 1)
-        grids, out = self.scale.shape[1], self.bias[:, None, None]
+        grids = self.scale.shape[1]
+        out = self.bias[:, None, None]
         for grid in range(grids):
             operands = indices[..., grid::grids], self.codes[:, grid::grids]
             out = out + self._taps(*operands, self.scale[:, grid], self.offset[:, grid])
@@ -101,11 +110,13 @@ def checking_export(model: nn.Module, folder: Path) -> Iterator[None]:
     A ValueError names a layer whose result differs from the model's by more than float rounding. Attention's own
     products have no stored weights, so only their tables are compared.
     """
-    manifest, device = json.loads((folder / "manifest.json").read_text(encoding="utf-8")), model_device(model)
+    manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
+    device = model_device(model)
     check_version(manifest["version"], EXPORT_VERSION, folder)
     device = torch.device("cpu") if device.type == "mps" else device  # which has no float64
     tables = {t["file"]: Multiplier.load(folder / t.get("verilog", t["file"])).to(device) for t in manifest["tables"]}
-    layers, exported = approximate_layers(model), {}
+    layers = approximate_layers(model)
+    exported = {}
     for entry in manifest["layers"]:
         if tables[entry["table"]].identity() != layers[entry["name"]].multiplier.identity():
             raise ValueError(f"the export in {folder} has another table for {entry['name']} than the model")
@@ -118,11 +129,13 @@ def checking_export(model: nn.Module, folder: Path) -> Iterator[None]:
             x = divided(exported[name].equalized(call.given_x), call.scales)
             found = exported[name].output(x.to(device)).to(torch.promote_types(out.dtype, torch.float32))
             found = found.to(out.device)
-            found, row_bias = scaled(found, call.scales), exported[name].row_bias
+            found = scaled(found, call.scales)
+            row_bias = exported[name].row_bias
             found = found if row_bias is None else found + row_bias.to(out.device)[:, None, None]
             found = found if call.residual is None else found + call.residual
             allowed = max(_TOLERANCE, torch.finfo(out.dtype).eps) * out.abs().max()
-            if not (difference := (found - out).abs().max()) <= allowed:  # as NaN is not
+            difference = (found - out).abs().max()
+            if not difference <= allowed:  # as NaN is not
                 raise ValueError(f"the export in {folder} gives outputs that differ by up to {difference:.3g}")
 
     with observing(model, compare):

@@ -39,7 +39,8 @@ def as_convolution(
 
     if active is None and quant.skip_zeros:  # skipped taps are left out like masked ones
         active = torch.ones_like(rows, dtype=torch.bool)
-    x, weight = nhwc(rows).permute(0, 3, 1, 2), columns.flatten(0, 1)[:, :, None, None]
+    x = nhwc(rows).permute(0, 3, 1, 2)
+    weight = columns.flatten(0, 1)[:, :, None, None]
     return x, weight, None if active is None else nhwc(active), Sliding(groups=len(rows))
 
 
@@ -95,7 +96,8 @@ def _split_mask(
     mask: Tensor | None, causal: bool, shape: Sequence[int], device: torch.device
 ) -> tuple[Tensor | None, Tensor | None]:
     """Which taps are active, and what is added to their scores."""
-    active, added = None, None
+    active = None
+    added = None
     if isinstance(mask, CausalBias):
         diagonal = shape[-1] - shape[-2] if mask.variant == CausalVariant.LOWER_RIGHT else 0
         mask = torch.ones(shape[-2], shape[-1], dtype=torch.bool, device=device).tril(diagonal)

@@ -26,7 +26,10 @@ class Call(NamedTuple):
 
 def save_for_backward(ctx: Any, call: Call, estimator: Estimator | None, inputs: Inputs, saved: Tensor) -> None:
     """A float operand is kept only for the gradient of its learned range."""
-    x_stretch, w_stretch, ctx.call, ctx.estimator = inputs.x_stretch, inputs.w_stretch, call, estimator
+    x_stretch = inputs.x_stretch
+    w_stretch = inputs.w_stretch
+    ctx.call = call
+    ctx.estimator = estimator
     x = (inputs.x, x_stretch) if x_stretch is not None and x_stretch.requires_grad else (None, None)
     w = (inputs.weight, w_stretch) if w_stretch is not None and w_stretch.requires_grad else (None, None)
     ctx.save_for_backward(saved, None if estimator is None else inputs.entries, inputs.active, *x, *w)
@@ -57,14 +60,16 @@ def _float_backward(
     """The gradients of an exact convolution. Linear layers and attention are a column of pixels: matrix products."""
     batch, channels, length, width = x.shape
     if width == 1 and w.shape[2:] == (1, 1) and grad.shape[2:] == (length, 1) and not any(padding):
-        groups, (for_x, for_w, for_bias) = geometry.groups, needs
+        groups = geometry.groups
+        (for_x, for_w, for_bias) = needs
 
         def matrices(image: Tensor) -> Tensor:
             if groups == length == 1:
                 return image.flatten(1)
             return image.permute(0, 2, 3, 1).reshape(batch * length, groups, image.shape[1] // groups).transpose(0, 1)
 
-        rows, grad_x = matrices(grad), None
+        rows = matrices(grad)
+        grad_x = None
         if for_x and groups == length == 1:
             grad_x = (rows @ w.flatten(1)).view(x.shape)
         elif for_x:
@@ -109,7 +114,8 @@ def _estimate(estimator: Estimator, plan: Plan, saved: Tensor, entries: Tensor) 
 def _stand_ins(plan: Plan, saved: Tensor, by_x: Tensor, by_w: Tensor) -> tuple[Tensor, Tensor]:
     """dT/dw takes the place of the activation's code, and dT/dx that of the weight's."""
     form = plan.settings.table
-    x_levels, w_levels = by_w[:, 0].expand(form.rows) - form.x_lowest, by_x[0].expand(form.columns) - form.w_lowest
+    x_levels = by_w[:, 0].expand(form.rows) - form.x_lowest
+    w_levels = by_x[0].expand(form.columns) - form.w_lowest
     if form.skip_zeros:
         zero = plan.layout.x.within(saved).grids[0, :, ZERO]
         x_levels = x_levels.index_copy(0, zero.long(), zero)
@@ -120,8 +126,12 @@ def _pair_gradients(
     plan: Plan, saved: Tensor, grad: Tensor, weighted: Tensor, wanted: Wanted, by_x: Tensor, by_w: Tensor
 ) -> tuple[Tensor | None, Tensor | None]:
     """From a value of dT/dx and dT/dw for each pair. `weighted` is `grad` times the scales of token ranges."""
-    x, w, settings = plan.layout.x.within(saved), plan.layout.w.within(saved), plan.settings
-    operands, geometry, grid = (x.indices, w.indices, grad), list(settings.geometry), x.grids[0, 0]
+    x = plan.layout.x.within(saved)
+    w = plan.layout.w.within(saved)
+    settings = plan.settings
+    operands = (x.indices, w.indices, grad)
+    geometry = list(settings.geometry)
+    grid = x.grids[0, 0]
     grad_x = grad_w = None
     if wanted.w:
         crop = list(settings.padding if wanted.crops else _NO_PADDING)
@@ -138,7 +148,8 @@ def _convolution_gradients(
     plan: Plan, grad: Tensor, x: Tensor | None, w: Tensor | None, crops: bool, for_bias: bool
 ) -> tuple[Any, Any, Any]:
     """An ordinary backward pass. Each operand's values are there if the other one needs a gradient."""
-    needs, padding = (w is not None, x is not None, for_bias), plan.settings.padding
+    needs = (w is not None, x is not None, for_bias)
+    padding = plan.settings.padding
     if x is None:
         x = grad.new_empty(1).expand(plan.shapes.x if crops else plan.padded_shape)
     if w is None:
@@ -157,12 +168,17 @@ def _allows_tf32(plan: Plan, grad: Tensor) -> bool:
 
 def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | None, ...]:
     """Those of the `Inputs` up to `w_stretch`. An operand's is zero where it was clipped."""
-    (plan, output), estimator = ctx.call, ctx.estimator
+    (plan, output) = ctx.call
+    estimator = ctx.estimator
     saved, entries, active, x, x_stretch, weight, w_stretch = ctx.saved_tensors
     for_x, for_w, for_bias, for_residual, for_table, *_ = needs
-    for_x, for_w = for_x or x_stretch is not None, for_w or w_stretch is not None
+    for_x = for_x or x_stretch is not None
+    for_w = for_w or w_stretch is not None
     plan, settings = plan if is_plain(grad, saved) else TracedPlan(plan.shapes), plan.settings
-    pad, by_pairs, x_levels, w_levels = settings.padding, False, None, None
+    pad = settings.padding
+    by_pairs = False
+    x_levels = None
+    w_levels = None
     if estimator is not None and (for_x or for_w):
         by_x, by_w = _estimate(estimator, plan, saved, entries)
         by_pairs = by_x.shape[0] > 1 or by_w.shape[1] > 1
@@ -191,7 +207,8 @@ def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | N
         grad_bias = grad.sum((0, 2, 3)) if for_bias else None
     else:
         grad_x, grad_w, grad_bias = _convolution_gradients(plan, grad, x_values, w_values, crops, for_bias)
-    grad_x, grad_w = grad_x if for_x else None, grad_w if for_w else None
+    grad_x = grad_x if for_x else None
+    grad_w = grad_w if for_w else None
     if grad_x is not None and not crops and any(pad.sides):
         grad_x = _fold_padding(grad_x, pad)
     stretches = plan.finish_backward(saved, Unfinished(grad_x, x, x_stretch), Unfinished(grad_w, weight, w_stretch))

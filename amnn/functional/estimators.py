@@ -75,7 +75,8 @@ class Difference(Estimator):
         """All but four of the two averages' terms cancel."""
         rows = len(table)
         half = rows // 16 if self.half_width is None else self.half_width
-        ends, inner = ((table.amax(0) - table.amin(0)) / rows).expand_as(table), rows - 2 * half - 2
+        ends = ((table.amax(0) - table.amin(0)) / rows).expand_as(table)
+        inner = rows - 2 * half - 2
         if inner <= 0:
             return ends
         middle = (table[-inner:] + table[-inner - 1 : -1] - table[1 : inner + 1] - table[:inner]) / (2 * (2 * half + 1))

@@ -48,7 +48,8 @@ def _kernel_table(table: Tensor | BaseMultiplier, kernel: str, device: torch.dev
         planes = None if planes is None else planes.to(device)
         return _Table(table.table.to(device), table.table_format, planes, table.factor_layout)
     entries = integer_entries(table)
-    least, most = int(entries.min()), int(entries.max())
+    least = int(entries.min())
+    most = int(entries.max())
     low, high = code_range(MAX_OUTPUT_BITS, least < 0)
     if least < low or most > high:
         raise ValueError(f"the table's entries run from {least} to {most}, which does not fit {MAX_OUTPUT_BITS} bits")

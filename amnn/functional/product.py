@@ -38,8 +38,10 @@ def settings_for(
     rows: str = "none",
 ) -> Settings:
     """`sliding` has the fields of `Sliding`, and `rows` is one of `ROWS`."""
-    (geometry, padding), table = resolve(weight.shape[2:], Sliding(*sliding)), multiplier.table_format
-    (x_codes, w_codes), granularity = code_formats(quant, table), weight_granularity(quant, weight.shape)
+    (geometry, padding) = resolve(weight.shape[2:], Sliding(*sliding))
+    table = multiplier.table_format
+    (x_codes, w_codes) = code_formats(quant, table)
+    granularity = weight_granularity(quant, weight.shape)
     table = table._replace(skip_zeros=int(quant.skip_zeros))
     return Settings(geometry, padding, x_codes, w_codes, table, multiplier.factor_layout, granularity, kernel, rows)
 
@@ -85,7 +87,8 @@ def call_for(
         return new_call(x, weight, settings_for(multiplier, quant, kernel, sliding, weight, rows))
     tensors = x.shape, x.stride(), x.dtype, x.device, weight.shape, weight.stride(), _autocast_dtype(x)
     key = tensors, multiplier.table_format, multiplier.factor_layout, quant, kernel, sliding, rows, forced()
-    if (call := _known_calls.get(key)) is None:
+    call = _known_calls.get(key)
+    if call is None:
         if len(_known_calls) >= _MAX_KNOWN_CALLS:
             _known_calls.clear()
         call = _known_calls[key] = new_call(x, weight, settings_for(multiplier, quant, kernel, sliding, weight, rows))
@@ -144,7 +147,8 @@ class _Traced(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        (call, estimator, *tensors), (_, saved) = inputs, output
+        (call, estimator, *tensors) = inputs
+        (_, saved) = output
         save_for_backward(ctx, call, estimator, Inputs(*tensors), saved)
 
     @staticmethod
@@ -156,7 +160,8 @@ class _Traced(torch.autograd.Function):
 
 def _exported_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     """An exported program holds the operator without the Function around it, and so without an estimator."""
-    (*tensors, settings, dtype, channels_last, ctx.straight_through), (_, saved) = inputs, output
+    (*tensors, settings, dtype, channels_last, ctx.straight_through) = inputs
+    (_, saved) = output
     own = Inputs(*tensors)
     plan = traced.TracedPlan(Shapes(own.x.shape, own.weight.shape, decoded(settings)))
     save_for_backward(ctx, Call(plan, Output(dtype, channels_last)), None, own, saved)
@@ -186,7 +191,8 @@ def quantized(inputs: Inputs, settings: Settings) -> Quantized:
     """What the product would multiply."""
     plan = _real_plan(inputs.x, inputs.weight, settings)
     _check(inputs, plan)
-    plan.quantize(inputs, None, saved := plan.new_saved(inputs.x))
+    saved = plan.new_saved(inputs.x)
+    plan.quantize(inputs, None, saved)
     return Quantized(plan.layout.x.within(saved), plan.layout.w.within(saved), plan.layout.columns(saved))
 
 
@@ -194,7 +200,8 @@ def float_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: Settings
 ) -> Tensor:
     """The same convolution without quantization or table."""
-    geometry, pad = settings.geometry, settings.padding
+    geometry = settings.geometry
+    pad = settings.padding
     if x.shape[2:] == weight.shape[2:] == (1, 1) and geometry.groups == 1 and not any(pad.sides):
         out = torch.nn.functional.linear(x.flatten(1), weight.flatten(1), bias)[:, :, None, None]
     else:
@@ -207,7 +214,8 @@ def float_product(
 
 def table_product(call: Call, inputs: Inputs, motion: Motion | None, estimator: Estimator | None) -> Tensor:
     """The convolution of `inputs.x` with `inputs.weight` through the table. `motion` moves the range first."""
-    x, plan = inputs.x, call.plan
+    x = inputs.x
+    plan = call.plan
     _check(inputs, plan)
     if type(plan) is not traced.TracedPlan and are_plain_types(inputs):
         if torch.is_grad_enabled():

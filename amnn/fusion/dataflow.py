@@ -50,7 +50,8 @@ def trace(module: nn.Module) -> fx.Graph | None:
         p.default is not p.empty or p.kind != p.POSITIONAL_OR_KEYWORD for p in parameters
     ):
         return None
-    state, graphs = dict(vars(module)), []
+    state = dict(vars(module))
+    graphs = []
     try:
         module.__class__ = plain
         for training in (True, False):

@@ -87,10 +87,8 @@ class _ChannelNorm(torch.autograd.Function):
         tensors = x, weight, bias, residual, running_mean, running_var, batches
         out, saved = kernels.channel_norm(*tensors, *options, statistics.momentum, statistics.eps)
         ctx.save_for_backward(x, saved, residual if activation == "silu" else None)
-        ctx.options, ctx.activates = (
-            (*options, kernels.saves_bits(residual is not None, number)),
-            activation is not None,
-        )
+        ctx.options = (*options, kernels.saves_bits(residual is not None, number))
+        ctx.activates = activation is not None
         return out
 
     @staticmethod
@@ -100,7 +98,8 @@ class _ChannelNorm(torch.autograd.Function):
         _, for_weight, for_bias, for_residual, *_ = ctx.needs_input_grad
         options = *ctx.options, for_residual and ctx.activates
         grad_x, parameters, *activated = kernels.channel_norm_backward(grad, *ctx.saved_tensors, *options)
-        (weight, bias), residual = parameters.unbind(), activated[0] if activated else grad if for_residual else None
+        (weight, bias) = parameters.unbind()
+        residual = activated[0] if activated else grad if for_residual else None
         return grad_x, weight if for_weight else None, bias if for_bias else None, residual, *[None] * 5
 
 
@@ -141,7 +140,8 @@ class _ReflectionPad(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sides: Sequence[int], backward: bool) -> Tensor:
-        ctx.sides, ctx.folds = sides, backward
+        ctx.sides = sides
+        ctx.folds = backward
         return kernels.reflection_pad(x, sides, backward)
 
     @staticmethod

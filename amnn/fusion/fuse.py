@@ -50,8 +50,11 @@ def _only_user(node: fx.Node) -> fx.Node | None:
 
 def _merge(module: nn.Module, graph: fx.Graph, norm: fx.Node) -> bool:
     """Replaces a norm, the addition after it and the activation after that by one call."""
-    chain, residual, activation = [norm], None, None
-    add, source = _only_user(norm), norm.args[0]
+    chain = [norm]
+    residual = None
+    activation = None
+    add = _only_user(norm)
+    source = norm.args[0]
     if (
         add
         and add.op != "call_module"
@@ -65,8 +68,10 @@ def _merge(module: nn.Module, graph: fx.Graph, norm: fx.Node) -> bool:
             isinstance(source, fx.Node) and source.op == "call_module" and len(source.users) == 1
         )
         if undisturbed and not overwrites_other:
-            chain, residual = [norm, add], add.args[1] if add.args[0] is norm else add.args[0]
-    if (last := _only_user(chain[-1])) and last.args and last.args[0] is chain[-1]:
+            chain = [norm, add]
+            residual = add.args[1] if add.args[0] is norm else add.args[0]
+    last = _only_user(chain[-1])
+    if last and last.args and last.args[0] is chain[-1]:
         activation = (
             _activation_of(dataflow.called(module, last)) if last.op == "call_module" else _ACTIVATIONS.get(last.target)
         )
@@ -91,7 +96,8 @@ def _rewritten_forward(module: nn.Module) -> Callable[..., Any] | None:
     if not [node for node in candidates if _merge(module, graph, node)]:
         return None
     code = graph.python_code("self")
-    exec(code.src, scope := dict(code.globals))  # fx has generated this source; fx.GraphModule runs it the same way
+    scope = dict(code.globals)
+    exec(code.src, scope)  # fx has generated this source; fx.GraphModule runs it the same way
     return scope["forward"]
 
 
@@ -128,12 +134,11 @@ def fuse(model: Model) -> Model:
         if dataflow.is_chain(module):
             for (_, norm), (name, after) in pairwise(list(module._modules.items())):
                 if isinstance(norm, modules.Norm) and _is_open(norm) and owners[norm] == 1 and _activation_of(after):
-                    norm.activation, module._modules[name] = _activation_of(after), nn.Identity()
+                    norm.activation = _activation_of(after)
+                    module._modules[name] = nn.Identity()
         elif any(map(_is_open, module.children())) and (forward := _rewritten_forward(module)):
             if not isinstance(module, _Rewritten):
-                vars(module)["_unfused_class"], module.__class__ = (
-                    type(module),
-                    combined_class(_Rewritten, type(module)),
-                )
+                vars(module)["_unfused_class"] = type(module)
+                module.__class__ = combined_class(_Rewritten, type(module))
             vars(module)["_flow"] = forward
     return model

@@ -65,7 +65,8 @@ class RMSNorm(Norm, nn.RMSNorm):
     """`nn.RMSNorm`, followed by `activation`: None, "relu" or "silu"."""
 
     def _normalize(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
-        shape, weight = self.normalized_shape, self.weight
+        shape = self.normalized_shape
+        weight = self.weight
         if x.shape[-len(shape) :] != shape:
             raise self._error(f"the input's shape {tuple(x.shape)} must end in {shape}")
         self._check(x, shape, weight=weight)
@@ -85,12 +86,14 @@ class GroupNorm(Norm, nn.GroupNorm):
             raise self._error(
                 f"the channels of an input {tuple(x.shape)} are not divisible by {self.num_groups} groups"
             )
-        weight, bias = self.weight, self.bias
+        weight = self.weight
+        bias = self.bias
         self._check(x, x.shape[1:2], weight=weight, bias=bias)
         if not self._uses_kernels(x):
             return functions.finish(nn.GroupNorm.forward(self, x), residual, activation)
         if x.dtype != torch.float32 and torch.is_autocast_enabled(x.device.type):  # as torch's does
-            x, residual = x.float(), None if residual is None else residual.float()
+            x = x.float()
+            residual = None if residual is None else residual.float()
         statistics = functions.Statistics(self.eps, self.num_groups)
         return functions.channel_norm(x, weight, bias, residual, None, None, None, activation, statistics)
 
@@ -106,11 +109,15 @@ class BatchNorm2d(Norm, nn.BatchNorm2d):
     def _normalize(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
         if x.dim() != 4 or x.shape[1] != self.num_features:
             raise self._error(f"expected an input [N, {self.num_features} channels, H, W], got {tuple(x.shape)}")
-        weight, bias, mean, variance = self.weight, self.bias, self.running_mean, self.running_var
+        weight = self.weight
+        bias = self.bias
+        mean = self.running_mean
+        variance = self.running_var
         self._check(x, (self.num_features,), weight=weight, bias=bias, running_mean=mean, running_var=variance)
         if not self._uses_kernels(x):
             return functions.finish(nn.BatchNorm2d.forward(self, x), residual, activation)
-        measured, momentum = self.training or mean is None, self.momentum or 0.0
+        measured = self.training or mean is None
+        momentum = self.momentum or 0.0
         if measured and x.numel() == self.num_features:
             raise self._error(f"expected more than 1 value per channel when training, got {tuple(x.shape)}")
         if self.training and not self.track_running_stats:
@@ -121,7 +128,8 @@ class BatchNorm2d(Norm, nn.BatchNorm2d):
         if batches is not None and batches.device != x.device:
             batches.add_(1)
             batches = None
-        running, statistics = (mean, variance, batches), functions.Statistics(self.eps, 0, measured, momentum)
+        running = (mean, variance, batches)
+        statistics = functions.Statistics(self.eps, 0, measured, momentum)
         return functions.channel_norm(x, weight, bias, residual, *running, activation, statistics)
 
 

@@ -49,7 +49,8 @@ def _pack_values(dtype: torch.dtype, inner: int) -> int:
 
 def channels_are_last(x: Tensor) -> bool:
     """Of a tensor [N, C, ...]; with a single position they count as last."""
-    shape, strides = x.shape, x.stride()
+    shape = x.shape
+    strides = x.stride()
     return (strides[1] < strides[-1] and shape[1] > 1) or prod(shape[2:]) == 1
 
 
@@ -58,7 +59,8 @@ class _ChannelPlan:
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, last: bool, groups: int, masked: bool) -> None:
         images, channels, *sides = shape
-        self.positions, self.sets = prod(sides), images if groups else 1
+        self.positions = prod(sides)
+        self.sets = images if groups else 1
         self.pack_values = _pack_values(dtype, channels if last else self.positions)
         inner = [prod(sides[i + 1 :]) * (channels if last else 1) for i in range(len(sides))]
         self.strides = channels * self.positions, 1 if last else self.positions, *inner
@@ -128,15 +130,21 @@ def channel_norm(
     """
     masked = saves_bits(residual is not None, activation)
     plan = _channel_plan(real, x, last, groups, masked, activation, measured)
-    out, saved = x.new_empty_strided(x.shape, plan.strides), x.new_empty(plan.saved_bytes, dtype=torch.uint8)
+    out = x.new_empty_strided(x.shape, plan.strides)
+    saved = x.new_empty(plan.saved_bytes, dtype=torch.uint8)
     if not real:
         return out, saved
     if batches is not None and batches.dtype is not torch.int64:
         batches.add_(1)  # out of the kernel's reach
         batches = None
-    weight, bias, mean, variance = _floats(weight), _floats(bias), _floats(running_mean), _floats(running_var)
+    weight = _floats(weight)
+    bias = _floats(bias)
+    mean = _floats(running_mean)
+    variance = _floats(running_var)
     parameters = structs.Parameters(*map(address, (weight, bias, mean, variance, batches)), momentum, eps)
-    ordered, residual, workspace = _ordered(x, out), _ordered(residual, out), saved.new_empty(plan.workspace_bytes)
+    ordered = _ordered(x, out)
+    residual = _ordered(residual, out)
+    workspace = saved.new_empty(plan.workspace_bytes)
     passed = saved.data_ptr() + plan.passed_at if masked else 0
     tensors = structs.Tensors(address(ordered), address(residual), 0, passed, saved.data_ptr(), out.data_ptr())
     plan.backend.run("channel_norm", plan.record, parameters, tensors, workspace.data_ptr())
@@ -164,13 +172,15 @@ def channel_norm_backward(
     for_residual: bool,
 ) -> list[Tensor]:
     """The gradients of x, of [weight or bias, channel] and, if asked for, of the residual."""
-    plan, channels = _channel_plan(real, x, last, groups, masked, activation, measured), x.shape[1]
+    plan = _channel_plan(real, x, last, groups, masked, activation, measured)
+    channels = x.shape[1]
     grad_x = x.new_empty_strided(x.shape, plan.strides)
     grad_residual = torch.empty_like(grad_x) if for_residual else None
     parameters = x.new_empty((2, plan.sets, channels) if groups else (2, channels), dtype=torch.float32)
     if real:
         inputs = _ordered(x, grad_x), _ordered(residual, grad_x), _ordered(grad, grad_x)
-        passed, workspace = saved.data_ptr() + plan.passed_at if masked else 0, saved.new_empty(plan.workspace_bytes)
+        passed = saved.data_ptr() + plan.passed_at if masked else 0
+        workspace = saved.new_empty(plan.workspace_bytes)
         tensors = structs.Tensors(
             *map(address, inputs), passed, saved.data_ptr(), grad_x.data_ptr(), address(grad_residual)
         )
@@ -193,9 +203,12 @@ def rms_norm(
     real: bool, x: Tensor, weight: Tensor | None, width: int, activation: int, eps: float
 ) -> tuple[Tensor, Tensor]:
     """Of each `width` values in a row. Also returns each row's inverse root mean square."""
-    out, inverses = x.new_empty(x.shape), x.new_empty(x.numel() // width, dtype=torch.float32)
+    out = x.new_empty(x.shape)
+    inverses = x.new_empty(x.numel() // width, dtype=torch.float32)
     if real:
-        backend, ordered, weight = backend_for(x.device, True), _ordered(x, out), _floats(weight)
+        backend = backend_for(x.device, True)
+        ordered = _ordered(x, out)
+        weight = _floats(weight)
         record, _ = _rows_plan(x.numel(), width, x.dtype, activation, eps, backend)
         backend.run("rms_norm", record, address(ordered), address(weight), out.data_ptr(), inverses.data_ptr())
     return out, inverses
@@ -215,7 +228,8 @@ def rms_norm_backward(
     for_weight: bool,
 ) -> list[Tensor]:
     """The gradients of x and, if asked for, of the weight."""
-    grad_x, shape = x.new_empty(x.shape), weight.shape if for_weight and weight is not None else None
+    grad_x = x.new_empty(x.shape)
+    shape = weight.shape if for_weight and weight is not None else None
     if not real:
         return [grad_x] if shape is None else [grad_x, inverses.new_empty(shape)]
     backend = backend_for(x.device, True)
@@ -232,9 +246,12 @@ _REFLECT = PAD_MODES.index("reflect")
 @operator("(Tensor x, int[] sides, bool backward) -> Tensor")
 def reflection_pad(real: bool, x: Tensor, sides: Sequence[int], backward: bool) -> Tensor:
     """Pads the left, right, top and bottom; with `backward`, folds the gradient of a padded tensor."""
-    (batch, channels, height, width), (left, right, top, bottom) = x.shape, sides
-    sign, last = -1 if backward else 1, is_channels_last(x)
-    shape, order = (batch, channels, height + sign * (top + bottom), width + sign * (left + right)), memory_format(last)
+    (batch, channels, height, width) = x.shape
+    (left, right, top, bottom) = sides
+    sign = -1 if backward else 1
+    last = is_channels_last(x)
+    shape = (batch, channels, height + sign * (top + bottom), width + sign * (left + right))
+    order = memory_format(last)
     out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=order)
     if real:
         x, image = (

@@ -55,7 +55,8 @@ def forced() -> str:
 def forced_backend(name: str) -> Iterator[None]:
     """What the variable AMNN_BACKEND does, for tests and benchmarks."""
     global _forced
-    previous, _forced = _forced, name
+    previous = _forced
+    _forced = name
     try:
         yield
     finally:

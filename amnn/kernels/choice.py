@@ -68,7 +68,8 @@ def _obstacles(work: Work, per_kernel: bool, layout: FactorLayout, machine: Mach
     """Why kernels cannot run."""
     if machine.kind == "reference":
         return dict.fromkeys(("factored", "slab", "direct"), "no kernels are built for this device")
-    found, depth = {}, work.taps * work.channels
+    found = {}
+    depth = work.taps * work.channels
     if per_kernel:
         found["factored"] = "it takes no per-kernel scales"
         unfit = work.taps > _SCALED_TAPS or (work.groups > 1 and work.outputs % 4) or work.in_pixels >= 2**31

@@ -34,7 +34,8 @@ class Factors(NamedTuple):
 
 def _bit_expansion(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """u and v with table = u @ v, where column s of u says whether an index has all the bits of s."""
-    v, indices = table.copy(), np.arange(len(table))
+    v = table.copy()
+    indices = np.arange(len(table))
     for bit in (1 << n for n in range(len(table).bit_length() - 1)):
         upper = indices[indices & bit != 0]
         v[upper] -= v[upper - bit]
@@ -51,12 +52,14 @@ def _reduce(u: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             overlap = v @ v[pivot]
             multiples = np.rint(overlap / max(overlap[pivot], 1))
             multiples[pivot] = 0
-            if (rows := np.flatnonzero(multiples)).size:
+            rows = np.flatnonzero(multiples)
+            if rows.size:
                 v[rows] -= multiples[rows, None] * v[pivot]
                 u[:, pivot] += u[:, rows] @ multiples[rows]
                 progress = True
         kept = v.any(1) & u.any(0)
-        u, v = u[:, kept], v[kept]
+        u = u[:, kept]
+        v = v[kept]
         if np.abs(u).max(initial=0) > _LARGEST:
             return given
         if not progress:
@@ -66,7 +69,8 @@ def _reduce(u: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _digits(values: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """The non-zero base-256 digits, each from -128 to 127, with their levels."""
-    digits, level = [], 0
+    digits = []
+    level = 0
     while values.any():
         values, digit = np.divmod(values + 128, 256)
         if (digit != 128).any():
@@ -77,8 +81,11 @@ def _digits(values: np.ndarray) -> list[tuple[int, np.ndarray]]:
 
 def _narrow(u: np.ndarray, v: np.ndarray) -> list[_Plane]:
     """outer(u, v) in the fewest int8 planes, over the ways to share out its common factor and its sign."""
-    u_common, v_common = int(np.gcd.reduce(u)), int(np.gcd.reduce(v))
-    common, u, v = u_common * v_common, u // u_common, v // v_common
+    u_common = int(np.gcd.reduce(u))
+    v_common = int(np.gcd.reduce(v))
+    common = u_common * v_common
+    u = u // u_common
+    v = v // v_common
     twos = [1 << n for n in range((common & -common).bit_length())]
     options = [
         (_digits(u * share), _digits(v * (common // share)))
@@ -132,7 +139,8 @@ def _plan(entries: bytes, rows: int, x_lowest: int, w_lowest: int) -> tuple[np.n
     planes = sorted(planes, key=lambda plane: -plane[0]) or [(0, np.zeros(rows, int), np.zeros(table.shape[1], int))]
     stored = np.zeros((2, -(-len(planes) // 4) * 4, 256), np.int8)
     for number, (_, u, v) in enumerate(planes):
-        stored[0, number, : len(u)], stored[1, number, : len(v)] = u, v
+        stored[0, number, : len(u)] = u
+        stored[1, number, : len(v)] = v
     levels = np.array([plane[0] for plane in planes])
     u = stored[0, : len(planes), :rows].T.astype(np.int64) << 8 * levels
     v = stored[1, : len(planes), : table.shape[1]].astype(np.int64)
@@ -157,7 +165,8 @@ def one_hot_layout(table: TableFormat) -> FactorLayout:
 
     The narrow operand becomes one-hot, and the other one its entries: in one byte if they fit, or else in two.
     """
-    side, span = min(table.shape), table.high - table.low
+    side = min(table.shape)
+    span = table.high - table.low
     if side > ONE_HOT_SIDE:
         return NO_FACTORS
     one_byte = span < 256 and (not table.skip_zeros or table.rows * table.columns <= span + 1)

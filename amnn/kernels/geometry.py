@@ -104,7 +104,8 @@ def resolve(kernel: Sequence[int], sliding: Sliding) -> tuple[Geometry, Padding]
     elif padding == "valid":
         height = width = 0
     elif padding == "same" and geometry.stride == (1, 1):
-        height, width = geometry.dilation_h * (kernel[0] - 1), geometry.dilation_w * (kernel[1] - 1)
+        height = geometry.dilation_h * (kernel[0] - 1)
+        width = geometry.dilation_w * (kernel[1] - 1)
     else:
         raise ValueError(f"padding must be integers, 'valid', or 'same' with stride 1; got {padding!r}")
     return geometry, Padding(width // 2, width - width // 2, height // 2, height - height // 2, PAD_MODES.index(mode))

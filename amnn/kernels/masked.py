@@ -30,7 +30,8 @@ def _row_sums(chosen: Tensor, w: Tensor, row: Tensor, form: TableFormat, geometr
 
 def sums(x: Operand, w: Operand, active: Tensor, entries: Tensor, planes: Tensor | None, settings: Settings) -> Tensor:
     """The sums of entries over active taps. The others all get the index of 0.0, whose entries are then taken off."""
-    zero, shape = x.grids[0, :, ZERO].long(), (settings.table, settings.geometry)
+    zero = x.grids[0, :, ZERO].long()
+    shape = (settings.table, settings.geometry)
     operands = x.indices.where(active, zero.byte()), w.indices, entries
     whole = integer_sums(
         *operands, *shape, channels_last=True, kernel=settings.kernel, planes=planes, factors=settings.factors
@@ -47,7 +48,9 @@ def _column_sums(active: Tensor, w: Operand, by_column: Tensor, groups: int) -> 
 
 def values(x: Operand, w: Operand, columns: Columns | None, inputs: Inputs, settings: Settings) -> Tensor:
     """The layer's output, NCHW."""
-    active, geometry, length = active_taps(x, inputs.active, settings), settings.geometry, x.indices.shape[1]
+    active = active_taps(x, inputs.active, settings)
+    geometry = settings.geometry
+    length = x.indices.shape[1]
     assert active is not None
 
     def by_group(nhwc: Tensor) -> Tensor:

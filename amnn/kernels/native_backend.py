@@ -55,7 +55,8 @@ class CpuBackend(NativeBackend):
     dtypes = (torch.float32,)
 
     def __init__(self, isa: str) -> None:
-        self.name, self.library = isa, load(cpu_recipe(isa))
+        self.name = isa
+        self.library = load(cpu_recipe(isa))
         self.machine = Machine("cpu", bool(self.ask("can_factor")))
 
     def device(self) -> Any:
@@ -78,7 +79,8 @@ class CudaBackend(NativeBackend):
             raise BuildError("its GPU kernels are for NVIDIA's cards, and this torch is for ROCm")
         properties: Any = torch.cuda.get_device_properties(index)
         limits = properties.multi_processor_count, properties.shared_memory_per_block_optin
-        self.index, self.machine = index, Machine("cuda", properties.major >= 8, *limits)
+        self.index = index
+        self.machine = Machine("cuda", properties.major >= 8, *limits)
         failures = []
         for self.compiler in cuda_compilers():
             try:
@@ -97,7 +99,8 @@ class CudaBackend(NativeBackend):
         if current_gpu() != self.index:
             with torch.cuda.device(self.index):
                 return self.run(command, *arguments)
-        if error := getattr(self.library, command)(self.device(), *arguments):
+        error = getattr(self.library, command)(self.device(), *arguments)
+        if error:
             raise RuntimeError(f"amnn's CUDA call {command} failed: {self.library.error_text(error).decode()}")
 
 

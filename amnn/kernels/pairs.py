@@ -27,19 +27,21 @@ def _input_gradient_on_gpu(
     backend: Any, product: Product, tensors: Sequence[Tensor], w_grids: Tensor, crop: Padding, out: Tensor
 ) -> None:
     """Lays the operands out as pair_gradient.cu describes."""
-    (x, w, grad, slopes), geometry, outputs, channels = tensors, product.geometry, product.w.images, product.w.channels
+    (x, w, grad, slopes) = tensors
+    geometry = product.geometry
+    outputs = product.w.images
+    channels = product.w.channels
     low, high = slopes.aminmax()
     step = ((high - low) / 65535).clamp(min=1e-30)
     fixed = _whole(((slopes.T - low) / step).round().int()).to(torch.uint16)
     scale, offset = (w_grids[..., field].expand(outputs, -1) for field in (SCALE, OFFSET))
-    coefficients, per_kernel = (
-        torch.stack([scale * step, scale * (low + 32768 * step) + offset], 2),
-        w_grids.shape[1] > 1,
-    )
+    coefficients = torch.stack([scale * step, scale * (low + 32768 * step) + offset], 2)
+    per_kernel = w_grids.shape[1] > 1
     coefficients = pad(coefficients, (0, 0, 0, -channels % 4)) if per_kernel else coefficients
     words = pad(w, (0, -channels % 4)).view(geometry.groups, outputs // geometry.groups, -1, (channels + 3) // 4, 4)
     # The gradient gets zeros wherever a tap could reach past it.
-    kernel, size = (product.w.height, product.w.width), (product.x.height, product.x.width)
+    kernel = (product.w.height, product.w.width)
+    size = (product.x.height, product.x.width)
     sides = list(zip(kernel, geometry.dilation, geometry.stride, size, product.out_size, strict=True))
     top, left = (((taps - 1) * dilation) // stride for taps, dilation, stride, _, _ in sides)
     bottom, right = (side // stride + 2 - own for _, _, stride, side, own in sides)
@@ -62,19 +64,25 @@ def pair_input_gradient(
     crop: Sequence[int],
 ) -> Tensor:
     """The NHWC gradient of the padded input less a border, where `slopes` holds dT/dx for each pair."""
-    border, (images, height, width, channels) = Padding(*crop), x.shape
+    border = Padding(*crop)
+    (images, height, width, channels) = x.shape
     shape = images, height - border.top - border.bottom, width - border.left - border.right, channels
     out = x.new_empty(shape, dtype=torch.float32)
     if not (real and out.numel()):
         return out
-    backend, product = backend_for(x.device), product_of(x, w, geometry, TableFormat(*slopes.shape))
-    x, w, slopes, w_grids = x.contiguous(), w.contiguous(), slopes.float(), w_grids.contiguous()
+    backend = backend_for(x.device)
+    product = product_of(x, w, geometry, TableFormat(*slopes.shape))
+    x = x.contiguous()
+    w = w.contiguous()
+    slopes = slopes.float()
+    w_grids = w_grids.contiguous()
     if backend is reference:
         reference.pair_input_gradient(x, w, grad, slopes, w_grids, product.geometry, border, out)
     elif x.is_cuda:
         _input_gradient_on_gpu(backend, product, (x, w, grad, slopes), w_grids, border, out)
     else:
-        operands, padded = (x, w, channels_last_floats(grad, backend), _whole(slopes)), out.new_empty(x.shape)
+        operands = (x, w, channels_last_floats(grad, backend), _whole(slopes))
+        padded = out.new_empty(x.shape)
         addresses = *map(Tensor.data_ptr, operands), grids_of(w_grids), padded.data_ptr()
         backend.run("pair_input_gradient", product.record().shape, *addresses)
         out.copy_(padded.narrow(1, border.top, out.shape[1]).narrow(2, border.left, out.shape[2]))
@@ -89,20 +97,22 @@ def pair_weight_gradient(
     out = x.new_zeros(w.shape, dtype=torch.float32)
     if not (real and grad.numel()):
         return out
-    backend, product = backend_for(x.device), product_of(x, w, geometry, TableFormat(*values.shape))
-    x, w, values = x.contiguous(), w.contiguous(), values.float()
+    backend = backend_for(x.device)
+    product = product_of(x, w, geometry, TableFormat(*values.shape))
+    x = x.contiguous()
+    w = w.contiguous()
+    values = values.float()
     if backend is reference:
         reference.pair_weight_gradient(x, w, grad, values, product.geometry, out)
         return out
-    record, grad = product.record(), channels_last_floats(grad, backend)
+    record = product.record()
+    grad = channels_last_floats(grad, backend)
     if not x.is_cuda:
         operands = x, w, grad, _whole(values), out
         backend.run("pair_weight_gradient", record.shape, *map(Tensor.data_ptr, operands))
         return out
-    workspace, by_column = (
-        x.new_empty(backend.ask("table_gradient_bytes", record.shape, record.table)),
-        values.T.contiguous(),
-    )
+    workspace = x.new_empty(backend.ask("table_gradient_bytes", record.shape, record.table))
+    by_column = values.T.contiguous()
     parts = out.new_empty(backend.ask("pair_weight_gradient_parts", record.shape, record.table), *out.shape)
     others = map(Tensor.data_ptr, (by_column, workspace, parts))
     backend.run(

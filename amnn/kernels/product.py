@@ -40,7 +40,10 @@ class Product(NamedTuple):
 
     @property
     def work(self) -> Work:
-        x, w, groups, (height, width) = self.x, self.w, self.geometry.groups, self.out_size
+        x = self.x
+        w = self.w
+        groups = self.geometry.groups
+        (height, width) = self.out_size
         pixels = x.images * x.height * x.width, x.images * height * width
         return Work(*pixels, groups, w.channels, w.images // groups, w.height * w.width)
 
@@ -64,7 +67,8 @@ class Choice(NamedTuple):
 
 def choose(product: Product, backend: Any) -> Choice:
     """A table's own planes do not know which row `skip_zeros` replaces."""
-    machine, own = backend.machine, NO_FACTORS if product.table.skip_zeros else product.factors
+    machine = backend.machine
+    own = NO_FACTORS if product.table.skip_zeros else product.factors
     one_hot = one_hot_layout(product.table) if machine.kind == "cuda" else NO_FACTORS
     reads_planes = own.planes > 0 and (not one_hot.planes or own.planes <= one_hot.planes)
     layout = own if reads_planes else one_hot
@@ -75,7 +79,8 @@ def choose(product: Product, backend: Any) -> Choice:
 def prepare(product: Product, choice: Choice) -> Any:
     """The whole record, for a native kernel."""
     record = product.record()
-    record.kernel, record.widths = KERNELS.index(choice.kernel), choice.layout.widths
+    record.kernel = KERNELS.index(choice.kernel)
+    record.widths = choice.layout.widths
     return record
 
 
@@ -119,12 +124,16 @@ def table_sums(
     out = torch.empty(product.out_shape, dtype=dtype, device=x.device, memory_format=memory_format(channels_last))
     if not (real and out.numel()):
         return out
-    backend, x, w = backend_for(x.device), x.contiguous(), w.contiguous()
-    (choice, record, workspace_bytes), entries = _plan(product, backend), checked_entries(entries, product.table.shape)
+    backend = backend_for(x.device)
+    x = x.contiguous()
+    w = w.contiguous()
+    (choice, record, workspace_bytes) = _plan(product, backend)
+    entries = checked_entries(entries, product.table.shape)
     if choice.kernel == "reference":
         reference.table_conv(x, w, entries, product.geometry, product.table, None, out)
         return out
-    planes, workspace = checked_planes(planes, choice), x.new_empty(workspace_bytes)
+    planes = checked_planes(planes, choice)
+    workspace = x.new_empty(workspace_bytes)
     table_record = structs.Entries(entries.data_ptr(), structs.DTYPES[entries.dtype])
     operands = x.data_ptr(), w.data_ptr(), table_record, address(planes)
     backend.run("integer_sums", record, *operands, floats_of(out), workspace.data_ptr())
@@ -171,12 +180,16 @@ def table_gradient(
     out = x.new_zeros(tuple(shape), dtype=torch.float32)
     if not (real and grad.numel()):
         return out
-    backend, product = backend_for(x.device), product_of(x, w, geometry, TableFormat(*shape))
-    x, w, w_grids = x.contiguous(), w.contiguous(), None if w_grids is None else w_grids.contiguous()
+    backend = backend_for(x.device)
+    product = product_of(x, w, geometry, TableFormat(*shape))
+    x = x.contiguous()
+    w = w.contiguous()
+    w_grids = None if w_grids is None else w_grids.contiguous()
     if backend is reference:
         reference.table_gradient(x, w, grad, product.geometry, False, x_grid, w_grids, out)
         return out
-    record, grad = product.record(), channels_last_floats(grad, backend)
+    record = product.record()
+    grad = channels_last_floats(grad, backend)
     workspace = x.new_empty(backend.ask("table_gradient_bytes", record.shape, record.table))
     operands = x.data_ptr(), w.data_ptr(), floats_of(grad), record.table, address(x_grid), grids_of(w_grids)
     backend.run("table_gradient", record.shape, *operands, False, workspace.data_ptr(), out.data_ptr())

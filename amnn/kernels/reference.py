@@ -47,8 +47,11 @@ def fit_grids(
     poison = low * 0 + high * 0
     if stretch is not None:
         gain = gain_of(stretch.float()).repeat_interleave(grids.shape[1])
-        low, high, poison = low * gain, high * gain, poison + gain * 0
-    low, high = low.where(poison == 0, 0), high.where(poison == 0, 0)
+        low = low * gain
+        high = high * gain
+        poison = poison + gain * 0
+    low = low.where(poison == 0, 0)
+    high = high.where(poison == 0, 0)
     if columns is not None:
         grids.copy_(table_scheme.grids(columns, codes, torch.maximum(-low, high), poison).view_as(grids))
         return
@@ -117,7 +120,8 @@ def finish_gradient(
     if grad is None:
         return None
     bits = (operand.clipped[..., None] & _bit_values(grad.device)).flatten(3)[..., : grad.shape[1]]
-    clipped, out = bits.permute(0, 3, 1, 2) != 0, None
+    clipped = bits.permute(0, 3, 1, 2) != 0
+    out = None
     if stretch is not None and values is not None:
         terms = grad * (dequantize(operand, crop, levels) - values.float().where(~clipped, 0))
         out = terms.reshape(len(stretch), terms.numel() // len(stretch)).sum(1) / (1 + stretch.float().abs())
@@ -171,18 +175,19 @@ def tap_values(
 
     Under the table scheme `w_sums` and `at_zero` are the sums of those two fields of the chosen columns, times `UNIT`.
     """
-    (x_scale, x_zero, _, x_zero_value), (w_scale, w_zero, _, w_zero_value) = x.unbind(-1), w.unbind(-1)
-    x_sums, x_code, w_code = (
-        x_sums - depth * x_zero.long(),
-        x_zero.long() + form.x_lowest,
-        w_zero.long() + form.w_lowest,
-    )
+    (x_scale, x_zero, _, x_zero_value) = x.unbind(-1)
+    (w_scale, w_zero, _, w_zero_value) = w.unbind(-1)
+    x_sums = x_sums - depth * x_zero.long()
+    x_code = x_zero.long() + form.x_lowest
+    w_code = w_zero.long() + form.w_lowest
     if at_zero is None:
-        w_sums, fraction = w_sums - depth * w_zero.long(), torch.zeros_like(x_scale)
+        w_sums = w_sums - depth * w_zero.long()
+        fraction = torch.zeros_like(x_scale)
         centred = sums - w_code * x_sums - x_code * (w_sums + depth * w_code)
     else:
         unit = table_scheme.UNIT
-        w_sums, fraction = (w_sums - unit * depth * w_zero.long()) / unit, x_scale * w_scale * (at_zero % unit / unit)
+        w_sums = (w_sums - unit * depth * w_zero.long()) / unit
+        fraction = x_scale * w_scale * (at_zero % unit / unit)
         centred = sums - w_code * x_sums - at_zero // unit
     constant = w_scale * x_zero_value * w_sums + depth * x_zero_value * w_zero_value - fraction
     return x_scale * w_scale * centred + x_scale * w_zero_value * x_sums + constant
@@ -284,14 +289,16 @@ def _by_tap(
                     slice(image, image + 1),
                     *(slice(start, start + size * step, step) for start, size, step in sides),
                 )
-                a, b = x[place].unflatten(3, (geometry.groups, 1, -1)), w[:, i, j].unflatten(0, (geometry.groups, -1))
+                a = x[place].unflatten(3, (geometry.groups, 1, -1))
+                b = w[:, i, j].unflatten(0, (geometry.groups, -1))
                 yield place, i, j, torch.stack(torch.broadcast_tensors(a.long(), b.long())), grad[place[0]]
 
 
 def pair_input_gradient(
     x: Tensor, w: Tensor, grad: Tensor, slopes: Tensor, w_grids: Tensor, geometry: Geometry, crop: Padding, out: Tensor
 ) -> None:
-    grids, total = w_grids.expand(len(w), -1, -1).unflatten(0, (geometry.groups, -1)), out.new_zeros(x.shape)
+    grids = w_grids.expand(len(w), -1, -1).unflatten(0, (geometry.groups, -1))
+    total = out.new_zeros(x.shape)
     for place, _, _, (a, b), incoming in _by_tap(x, w, grad, geometry):
         total[place] += (incoming * (grids[..., SCALE] * slopes[a, b] + grids[..., OFFSET])).sum(4).flatten(3)
     out.copy_(total.narrow(1, crop.top, out.shape[1]).narrow(2, crop.left, out.shape[2]))

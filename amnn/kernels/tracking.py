@@ -30,11 +30,13 @@ def motion_record(bounds: Tensor, motion: Motion) -> Any:
 def _move(x: Tensor, bounds: Tensor, shrink: Tensor, momentum: float, holds_zero: bool) -> Tensor:
     if bounds.device != x.device:
         raise ValueError(f"the input is on the device {x.device}, but the activation range is on {bounds.device}")
-    backend, motion = backend_for(x.device), Motion(shrink, momentum, holds_zero, bounds.new_empty(4))
+    backend = backend_for(x.device)
+    motion = Motion(shrink, momentum, holds_zero, bounds.new_empty(4))
     if backend is reference:
         reference.track_range(x, bounds, motion)
     else:
-        x, pairs = backend.dense(x), bounds.new_empty(2 * structs.MAX_PARTS)
+        x = backend.dense(x)
+        pairs = bounds.new_empty(2 * structs.MAX_PARTS)
         backend.run("track_range", floats_of(x), x.numel(), motion_record(bounds, motion), pairs.data_ptr())
     return motion.seen
 
@@ -57,7 +59,8 @@ def track_range(
     """
     if not real:
         return bounds.new_empty(4)
-    if (group := parallel_group(is_sharded)) is None:
+    group = parallel_group(is_sharded)
+    if group is None:
         return _move(x, bounds, shrink, momentum, holds_zero) if x.numel() else torch.cat([bounds, extremes(x, False)])
     own = extremes(x, holds_zero)
     joint = torch.stack([-own[0], own[1]]).nan_to_num(math.inf, math.inf, -math.inf)

@@ -208,7 +208,8 @@ def adapt_layers(model: nn.Module, names: Collection[str], feeds: Sequence[Feed]
                 candidate = adaptation.fitted(nudges, with_gain)
                 distance = adaptation.distance(candidate)
                 if distance.is_closer_than(start) and (least is start or math.prod(distance) < math.prod(least)):
-                    best, least = candidate, distance
+                    best = candidate
+                    least = distance
         corrections = best
     finally:
         for name, layer in layers.items():

@@ -40,7 +40,8 @@ def sensitivity(trial: Trial, multipliers: Mapping[str, BaseMultiplier], loss: M
         name: copy.deepcopy(multiplier) for name, multiplier in multipliers.items() if is_usable(multiplier, name)
     }
     trial.use(dict.fromkeys(trial.open, plain), fitted=True)
-    base, damage = trial.score(loss), {layer: dict.fromkeys(multipliers, _RUINOUS) for layer in trial.open}
+    base = trial.score(loss)
+    damage = {layer: dict.fromkeys(multipliers, _RUINOUS) for layer in trial.open}
     for layer, name in tqdm(list(product(trial.open, usable)), desc="sensitivity", leave=False, disable=None):
         trial.use({layer: usable[name]}, fitted=True)
         adapt_layers(trial.model, [layer], trial.inputs)
@@ -56,7 +57,8 @@ def cheapest_damage(damage: np.ndarray, costs: np.ndarray, shares: np.ndarray, b
     Starting from the least damage, it makes the change with the least damage per cost saved until the costs, weighted
     by the layers' `shares` of all products, fit. A last pass spends what that has left over.
     """
-    layers, weighted = np.arange(len(damage)), shares[:, None] * costs
+    layers = np.arange(len(damage))
+    weighted = shares[:, None] * costs
 
     def changes(choice: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         own = weighted[layers, choice]
@@ -112,9 +114,11 @@ def assign(
     if not budget >= prices.min():
         raise ValueError(f"the budget {budget:g} is below the cheapest multiplier, which costs {prices.min():.3g}")
     trial = Trial(model, batches, keep, method, percentile, forward)
-    damage, counted = sensitivity(trial, multipliers, loss), report(trial.model, trial.inputs[0]).layers
+    damage = sensitivity(trial, multipliers, loss)
+    counted = report(trial.model, trial.inputs[0]).layers
     products = np.array([counted[layer].products if layer in counted else 0 for layer in trial.open])
-    shares, by_layer = products / products.sum(), [[damage[layer][name] for name in names] for layer in trial.open]
+    shares = products / products.sum()
+    by_layer = [[damage[layer][name] for name in names] for layer in trial.open]
     choice = cheapest_damage(np.array(by_layer), prices, shares, budget)
     layers = {layer: names[position] for layer, position in zip(trial.open, choice, strict=True)}
     own = {name: copy.deepcopy(multipliers[name]) for name in layers.values()}

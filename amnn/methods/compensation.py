@@ -51,11 +51,13 @@ class TapCovariance:
     """The covariance of a layer's taps over some calls, for each group."""
 
     def __init__(self, call: Observed) -> None:
-        self.call, self._count = without_input(call), 0
+        self.call = without_input(call)
+        self._count = 0
         self._sums = self._products = call.x.new_zeros((), dtype=torch.float32)
 
     def add(self, call: Observed) -> None:
-        geometry, kernel = call.settings.geometry, call.weight.shape[2:]
+        geometry = call.settings.geometry
+        kernel = call.weight.shape[2:]
         for x in call.x.split(max(1, _VALUES_AT_ONCE // (call.x[0].numel() * kernel.numel()))):
             taps = F.unfold(call.settings.padding.apply(x.float()), kernel, geometry.dilation, 0, geometry.stride)
             taps = taps.unflatten(1, (geometry.groups, -1)).permute(1, 2, 0, 3).flatten(2)
@@ -69,7 +71,8 @@ class TapCovariance:
         if not squares.isfinite().all():
             raise ValueError("a batch gives NaN or infinite inputs, so nothing was adapted")
         covariance = squares - mean @ mean.mT  # the correction's shift removes an error in the mean
-        variances, rounding = covariance.diagonal(0, 1, 2), 1e-3 * squares.diagonal(0, 1, 2).mean(1, keepdim=True)
+        variances = covariance.diagonal(0, 1, 2)
+        rounding = 1e-3 * squares.diagonal(0, 1, 2).mean(1, keepdim=True)
         variances += _DAMPING * variances.mean(1, keepdim=True).abs() + rounding + 1e-30
         factor = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(covariance)), upper=True)
         return (factor / factor.diagonal(0, 1, 2)[..., None]).float().numpy()
@@ -77,13 +80,18 @@ class TapCovariance:
 
 def nudge_for(layer: ApproximateLayer, inputs: TapCovariance) -> Tensor:
     """What to add to the weights. The extremes of each range stay, so the grids do."""
-    call, spreading = inputs.call, inputs.spreading()
-    (_, w, columns), count = layer.quantized(call), call.settings.table.columns
+    call = inputs.call
+    spreading = inputs.spreading()
+    (_, w, columns) = layer.quantized(call)
+    count = call.settings.table.columns
     if columns is None:
-        levels, start, span = np.arange(count, dtype=np.float32), -0.5, float(count)
+        levels = np.arange(count, dtype=np.float32)
+        start = -0.5
+        span = float(count)
     else:
         levels = columns.levels[columns.choices[: choice_count(count)].long()].cpu().numpy()
-        start, span = float(columns.centre - columns.half), 2 * float(columns.half)
+        start = float(columns.centre - columns.half)
+        span = 2 * float(columns.half)
 
     def by_tap(values: Tensor) -> np.ndarray:
         """[group, tap, output]."""

@@ -26,7 +26,8 @@ class _ProductCounter(TorchDispatchMode):
 
     def __init__(self, counts: Counter[str]) -> None:
         super().__init__()
-        self.counts, self.running = counts, [""]
+        self.counts = counts
+        self.running = [""]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
@@ -42,7 +43,8 @@ class _ProductCounter(TorchDispatchMode):
 @contextmanager
 def counting_exact(model: nn.Module, counts: Counter[str]) -> Iterator[None]:
     """By the innermost module that is running. Fused attention and recurrent layers would hide their products."""
-    counter, names = _ProductCounter(counts), {module: name for name, module in model.named_modules()}
+    counter = _ProductCounter(counts)
+    names = {module: name for name, module in model.named_modules()}
 
     def enter(module: nn.Module, _: Any) -> None:
         counter.running.append(names.get(module, counter.running[-1]))

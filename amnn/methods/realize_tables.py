@@ -36,8 +36,10 @@ def _with_spare_columns(table: BaseMultiplier, weights: Tensor, **options: Any) 
     Such a circuit can shift, say, where the other would have to add. Were those columns left to chance instead, the
     largest weights would choose them for their level, noise and all.
     """
-    shares, found = weights.sum(1) / weights.sum(), [realize(table, weights=weights, **options)]
-    if len((inner := inner_columns(table.table, table.table_format, shares)).unique()) >= _FEWEST_COLUMNS:
+    shares = weights.sum(1) / weights.sum()
+    found = [realize(table, weights=weights, **options)]
+    inner = inner_columns(table.table, table.table_format, shares)
+    if len(inner.unique()) >= _FEWEST_COLUMNS:
         repeated = Multiplier(table.table.cpu()[:, inner], table.signed, output_bits=table.output_bits)
         importance = torch.where(inner == torch.arange(len(inner)), 1, _SPARE_WEIGHT)
         with suppress(NoCircuit):
@@ -49,7 +51,9 @@ def circuits_for(
     model: nn.Module, names: Collection[str], example: Any, starts: Sequence[Multiplier], **options: Any
 ) -> list[Multiplier]:
     """One for each distinct table of these layers. `starts` are earlier results, and `options` are `realize`'s."""
-    seen, layers, found = report(model, example, pairs=True).layers, approximate_layers(model), []
+    seen = report(model, example, pairs=True).layers
+    layers = approximate_layers(model)
+    found = []
     for number, (table, users) in enumerate(_users(model, names).items()):
         counts = [pairs for name in users if name in seen and (pairs := seen[name].pairs) is not None]
         weights = torch.stack(counts).sum(0).cpu() if counts else None

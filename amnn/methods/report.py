@@ -124,7 +124,8 @@ def _pair_counts(x: Tensor, w: Tensor, active: Tensor | None, call: Observed, sh
     geometry, rows = call.settings.geometry, shape[0] + 1  # the last row takes the inactive taps
     x = x.long() if active is None else x.long().where(active, shape[0])
     height, width = geometry.output_size(x.shape[1:3], w.shape[1:3])
-    channels, counts = torch.arange(x.shape[3], device=x.device), torch.zeros(rows, shape[1], dtype=torch.float64)
+    channels = torch.arange(x.shape[3], device=x.device)
+    counts = torch.zeros(rows, shape[1], dtype=torch.float64)
     for i in range(w.shape[1]):
         for j in range(w.shape[2]):
             seen = x[:, i * geometry.dilation_h :: geometry.stride_h, j * geometry.dilation_w :: geometry.stride_w]
@@ -141,7 +142,8 @@ def _pair_counts(x: Tensor, w: Tensor, active: Tensor | None, call: Observed, sh
 
 
 def _add_call(entry: LayerReport, layer: ApproximateLayer, call: Observed, pairs: bool) -> None:
-    settings, (outputs, channels, *kernel) = call.settings, call.weight.shape
+    settings = call.settings
+    (outputs, channels, *kernel) = call.weight.shape
     size = settings.geometry.output_size(settings.padding.padded(*call.x.shape[2:]), kernel)
     results = call.x.shape[0] * outputs * size[0] * size[1]
     products = results * call.weight[0].numel()

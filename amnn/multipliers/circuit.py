@@ -13,7 +13,9 @@ from amnn.multipliers.trainable import TrainableMultiplier, straight_through
 
 # Transistors, fitted to exact and truncated multipliers in static CMOS gates. A partial product takes an AND and
 # about one full adder, and each column in use saves most of an adder.
-_PER_PRODUCT, _PER_COLUMN, _PER_CONSTANT_BIT = 53.8, -46.0, 14.0
+_PER_PRODUCT = 53.8
+_PER_COLUMN = -46.0
+_PER_CONSTANT_BIT = 14.0
 
 
 class LearnedCircuit(TrainableMultiplier):
@@ -34,7 +36,8 @@ class LearnedCircuit(TrainableMultiplier):
     _columns: Tensor
 
     def __init__(self, bits: BitsLike = 8, signed: SignedLike = False, *, budget: float) -> None:
-        widths, signs = checked_bits(bits), checked_signed(signed)
+        widths = checked_bits(bits)
+        signs = checked_signed(signed)
         if not budget > 0:
             raise ValueError(f"budget is a positive number of transistors, not {budget!r}")
         super().__init__(widths, signs)
@@ -92,8 +95,10 @@ class LearnedCircuit(TrainableMultiplier):
         weights, constant = self._integers()
         rows = self._rows(weights)
         # Negated, because 128 is no int8 and -128 is.
-        u, v = -pad(self._x_bits.T, (0, 0, 0, 1), value=1.0), -torch.cat([rows, constant.expand(1, rows.shape[1])])
-        upper, width = ((v + 128) / 256).floor(), len(u)
+        u = -pad(self._x_bits.T, (0, 0, 0, 1), value=1.0)
+        v = -torch.cat([rows, constant.expand(1, rows.shape[1])])
+        upper = ((v + 128) / 256).floor()
+        width = len(u)
         sides = torch.cat([u, u]), torch.cat([upper, v - 256 * upper])
         planes = torch.stack([pad(side, (0, 256 - side.shape[1], 0, -2 * width % 4)) for side in sides]).to(torch.int8)
         return planes.unflatten(1, (-1, 4)).mT.contiguous()
@@ -107,7 +112,8 @@ class LearnedCircuit(TrainableMultiplier):
     def freeze(self) -> Multiplier:
         """Keeps the most open gates that the estimate allows within the budget, wholly open, and shuts the others."""
         self.table  # noqa: B018 - raises if training has diverged
-        constant, gates = int(self._integers()[1]), torch.zeros_like(self._full)
+        constant = int(self._integers()[1])
+        gates = torch.zeros_like(self._full)
         # Among gates that are equally open, the more significant one comes first.
         ranking = (self.gates() + 1e-4 * self._full.log2()).flatten().argsort(descending=True, stable=True)
         for position in ranking.tolist():

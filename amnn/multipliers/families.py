@@ -35,7 +35,8 @@ def family(function: Callable[Arguments, Multiplier]) -> Callable[Arguments, Mul
 
     @wraps(function)
     def labelled(*arguments: Arguments.args, **options: Arguments.kwargs) -> Multiplier:
-        multiplier, call = function(*arguments, **options), inspect.signature(function).bind(*arguments, **options)
+        multiplier = function(*arguments, **options)
+        call = inspect.signature(function).bind(*arguments, **options)
         call.apply_defaults()
         words = [
             value.label
@@ -170,8 +171,10 @@ def mitchell(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
     point = max(widths) - 1
 
     def product(x: Tensor, w: Tensor) -> Tensor:
-        i, j = _leading_one(x), _leading_one(w)
-        power, fractions = 1 << (i + j), ((x - (1 << i)) << j) + ((w - (1 << j)) << i)
+        i = _leading_one(x)
+        j = _leading_one(w)
+        power = 1 << (i + j)
+        fractions = ((x - (1 << i)) << j) + ((w - (1 << j)) << i)
         return torch.where(fractions < power, power + fractions, 2 * fractions) * (x * w != 0)
 
     lines = [
@@ -224,7 +227,9 @@ def sign_magnitude(unsigned: BaseMultiplier) -> Multiplier:
     """
     if unsigned.signed:
         raise ValueError(f"sign_magnitude wraps an unsigned multiplier, not {unsigned.extra_repr()}")
-    table, bits, width = unsigned.table.cpu().long(), unsigned.bits, unsigned.output_bits
+    table = unsigned.table.cpu().long()
+    bits = unsigned.bits
+    width = unsigned.output_bits
     body = unsigned.stored().body or verilog.partial_products(table.numpy(), width)
     if body is not None:
         lines = [

@@ -36,7 +36,9 @@ class LearnedMultiplier(TrainableMultiplier):
             raise ValueError(f"a symmetric table needs two operands of one type, not {start.extra_repr()}")
         super().__init__(start.bits, start.signed, output_bits=start.output_bits)
         self._origin = f"learned from {start.label}"
-        self.dropped_bits, self.keep_zeros, self.symmetric = dropped_bits, keep_zeros, symmetric
+        self.dropped_bits = dropped_bits
+        self.keep_zeros = keep_zeros
+        self.symmetric = symmetric
         self.entries = nn.Parameter(start.table.float())
         self._is_for_table_scheme = start.needs_table_scheme
         self.fraction_bits = start.fraction_bits
@@ -52,7 +54,9 @@ class LearnedMultiplier(TrainableMultiplier):
     def forward(self) -> Tensor:
         entries = (self.entries + self.entries.T).contiguous() / 2 if self.symmetric else self.entries
         if self.dropped_bits:
-            step, low, high = 1 << self.dropped_bits, self.table_format.low, self.table_format.high
+            step = 1 << self.dropped_bits
+            low = self.table_format.low
+            high = self.table_format.high
             entries = straight_through(entries, (entries / step).round().clamp(low // step, high // step) * step)
         return entries * self._nonzero if self.keep_zeros else entries
 

@@ -41,7 +41,8 @@ class Multiplier(BaseMultiplier):
     _current: Tensor | None  # the `check` of the planes
 
     def __init__(self, table: Any, signed: SignedLike = False, *, output_bits: int | None = None) -> None:
-        entries, signs = integer_entries(table), checked_signed(signed)
+        entries = integer_entries(table)
+        signs = checked_signed(signed)
         super().__init__(bits_of_shape(entries.shape), signs, checked_output_bits(entries, signs, output_bits))
         self.register_constant("_table", entries, persistent=True)
         self.register_constant("_planes", None)
@@ -60,7 +61,8 @@ class Multiplier(BaseMultiplier):
         output_bits: int | None = None,
     ) -> "Multiplier":
         """Tabulates `function(x, w)`. It gets Python integers or, if it fails on those, int64 tensors of all pairs."""
-        widths, signs = checked_bits(bits), checked_signed(signed)
+        widths = checked_bits(bits)
+        signs = checked_signed(signed)
         multiplier = Multiplier(tabulated(function, widths, signs), signs, output_bits=output_bits)
         if multiplier.bits != widths:
             raise ValueError(f"the function gave a table for {multiplier.bits} bits, not for {widths}")
@@ -90,7 +92,8 @@ class Multiplier(BaseMultiplier):
             ties: values for its inputs besides the operands and the clock, such as {"mode": 1}.
             output: the name of the port, the column or the array that holds the product.
         """
-        if not (paths := [Path(each) for each in ([path] if isinstance(path, str | PathLike) else path)]):
+        paths = [Path(each) for each in ([path] if isinstance(path, str | PathLike) else path)]
+        if not paths:
             raise ValueError("the list of files is empty")
         hints = files.Hints(None, top, parameters or {}, ties or {}, output)
         return from_stored(files.read(paths, signed, bits, transpose, hints), paths[0].stem)

@@ -12,7 +12,9 @@ from torch import Tensor
 from amnn.kernels.settings import code_range
 from amnn.quantization.config import operand_pair
 
-MIN_BITS, MAX_BITS, MAX_OUTPUT_BITS = 2, 8, 16
+MIN_BITS = 2
+MAX_BITS = 8
+MAX_OUTPUT_BITS = 16
 
 BitsLike = int | Sequence[int]
 SignedLike = bool | Sequence[bool]
@@ -63,9 +65,11 @@ def tabulated(function: Callable[[Any, Any], Any], bits: Sequence[int], signed: 
     """Integers come first, since `x >>= 1` and `(x > 0) + (w > 0)` mean something else for tensors."""
     x, w = operand_codes(bits, signed)
     try:
-        whole, refusal = np.asarray(function(x.clone(), w.clone())), None
+        whole = np.asarray(function(x.clone(), w.clone()))
+        refusal = None
     except Exception as error:  # a model for integers can refuse tensors in any way
-        whole, refusal = None, error
+        whole = None
+        refusal = error
     values = []
     try:
         for pair in zip(x.flatten().tolist(), w.flatten().tolist(), strict=True):
@@ -120,7 +124,8 @@ def checked_output_bits(table: Tensor, signed: Signedness, output_bits: int | No
     """`output_bits`, or by default the sum of the operands' widths, and more if the entries need it."""
     if output_bits is not None and not (isinstance(output_bits, Integral) and 1 <= output_bits <= MAX_OUTPUT_BITS):
         raise ValueError(f"output_bits must be an integer from 1 to {MAX_OUTPUT_BITS}, not {output_bits!r}")
-    least, most = int(table.min()), int(table.max())
+    least = int(table.min())
+    most = int(table.max())
     if least < 0 and not signed:
         raise ValueError(f"the table holds {least}, but both operands are unsigned; is it a signed=True multiplier?")
     widths = [int(output_bits)] if output_bits else range(sum(bits_of_shape(table.shape)), MAX_OUTPUT_BITS + 1)

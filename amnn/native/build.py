@@ -53,7 +53,8 @@ class Recipe(NamedTuple):
 def host_compiler() -> list[str]:
     candidates = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "c++", "clang++"]
     for candidate in candidates:
-        if program := shutil.which(candidate):
+        program = shutil.which(candidate)
+        if program:
             return [program]
         words = shlex.split(candidate)  # such as "ccache g++"
         if words and (program := shutil.which(words[0])):
@@ -69,7 +70,8 @@ def cpu_recipe(isa: str) -> Recipe:
 
 def gates_recipe(isa: str) -> Recipe:
     """The gate-level simulation and search. Their vectors have one width, so every instruction set agrees."""
-    isa, sources = "portable" if isa == "portable" else "avx2", sorted(shipped_folder("csrc").glob("gates/*.cpp"))
+    isa = "portable" if isa == "portable" else "avx2"
+    sources = sorted(shipped_folder("csrc").glob("gates/*.cpp"))
     return Recipe(f"gates-{isa}", host_compiler(), [*_CPU_FLAGS, *_ISA_FLAGS[isa]], sources, structs.GATES)
 
 
@@ -91,7 +93,8 @@ def cuda_recipe(compiler: Path, major: int, minor: int, norms: bool = False) -> 
     card = "90a" if (major, minor) == (9, 0) else f"{major}{minor}"  # with Hopper's own instructions
     target = f"-gencode=arch=compute_{card},code=sm_{card}"
     flags = ["-O3", "-std=c++17", "-fmad=false", "-lineinfo", target, "-Xcompiler=" + ",".join(_HOST_FLAGS)]
-    if ((libraries := compiler.parents[1] / "lib") / "libcudart_static.a").exists():  # the wheels' nvcc looks in lib64
+    libraries = compiler.parents[1] / "lib"
+    if (libraries / "libcudart_static.a").exists():  # the wheels' nvcc looks in lib64
         flags.append(f"-L{libraries}")
     folder = shipped_folder("csrc") / "cuda"
     sources = [folder / "errors.cu", *folder.glob("fused/*.cu")] if norms else folder.glob("*.cu")
@@ -105,7 +108,8 @@ def cuda_recipe(compiler: Path, major: int, minor: int, norms: bool = False) -> 
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("AMNN_CACHE_DIR"):
+    chosen = os.environ.get("AMNN_CACHE_DIR")
+    if chosen:
         return Path(chosen).resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "amnn"
 

@@ -289,7 +289,9 @@ class ApproximateLayer(nn.Module):
 
     def _inputs(self, call: Observed, moves: bool) -> tuple[Inputs, Motion | None]:
         slots: Any = self._modules  # several times as fast as attributes
-        table, ranges, quant = slots["multiplier"].for_kernels(call.x.device), slots["activation_range"], self.quant
+        table = slots["multiplier"].for_kernels(call.x.device)
+        ranges = slots["activation_range"]
+        quant = self.quant
         x = ranges.range_of(call.x, call.settings, quant, is_sharded(self)) if moves else ranges.still(call.x)
         w = slots["weight_range"].range_of(call.weight, call.settings, quant)
         trained = x.values, w.values, call.bias, call.residual, table.entries, x.stretch, w.stretch
@@ -367,7 +369,8 @@ class ApproximateLayer(nn.Module):
         metadata, *_, errors = arguments
         self.expect_state(errors)
         earlier_ranges = self.asked_quant.ranges if self.asked_quant.ranges == "token" else "moving"
-        if found := layer_state.differences(self, state_dict, prefix, earlier_ranges):
+        found = layer_state.differences(self, state_dict, prefix, earlier_ranges)
+        if found:
             raise RuntimeError(f"cannot load the layer {prefix[:-1]!r}: {'; '.join(found)}")
         if metadata.get("assign_to_params_buffers"):
             leave_meta(self)

@@ -104,7 +104,8 @@ class AttentionBlock(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         if any(key.startswith(prefix) for key in state_dict):
             for name in (*self.PRODUCTS, *self.PROJECTIONS):
-                if isinstance(layer := getattr(self, name, None), ApproximateLayer):
+                layer = getattr(self, name, None)
+                if isinstance(layer, ApproximateLayer):
                     layer.complete_float_state(state_dict, f"{prefix}{name}.")
 
 
@@ -121,7 +122,8 @@ class AMMultiheadAttention(AttentionBlock, nn.MultiheadAttention):
         super().__setstate__(state)
 
     def _project(self, inputs: list[Tensor]) -> list[Tensor]:
-        packed, biases = self.in_proj_weight, [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+        packed = self.in_proj_weight
+        biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
         weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if packed is None else packed.chunk(3)
         parts = zip(self.PROJECTIONS, inputs, weights, biases, strict=True)
         return [getattr(self, name, F.linear)(x, weight, bias) for name, x, weight, bias in parts]
@@ -158,10 +160,12 @@ class AMMultiheadAttention(AttentionBlock, nn.MultiheadAttention):
         mask = None if mask is None else F.pad(mask, (0, k.shape[1] - keys))
 
         q, k, v = (x.unflatten(2, (self.num_heads, -1)).transpose(1, 2) for x in (q, k, v))
-        products, options = self._products(), (mask, self.dropout * self.training, is_causal and attn_mask is None)
+        products = self._products()
+        options = (mask, self.dropout * self.training, is_causal and attn_mask is None)
         suits_flash = q.is_cuda and q.dtype.itemsize == 2 and mask is None and not need_weights
         if suits_flash and all(product is exact_product for product in products):
-            out, weights = F.scaled_dot_product_attention(q, k, v, *options), None
+            out = F.scaled_dot_product_attention(q, k, v, *options)
+            weights = None
         else:
             out, weights = attend(q, k, v, products, *options)
         out = self.out_proj(out.transpose(1, 2).flatten(2))
@@ -190,7 +194,8 @@ class WindowAttention(AttentionBlock):
         return (sides == sides.mT)[:, None]
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        (_, height, width, channels), window = x.shape, self.window_size
+        (_, height, width, channels) = x.shape
+        window = self.window_size
         x = F.pad(x, (0, 0, 0, -width % window[1], 0, -height % window[0]))
         size = x.shape[1:3]
         shifts = [
@@ -198,7 +203,8 @@ class WindowAttention(AttentionBlock):
         ]
         x = self._windows(x.roll([-shift for shift in shifts], (1, 2)))
 
-        cosine, bias = hasattr(self, "logit_scale"), self.qkv.bias
+        cosine = hasattr(self, "logit_scale")
+        bias = self.qkv.bias
         if cosine and bias is not None:  # keys have no bias there
             bias = torch.cat([bias[:channels], bias.new_zeros(channels), bias[2 * channels :]])
         linear = self.qkv.linear_forward if isinstance(self.qkv, AMLinear) else F.linear
@@ -231,6 +237,7 @@ _BLOCKS: dict[str, type[AttentionBlock]] = {
 def known_block(module: nn.Module) -> tuple[type[nn.Module], type[AttentionBlock]] | None:
     """The attention class that the module derives from, and its replacement."""
     for base in type(module).__mro__:
-        if (name := f"{base.__module__}.{base.__name__}") in _BLOCKS:
+        name = f"{base.__module__}.{base.__name__}"
+        if name in _BLOCKS:
             return base, _BLOCKS[name]
     return None

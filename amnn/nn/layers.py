@@ -88,7 +88,8 @@ class AMConv2d(WeightedLayer, nn.Conv2d):
         for norm in self._folded:
             gain = (norm.running_var + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
             shift = -norm.running_mean if bias is None else bias - norm.running_mean
-            weight, bias = weight * gain[:, None, None, None], shift * gain + (0 if norm.bias is None else norm.bias)
+            weight = weight * gain[:, None, None, None]
+            bias = shift * gain + (0 if norm.bias is None else norm.bias)
         return weight, bias
 
     def own_parameters(self) -> tuple[Tensor, Tensor | None] | None:

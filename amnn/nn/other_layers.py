@@ -68,15 +68,16 @@ class AMConvTranspose2d(WeightedLayer, nn.ConvTranspose2d):
         return {"overlap": {name: list(getattr(self, name)) for name in names}}, arrays
 
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        x, kernel, stride, dilation = self.as_image(input), self.kernel_size, self.stride, self.dilation
+        x = self.as_image(input)
+        kernel = self.kernel_size
+        stride = self.stride
+        dilation = self.dilation
         taps = self.product(x, self.as_kernel(self.weight), None).flatten(2)
         whole = [
             (n - 1) * s + d * (k - 1) + 1 for n, s, d, k in zip(x.shape[2:], stride, dilation, kernel, strict=True)
         ]
-        (top, left), extra = (
-            self.padding,
-            self._output_padding(input, output_size, stride, self.padding, kernel, 2, dilation),
-        )
+        (top, left) = self.padding
+        extra = self._output_padding(input, output_size, stride, self.padding, kernel, 2, dilation)
         out = F.pad(
             F.fold(taps, tuple(whole), kernel, dilation, 0, stride), (-left, extra[1] - left, -top, extra[0] - top)
         )

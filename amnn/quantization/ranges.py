@@ -90,7 +90,9 @@ class ActivationRange(Quantizer):
     def range_of(self, values: Tensor, settings: Settings, quant: QuantConfig, is_sharded: bool = False) -> Range:
         """In training the range moves first. Under FSDP, which `is_sharded` says, all ranks move theirs together."""
         state: Any = self._buffers  # several times as fast as attributes
-        bounds, shrink, stretch = state["bounds"], state["shrink"], self._parameters["stretch"]
+        bounds = state["bounds"]
+        shrink = state["shrink"]
+        stretch = self._parameters["stretch"]
         if not self.training or (stretch is not None and self.is_set()):
             return Range(values, bounds, stretch) if self._known_set else self.still(values)
         holds_zero = settings.padding.adds_zeros
@@ -98,7 +100,8 @@ class ActivationRange(Quantizer):
         if not torch.compiler.is_compiling() and is_in_backward() and self._recent and values.numel():
             return Range(values, self._recall(values.detach(), holds_zero), stretch)
         if is_plain(values) and values.numel() and parallel_group(is_sharded) is None:
-            self._recent.append(seen := bounds.new_empty(4))
+            seen = bounds.new_empty(4)
+            self._recent.append(seen)
             return Range(values, bounds, stretch, Motion(shrink, momentum, holds_zero, seen))
         seen = track_range(values.detach(), bounds, shrink, momentum, holds_zero, is_sharded)
         if holds_data(seen):

@@ -20,7 +20,8 @@ class FixedDtypeModule(nn.Module):
     def register_constant(self, name: str, value: Tensor | None, persistent: bool = False) -> None:
         """A buffer that `buffers()` does not list, since weight averaging would round it."""
         self.register_buffer(name, value, persistent)
-        vars(self)[name], self._constants = self._buffers.pop(name), (*self._constants, name)
+        vars(self)[name] = self._buffers.pop(name)
+        self._constants = (*self._constants, name)
 
     @contextmanager
     def _constants_as_buffers(self) -> Iterator[None]:
@@ -40,7 +41,8 @@ class FixedDtypeModule(nn.Module):
             before |= vars(self).pop("_before_meta", {})
             super()._apply(move, recurse)
             for name, x in self._own().items():
-                if (values := before.get(name)) is None:
+                values = before.get(name)
+                if values is None:
                     continue
                 if x.is_meta:
                     vars(self).setdefault("_before_meta", {})[name] = values

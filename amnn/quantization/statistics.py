@@ -82,13 +82,15 @@ class Statistics:
 
     def _grown(self, counts: Tensor, low: float, high: float) -> Tensor:
         if self._width == 0:
-            self._start, self._width = low, max((high - low or abs(high)) / _BINS, 1e-37)
+            self._start = low
+            self._width = max((high - low or abs(high)) / _BINS, 1e-37)
         while low < self._start or high > self._start + self._width * _BINS:
             halves = [counts.view(-1, 2).sum(1), counts.new_zeros(_BINS // 2)]
             if low < self._start:
                 self._start -= self._width * _BINS
                 halves.reverse()
-            counts, self._width = torch.cat(halves), 2 * self._width
+            counts = torch.cat(halves)
+            self._width = 2 * self._width
         return counts
 
     def _distribution(self) -> tuple[Tensor, Tensor]:
@@ -99,7 +101,8 @@ class Statistics:
         if centres[int((by_size < 0.95 * by_size[-1]).sum())] < _LEAST_BINS * self._width:
             found = self._float_counts
         else:
-            centres, found = self._start + (torch.arange(_BINS, dtype=torch.float64) + 0.5) * self._width, self._counts
+            centres = self._start + (torch.arange(_BINS, dtype=torch.float64) + 0.5) * self._width
+            found = self._counts
         values, order = torch.cat([centres, centres.new_zeros(1)]).sort()
         counts = torch.cat([found, centres.new_tensor([self._zeros])])[order]
         return values[counts > 0], counts[counts > 0]
@@ -107,7 +110,8 @@ class Statistics:
     def _percentile(self, percentile: float) -> tuple[float, float]:
         values, counts = self._distribution()
         tail = counts.sum() * (1 - percentile / 100)
-        below, above = int((counts.cumsum(0) <= tail).sum()), int((counts.flip(0).cumsum(0) <= tail).sum())
+        below = int((counts.cumsum(0) <= tail).sum())
+        above = int((counts.flip(0).cumsum(0) <= tail).sum())
         return values[below].item(), values[-1 - above].item()
 
     def least_error(self, low: float, high: float, codes: CodeFormat) -> tuple[float, float]:
@@ -133,7 +137,8 @@ class Statistics:
     ) -> tuple[tuple[float, float], tuple[float, float]]:
         """The bounds, and their ratio to a typical batch's extremes where they clip."""
         lows, highs = zip(*self.extremes, strict=True)
-        low, high = min(lows), max(highs)
+        low = min(lows)
+        high = max(highs)
         if method == "minmax" or low == high or (method == "percentile" and percentile == 100):
             return (low, high), (1.0, 1.0)
         chosen = self._percentile(percentile) if method == "percentile" else self.least_error(low, high, codes)

@@ -96,7 +96,8 @@ def each_feed(model: nn.Module, batches: Iterable[Any], forward: Forward | None 
             yield batch if isinstance(batch, Feed) else Feed(batch, forward or whole)
             continue
         readings = _readings(batch)
-        if (key := tuple((type(feed.batch), feed.forward) for feed in readings)) not in chosen:
+        key = tuple((type(feed.batch), feed.forward) for feed in readings)
+        if key not in chosen:
             chosen[key] = _first_that_runs(model, readings)
         yield readings[chosen[key]]
 

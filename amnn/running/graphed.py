@@ -160,7 +160,8 @@ def _keeping_garbage() -> Iterator[None]:
 
 class _Replayer:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._watched = function, _Watched()
+        self._function = function
+        self._watched = _Watched()
         self._graphs: dict[Any, _Graph] = {}  # the one used last comes last
         self._calls: dict[Any, int] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
@@ -176,7 +177,8 @@ class _Replayer:
 
     def _warm_up(self, key: Any, arguments: list[Any], structure: Any, stream: torch.cuda.Stream) -> Any:
         """The first call of its kind is watched. It also counts for the state that it leaves to the next one."""
-        (signature, _), is_new = key, key not in self._calls
+        (signature, _) = key
+        is_new = key not in self._calls
         self._novelties = self._novelties + 1 if is_new else 0
         if self._novelties == _PATIENCE:
             warnings.warn(
@@ -200,7 +202,8 @@ class _Replayer:
     def _capture(self, arguments: list[Any], structure: Any, stream: torch.cuda.Stream) -> _Graph:
         """Nothing runs, so gradients are left as they were."""
         gc.collect()
-        own, graph = [x.clone() if isinstance(x, Tensor) else x for x in arguments], torch.cuda.CUDAGraph()
+        own = [x.clone() if isinstance(x, Tensor) else x for x in arguments]
+        graph = torch.cuda.CUDAGraph()
         before = {x: x.grad for x in _leaves()}
         versions = {x: version_of(grad) for x, grad in before.items() if grad is not None}
         try:
@@ -230,7 +233,8 @@ class _Replayer:
             return self._function(*positional, **named)
         signature = repr(structure), *map(_argument_key, arguments)
         key = signature, self._watched.key()
-        if (graph := self._graphs.pop(key, None)) is None:
+        graph = self._graphs.pop(key, None)
+        if graph is None:
             stream = self._streams.get(device) or self._streams.setdefault(device, torch.cuda.Stream(device))
             if self._calls.get(key, 0) < _WARM_UP_CALLS:
                 return self._warm_up(key, arguments, structure, stream)
@@ -238,7 +242,8 @@ class _Replayer:
                 del self._graphs[next(iter(self._graphs))]
             graph = self._capture(arguments, structure, stream)
             key = signature, self._watched.key()  # with the gradients that only the capture has shown
-        self._graphs[key], self._novelties = graph, 0
+        self._graphs[key] = graph
+        self._novelties = 0
         return graph.replay(arguments)
 
 

@@ -90,7 +90,8 @@ def upgrade_pickled_layer(state: dict[str, Any], version: int, new_weight_range:
         state.update(label=state.pop("_name", ""), _hooks=OrderedDict(), correction=None)
         modules["weight_range"] = new_weight_range
         activation_range._parameters.setdefault("stretch", None)
-        if (gradient_tables := modules.pop("_own_gradients", None)) is not None:
+        gradient_tables = modules.pop("_own_gradients", None)
+        if gradient_tables is not None:
             state.pop("_estimator", None)
             modules["_estimator"] = gradient_tables
     if version <= 2:

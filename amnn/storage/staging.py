@@ -57,6 +57,7 @@ def staging(folder: Path, earlier: Collection[str]) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(folder)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name, FileLock(Path(name, "lock")):
-        (staged := Path(name, "new")).mkdir()
+        staged = Path(name, "new")
+        staged.mkdir()
         yield staged
         _swap(folder, staged, Path(name, "earlier"), earlier)

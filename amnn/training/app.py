@@ -40,7 +40,8 @@ _UNQUOTED_NAME = re.compile(
 
 def _sweep_job(work: Callable[[Any], Any], schema: type[Config], raw: DictConfig) -> None:
     """A failure is recorded, and the sweep goes on."""
-    folder, failure = HydraConfig.get().runtime.output_dir, None
+    folder = HydraConfig.get().runtime.output_dir
+    failure = None
     try:
         config = validated(raw, schema)
         config.output_dir = folder

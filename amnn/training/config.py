@@ -181,7 +181,8 @@ def validated(raw: DictConfig, schema: type[Config] = Config) -> Any:
     except OmegaConfBaseException as error:
         raise ValueError(f"config key {error.full_key!r}: {str(error).splitlines()[0]}") from error
     for key, choices in _CHOICES.items():
-        if (value := OmegaConf.select(merged, key)) not in choices:
+        value = OmegaConf.select(merged, key)
+        if value not in choices:
             raise ValueError(f"{key} is {value!r}; choose from {', '.join(map(str, choices))}")
     if config.retrain.distillation > 1:
         raise ValueError(f"retrain.distillation is a share of the loss, not {config.retrain.distillation}")
@@ -189,7 +190,8 @@ def validated(raw: DictConfig, schema: type[Config] = Config) -> Any:
         if isinstance(value, float) and not value > 0:
             raise ValueError(f"realize.{key} must be positive, not {value}")
     for key, least in _AT_LEAST.items():
-        if (value := OmegaConf.select(merged, key)) < least:
+        value = OmegaConf.select(merged, key)
+        if value < least:
             raise ValueError(f"{key} must be at least {least}, not {value}")
     _settle_learning(config)
     return config

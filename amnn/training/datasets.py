@@ -17,8 +17,10 @@ from amnn.storage.files import fingerprint, read_arrays
 from amnn.training.data.images import ClassFolders, as_colour_tensor
 from amnn.training.data.splits import Data, LoadedSplit, ResidentSplit
 
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_MAX_CLASSES, _MAX_COLOURS = 1 << 20, 4
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
+_MAX_CLASSES = 1 << 20
+_MAX_COLOURS = 4
 _FINGERPRINTED = 32  # samples of each part of a Dataset; their inputs may be random, so only shapes and labels count
 _WHITE = {"uint8": 255, "uint16": 65535}
 
@@ -51,10 +53,12 @@ def _statistics(
 def _usual_statistics(x: np.ndarray) -> Sequence[Any]:
     """ImageNet's for 8-bit colour, and the data's own for other whole-number images. Anything else stays as it is."""
     if x.ndim != 4 or x.dtype.name not in _WHITE:
-        return np.zeros(channels := x.shape[3 if x.ndim == 4 else 1]), np.ones(channels)
+        channels = x.shape[3 if x.ndim == 4 else 1]
+        return np.zeros(channels), np.ones(channels)
     if x.shape[3] == 3 and x.dtype == np.uint8:
         return _IMAGENET_MEAN, _IMAGENET_STD
-    sample, white = x[:2000], _WHITE[x.dtype.name]
+    sample = x[:2000]
+    white = _WHITE[x.dtype.name]
     mean = sample.mean((0, 1, 2), dtype=np.float64)
     squares = np.einsum("nhwc,nhwc->c", sample, sample, dtype=np.float64) / sample[..., 0].size
     return mean / white, np.sqrt((squares - mean**2).clip(min=1)) / white
@@ -117,7 +121,8 @@ def _resident(
         raise ValueError(f"expected the arrays x_train, y_train, x_test and y_test, found {list(arrays)}")
     x, x_test = (_inputs(arrays.pop(name), name, images) for name in ("x_train", "x_test"))
     y, y_test = (_labels(arrays[n], n, len(xs), first_label or 0) for n, xs in (("y_train", x), ("y_test", x_test)))
-    usual, channels = _usual_statistics(x), 3 if x.ndim == 4 else 1
+    usual = _usual_statistics(x)
+    channels = 3 if x.ndim == 4 else 1
     if x.ndim != x_test.ndim or x.shape[channels] != x_test.shape[channels] or x.dtype != x_test.dtype:
         raise ValueError(
             f"x_train is {x.dtype} {x.shape} and x_test {x_test.dtype} {x_test.shape}: other types or channels"
@@ -129,7 +134,8 @@ def _resident(
         return ResidentSplit(torch.from_numpy(inputs).to(device), torch.from_numpy(labels).to(device), *augmentation)
 
     kept, held = (positions.numpy() for positions in _held_out(len(y), validation))
-    digest, white = fingerprint(x, y, x_test, y_test), _WHITE.get(x.dtype.name, 1) if x.ndim == 4 else 1
+    digest = fingerprint(x, y, x_test, y_test)
+    white = _WHITE.get(x.dtype.name, 1) if x.ndim == 4 else 1
     return Data(
         split(x[kept], y[kept], shift, flip),
         split(x[held], y[held]),
@@ -179,7 +185,8 @@ def from_folder(
     test_folder = root / "test" if (root / "test").is_dir() else root / "val"
     if not ((root / "train").is_dir() and test_folder.is_dir()):
         raise ValueError(f"{path} must hold the folders train/ and test/ (or val/), each with a folder per class")
-    train, test = ClassFolders(root / "train"), ClassFolders(test_folder)
+    train = ClassFolders(root / "train")
+    test = ClassFolders(test_folder)
     if train.classes != test.classes:
         raise ValueError(
             f"train/ and {test_folder.name}/ differ in the classes {sorted({*train.classes} ^ {*test.classes})}"
@@ -223,7 +230,8 @@ def from_datasets(
     first_label: int | None = None,
 ) -> Data:
     """The user's own torch Datasets of (input, label). The model gets their inputs as they are."""
-    train, test = _indexable(train, "train"), _indexable(test, "test")
+    train = _indexable(train, "train")
+    test = _indexable(test, "test")
     if classes is None:
         labels = np.array([int(source[i][1]) for source in (train, test) for i in range(len(source))])
         classes = _class_count(_labels(labels, "the data", len(labels), first_label or 0), first_label)

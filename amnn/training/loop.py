@@ -79,7 +79,10 @@ class Trainer:
     def __init__(
         self, config: Config, data: Data, monitor: Monitor, resumed: dict[str, Any] | None, inputs: dict[str, str]
     ) -> None:
-        self.config, self.data, self.monitor, self._resumed = config, data, monitor, resumed
+        self.config = config
+        self.data = data
+        self.monitor = monitor
+        self._resumed = resumed
         self.scores: dict[str, float] = dict(resumed["accuracy"]) if resumed else {}
         self._origin = {"kept": resumed["kept"] if resumed else {}, "inputs": inputs}
         self._device = data.mean.device
@@ -89,7 +92,8 @@ class Trainer:
 
     def save(self, name: str, model: nn.Module, **contents: Any) -> None:
         state = checkpoints.snapshot(model)
-        if spoiled := [key for key, value in state.items() if value.isnan().any()]:
+        spoiled = [key for key, value in state.items() if value.isnan().any()]
+        if spoiled:
             raise FloatingPointError(
                 f"{spoiled[0]} has become NaN; lower the learning rates. last.pt is still the last good state"
             )
@@ -106,9 +110,11 @@ class Trainer:
         )
 
     def _start(self, phase: str, model: nn.Module, optimizers: Sequence[Optimizer]) -> Progress:
-        saved, self._resumed = self._resumed, None
+        saved = self._resumed
+        self._resumed = None
         if saved is None:
-            self._checkpoint(model, optimizers, progress := Progress(phase))
+            progress = Progress(phase)
+            self._checkpoint(model, optimizers, progress)
             return progress
         try:
             model.load_state_dict(saved["model"])
@@ -160,7 +166,8 @@ class Trainer:
         self.monitor.tables(distinct_multipliers(model), progress.step)
         keeps_best = self.config.keep == "best" and progress.phase in ("pretrain", "retrain")
         if keeps_best and score >= progress.best_accuracy and self._beats_start(model, loss, score, progress):
-            progress.best_accuracy, progress.best = score, checkpoints.snapshot(model)
+            progress.best_accuracy = score
+            progress.best = checkpoints.snapshot(model)
         return score
 
     def fit(

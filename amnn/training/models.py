@@ -38,7 +38,8 @@ class ResNet20(nn.Module):
 
     def __init__(self, channels: int, classes: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(channels, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16)
+        self.conv1 = nn.Conv2d(channels, 16, 3, 1, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(16)
         self.layer1, self.layer2, self.layer3 = (
             nn.Sequential(_Block(max(width // 2, 16), width), _Block(width, width), _Block(width, width))
             for width in (16, 32, 64)
@@ -56,7 +57,8 @@ def resnet20(channels: int, classes: int) -> nn.Module:
 def resnet18(channels: int, classes: int) -> nn.Module:
     """torchvision's, with a 3x3 stem and no max-pool, for small images."""
     model = torchvision.models.resnet18(num_classes=classes)
-    model.conv1, model.maxpool = nn.Conv2d(channels, 64, 3, 1, 1, bias=False), nn.Identity()
+    model.conv1 = nn.Conv2d(channels, 64, 3, 1, 1, bias=False)
+    model.maxpool = nn.Identity()
     return model
 
 

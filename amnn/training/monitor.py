@@ -23,7 +23,8 @@ class Monitor:
     """Without a folder it is silent, as all ranks but the first are."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._folder, self._events = folder, None if folder is None else SummaryWriter(folder)
+        self._folder = folder
+        self._events = None if folder is None else SummaryWriter(folder)
 
     def say(self, text: str) -> None:
         if self._folder is not None:

@@ -73,7 +73,8 @@ def summary(metrics: dict[str, Any], folder: Path) -> str:
         lines.append(f"Table of {name}, {table['name']}: {changed}, {error}rank {table['rank']}")
         if table["verilog"]:
             lines.append(f"  {folder / 'luts' / table['verilog']} gives it on every pair of inputs")
-        if (cost := table["cost"]) and cost["lane_area_um2"] is not None:
+        cost = table["cost"]
+        if cost and cost["lane_area_um2"] is not None:
             lines.append(
                 f"  estimated {cost['area_um2']:.3g} µm², and {cost['lane_area_um2']:.3g} as a lane of a dot product, "
                 f"which is {cost['baseline_ratio']:.1%} of the baseline's{f' ({ROM_REMARK})' if cost['is_rom'] else ''}"

@@ -93,7 +93,10 @@ def _products(model: nn.Module, example: Tensor, hardware: Hardware, monitor: Mo
 
 class _Run:
     def __init__(self, trainer: Trainer, model: nn.Module) -> None:
-        self.trainer, self.model, self.config, self.data = trainer, model, trainer.config, trainer.data
+        self.trainer = trainer
+        self.model = model
+        self.config = trainer.config
+        self.data = trainer.data
         self.teacher: Teacher | None = None
 
     def test(self, stage: str, model: nn.Module) -> None:
@@ -102,7 +105,8 @@ class _Run:
         self.trainer.monitor.say(f"{results.TITLES[stage]}: {score:.2f}% on the test set")
 
     def fit(self, phase: str, epochs: int) -> None:
-        config, model = self.config, self.model
+        config = self.config
+        model = self.model
         called = (
             ranks.parallel(model) if resolve_execution(config.execution, self.data.mean.device) == "eager" else model
         )
@@ -114,7 +118,8 @@ class _Run:
         self.trainer.fit(phase, model, loss, plain_loss, _optimizers(model, config, phase), epochs, schedule)
 
     def _search(self, names: list[str], starts: list[Multiplier], files: list[Path]) -> None:
-        config, options = self.config, self.config.realize
+        config = self.config
+        options = self.config.realize
         self.trainer.monitor.say(f"searching for {len(files)} circuit(s) within {options.area_um2:.3g} µm²")
         found = circuits_for(
             self.model,
@@ -172,7 +177,9 @@ class _Run:
 
     def train(self, resumed_phase: str | None) -> dict[str, tuple[Tensor, bool]]:
         """Skips what a checkpoint has behind it. Returns each table's start, and whether it was learned."""
-        config, model, fresh = self.config, self.model, resumed_phase in (None, "pretrain")
+        config = self.config
+        model = self.model
+        fresh = resumed_phase in (None, "pretrain")
         ahead = phases(config)[phases(config).index(resumed_phase or "pretrain") :]
         if fresh:
             if config.pretrain.always or not setup.comes_with_weights(config):
@@ -208,8 +215,10 @@ class _Run:
 
 
 def _run(config: Config, device: torch.device, held: ExitStack) -> dict[str, Any]:
-    started, config.output_dir = time.monotonic(), ranks.gathered(config.output_dir)[0]
-    out, execution = Path(config.output_dir), resolve_execution(config.execution, device)
+    started = time.monotonic()
+    config.output_dir = ranks.gathered(config.output_dir)[0]
+    out = Path(config.output_dir)
+    execution = resolve_execution(config.execution, device)
     setup.check_bf16(config, device)
     folder.use_kept_inputs(config, always=config.resume)
     resumed = folder.checkpoint_to_resume(config)
@@ -238,7 +247,8 @@ def _run(config: Config, device: torch.device, held: ExitStack) -> dict[str, Any
         state = _Run(Trainer(config, data, monitor, resumed, inputs), model)
         starts = state.train(resumed["phase"] if resumed else None)
 
-        example, products = data.example(), Report()
+        example = data.example()
+        products = Report()
         with ranks.failing_together():
             if ranks.own() == 0:
                 export(model, out / "luts", example, verilog=config.hardware.verilog)

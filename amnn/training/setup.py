@@ -77,7 +77,8 @@ def float_model(config: Config, data: Data) -> nn.Module:
     """Also settles `data.layout`: channels last, unless the model cannot run that way, as with most uses of `view`."""
     options = dict(config.model)
     weights = options.pop("weights", None)
-    if not isinstance(model := _built_model(options, data), nn.Module):
+    model = _built_model(options, data)
+    if not isinstance(model, nn.Module):
         raise ValueError(f"model: {options['_target_']} gives a {type(model).__name__}, not a torch module")
     if weights is not None:
         load_weights(model, Path(weights))

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_received, _defers = 0, False
+_received = 0
+_defers = False
 
 
 class Interrupted(BaseException):
@@ -33,7 +34,8 @@ def _note(number: int, _: Any) -> None:
 def handled() -> Iterator[None]:
     global _received
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    _received, previous = 0, [(number, signal.signal(number, _note)) for number in numbers]
+    _received = 0
+    previous = [(number, signal.signal(number, _note)) for number in numbers]
     try:
         yield
     finally:

@@ -23,7 +23,8 @@ from amnn.nn.approximate import ApproximateLayer, Observed
 INT32 = (1 << 31) - 1
 
 _HEADROOM = 2.0  # of a tensor's range over the largest value on the batches
-_MULTIPLIER_BITS, _MAX_SHIFT = 24, 56
+_MULTIPLIER_BITS = 24
+_MAX_SHIFT = 56
 _MAX_FRACTION_BITS = 14
 _ROOMY_BITS = 30  # sums get fraction bits as long as they stay this narrow
 
@@ -179,7 +180,8 @@ class Arithmetic:
         return self._tables[multiplier]
 
     def _input_codes(self, value: Value, activation: dict[str, Any], call: Observed) -> int:
-        codes, padding = call.settings.x_codes, call.settings.padding
+        codes = call.settings.x_codes
+        padding = call.settings.padding
         zero = (0, activation["offset"]) if activation["scheme"] == "offset" else (activation["zero_point"], 0.0)
         step = self.on_grid(value, Grid(activation["scale"], codes.lowest, codes.highest, *zero)).step
         offset = torch.tensor(activation["offset"], dtype=torch.float64)

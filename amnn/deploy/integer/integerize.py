@@ -27,9 +27,11 @@ _TABLES = (12, False), (16, False), (16, True), (16, True)
 
 def _inputs(model: nn.Module, batches: Iterable[Any]) -> list[Tensor]:
     inputs = [feed.batch for feed in each_feed(model, batches)]
-    if others := [x for x in inputs if not (isinstance(x, Tensor) and x.is_floating_point())]:
+    others = [x for x in inputs if not (isinstance(x, Tensor) and x.is_floating_point())]
+    if others:
         raise TypeError(f"integerize takes a model of one float tensor, but a batch gives it {structure(others[0])}")
-    if not (inputs := [x.detach().cpu().float() for x in inputs if len(x)]):
+    inputs = [x.detach().cpu().float() for x in inputs if len(x)]
+    if not inputs:
         raise ValueError("integerize saw no data: the batches are empty")
     if len({x.shape[1:] for x in inputs}) > 1 or not all(x.isfinite().all() for x in inputs):
         raise ValueError("the batches must hold finite inputs of one shape")
@@ -104,7 +106,8 @@ class _Build:
 
     def _result(self, node: fx.Node) -> Any:
         if node.op == "placeholder":
-            self._checker.restart(node, value := plain(-1, 1.0))
+            value = plain(-1, 1.0)
+            self._checker.restart(node, value)
             return value
         if node.op == "output":
             return [self._output(source) for source in tree_flatten(node.args[0])[0]]
@@ -154,7 +157,8 @@ def _since_last_layers(node: fx.Node, graph_nodes: set[fx.Node]) -> set[fx.Node]
     found = set()
     waiting = [node]
     while waiting:
-        if (node := waiting.pop()) not in found and node in graph_nodes:
+        node = waiting.pop()
+        if node not in found and node in graph_nodes:
             found.add(node)
             waiting += sources(node)[1:] if operation(node) == "marked_layer" else sources(node)
     return found

@@ -34,7 +34,9 @@ class IntegerModel(nn.Module):
         super().__init__()
         self.result = result
         self.steps: Any = nn.ModuleList(steps)
-        self.outputs, self.input_shape, self.narrowest_accumulators = list(outputs), list(input_shape), narrowest
+        self.outputs = list(outputs)
+        self.input_shape = list(input_shape)
+        self.narrowest_accumulators = narrowest
         self.register_buffer("version", torch.tensor(INTEGER_VERSION))
         self._keeps_all = False
 
@@ -49,7 +51,8 @@ class IntegerModel(nn.Module):
             raise ValueError(
                 f"the model was integerized for inputs of shape {['N', *self.input_shape]}, not {list(x.shape)}"
             )
-        values, last_use = {-1: x}, {source: n for n, step in enumerate(self.steps) for source in step.inputs}
+        values = {-1: x}
+        last_use = {source: n for n, step in enumerate(self.steps) for source in step.inputs}
         for number, step in enumerate(self.steps):
             values[number] = step(*(values[source] for source in step.inputs))
             for source in () if self._keeps_all else set(step.inputs):

@@ -39,7 +39,8 @@ class Rules:
     """For one node."""
 
     def __init__(self, steps: Arithmetic, node: fx.Node) -> None:
-        self.steps, self.node = steps, node
+        self.steps = steps
+        self.node = node
 
     @property
     def shape(self) -> list[int]:
@@ -62,10 +63,8 @@ class Rules:
     def clamp(self, x: Value, min: float | None = None, max: float | None = None) -> Value:
         if isinstance(min, Tensor | Value) or isinstance(max, Tensor | Value):
             raise ValueError("a clamp between tensors has no integer form")
-        x, limits = (
-            self.steps.settled(x) if x.step < 0 else x,
-            (-math.inf if min is None else min, math.inf if max is None else max),
-        )
+        x = self.steps.settled(x) if x.step < 0 else x
+        limits = (-math.inf if min is None else min, math.inf if max is None else max)
         low, high = torch.tensor([x.low, x.high], dtype=torch.float64).clamp(*limits).tolist()
         return x._replace(low=low, high=high)
 
@@ -95,7 +94,8 @@ class Rules:
         a, b = (a, b) if isinstance(a, Value) else (b, a)
         if not isinstance(b, Value):
             return self.steps.affine(a, self._per_image(b), 0)
-        a, b = self.steps.settled(a, _FACTOR_BITS), self.steps.settled(b, _FACTOR_BITS)
+        a = self.steps.settled(a, _FACTOR_BITS)
+        b = self.steps.settled(b, _FACTOR_BITS)
         return plain(self.steps.add(Multiply, a.step, b.step), a.scale * b.scale)
 
     def div(self, a: Value, b: Any, rounding_mode: str | None = None) -> Value:
@@ -218,7 +218,8 @@ class Rules:
         if before[0] or after[0]:
             self._axis(0)
         x = self.steps.settled(x)
-        if not abs(code := (value or 0) / float(x.scale)) < 1 << self.steps.width_of(x) - 1:
+        code = (value or 0) / float(x.scale)
+        if not abs(code) < 1 << self.steps.width_of(x) - 1:
             raise ValueError(f"the padding value {value} lies outside the tensor's range")
         return self.steps.moved(Pad, x, before=before, after=after, mode=mode, value=round(code))
 
@@ -229,15 +230,14 @@ class Rules:
         return self.steps.moved(Slice, self.steps.settled(x), axis=self._axis(dim), start=start, end=end, step=step)
 
     def split(self, x: Value, _: Any, dim: int = 0) -> list[Value]:
-        x, ends = (
-            self.steps.settled(x),
-            torch.tensor([0, *(part.shape[dim] for part in self.node.meta["val"])]).cumsum(0),
-        )
+        x = self.steps.settled(x)
+        ends = torch.tensor([0, *(part.shape[dim] for part in self.node.meta["val"])]).cumsum(0)
         return [self.slice(x, dim, start, end) for start, end in pairwise(ends.tolist())]
 
     def reshape(self, x: Value, *_: Any) -> Value:
         """Where only sizes of 1 come or go, each channel's scale can go on waiting."""
-        before, after = self.input_shape, self.shape
+        before = self.input_shape
+        after = self.shape
         if not after or after[0] % IMAGES:
             raise ValueError("a reshape that merges the images of a batch has no integer form")
         stays = before[0] == after[0] and math.prod(after[1:]) == x.scale.numel() >= x.offset.numel()

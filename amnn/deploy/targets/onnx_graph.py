@@ -21,7 +21,8 @@ try:
 except ImportError as error:
     raise ImportError("an integer model's export needs ONNX: in a clone of amnn, run pip install '.[onnx]'") from error
 
-_OPSET, _IR_VERSION = 19, 9
+_OPSET = 19
+_IR_VERSION = 9
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 

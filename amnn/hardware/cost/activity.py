@@ -25,7 +25,8 @@ def ticks(node: Node) -> int:
 
 def simulated(circuit: Timed, stimulus: np.ndarray) -> Activity:
     """`stimulus` is [step, input], of zeros and ones. A pulse that is shorter than a cell's delay does not pass it."""
-    nets, nodes = ["0", "1", *circuit.mapped.inputs, *(node.net for node in circuit.nodes)], circuit.nodes
+    nets = ["0", "1", *circuit.mapped.inputs, *(node.net for node in circuit.nodes)]
+    nodes = circuit.nodes
     number = {net: position for position, net in enumerate(nets)}
     sources = [[number[net] for net in node.inputs] + [-1] * (MAX_INPUTS - len(node.inputs)) for node in nodes]
     counts = np.zeros((2, len(nets)), np.int64)

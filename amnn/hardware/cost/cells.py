@@ -9,7 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-RISE, FALL = 0, 1
+RISE = 0
+FALL = 1
 INVERTER = 0b01  # as a truth table
 MAX_INPUTS = 6  # of a cell, so that the simulation holds its truth table in 64 bits
 
@@ -25,7 +26,9 @@ class Lookup:
     values: Sequence[Sequence[float]]
 
     def __call__(self, slew: float, load: float) -> float:
-        (i, k, u), (j, m, v), table = _between(self.slews, slew), _between(self.loads, load), self.values
+        (i, k, u) = _between(self.slews, slew)
+        (j, m, v) = _between(self.loads, load)
+        table = self.values
         return (table[i][j] * (1 - v) + table[i][m] * v) * (1 - u) + (table[k][j] * (1 - v) + table[k][m] * v) * u
 
 
@@ -77,17 +80,21 @@ class Library:
 
 def truth_of(function: str, inputs: Sequence[str]) -> int:
     """Of a function as Liberty writes it. A KeyError names what is no input."""
-    size, tokens = 1 << len(inputs), ["", *reversed(re.findall(r"[\w\[\].]+|\S", function))]
+    size = 1 << len(inputs)
+    tokens = ["", *reversed(re.findall(r"[\w\[\].]+|\S", function))]
     values = {name: sum((p >> i & 1) << p for p in range(size)) for i, name in enumerate(inputs)}
     values |= {"0": 0, "1": (ones := (1 << size) - 1)}
 
     def operand() -> int:
-        if (token := tokens.pop()) == "(":
-            value, _ = alternatives(), tokens.pop()
+        token = tokens.pop()
+        if token == "(":
+            value = alternatives()
+            _ = tokens.pop()
         else:
             value = operand() ^ ones if token == "!" else values[token]
         while tokens[-1] == "'":
-            value, _ = value ^ ones, tokens.pop()
+            value = value ^ ones
+            _ = tokens.pop()
         return value
 
     def parity() -> int:
@@ -116,7 +123,9 @@ def truth_of(function: str, inputs: Sequence[str]) -> int:
 
 
 def _line(base: str, per_slew: str = "0", per_load: str = "0") -> Figure:
-    a, b, c = float(base), float(per_slew), float(per_load)
+    a = float(base)
+    b = float(per_slew)
+    c = float(per_load)
     return lambda slew, load: a + b * slew + c * load
 
 
@@ -126,7 +135,8 @@ def default_library() -> Library:
     lines = Path(__file__).with_name("cells.csv").read_text(encoding="utf-8").splitlines()
     cells: dict[str, Cell] = {}
     for row in csv.DictReader(line for line in lines if not line.startswith("#")):
-        pin, pins = Input((float(row["load_ff"]),) * 2, [_line(row["idle_fj"])]), row["inputs"]
+        pin = Input((float(row["load_ff"]),) * 2, [_line(row["idle_fj"])])
+        pins = row["inputs"]
         cell = cells.setdefault(row["cell"], Cell(row["cell"], float(row["area_um2"]), dict.fromkeys(pins, pin), {}))
         delay, slew = (_line(row[f"{n}_ps"], row[f"{n}_per_ps"], row[f"{n}_per_ff"]) for n in ("delay", "slew"))
         arcs = [Arc(name, edge, edge, delay, slew) for name in pins for edge in (RISE, FALL)]

@@ -33,7 +33,8 @@ def stimulus(shares: np.ndarray, steps: int, lanes: int = 1) -> np.ndarray:
 
 def _without_last_inverters(multiplier: Mapped, inverter: Cell) -> tuple[Mapped, list[int]]:
     """And for each output whether it is now inverted. The adders take either polarity."""
-    (source,), (result,) = inverter.inputs, inverter.outputs
+    (source,) = inverter.inputs
+    (result,) = inverter.outputs
     before = {nets[result]: nets[source] for cell, nets in multiplier.cells if cell is inverter}
     read = {nets[pin] for cell, nets in multiplier.cells for pin in cell.inputs}
     gone = {net for net in before if net not in read}
@@ -72,7 +73,10 @@ class Circuit:
     """Maps on first use. `signed` says whether the product is."""
 
     def __init__(self, logic: Logic, signed: bool, library: Library, time_limit: float) -> None:
-        self._logic, self._signed, self._library, self._time_limit = logic, signed, library, time_limit
+        self._logic = logic
+        self._signed = signed
+        self._library = library
+        self._time_limit = time_limit
         self._is_large = len(logic.gates()) > LARGE
 
     @cached_property
@@ -86,7 +90,8 @@ class Circuit:
     @cached_property
     def _lane(self) -> tuple[Mapped, Mapped]:
         """The multiplier and the adders. The product may reach them inverted, if that is smaller."""
-        inverted, found = copy.copy(self._logic), []
+        inverted = copy.copy(self._logic)
+        found = []
         inverted.outputs = [literal ^ 1 for literal in inverted.outputs]
         forms = self._mappings, [] if self._is_large else mappings(inverted, self._library, self._time_limit)
         for flip, whole in ((flip, whole) for flip, form in enumerate(forms) for whole in form):
@@ -114,7 +119,8 @@ class Circuit:
 
     def figures(self, shares: np.ndarray) -> tuple[Figures, Figures]:
         """Alone, and as a lane, whose delay is that of the whole dot product."""
-        (alone, lanes), steps = self.timed, _PRODUCTS // LANES
+        (alone, lanes) = self.timed
+        steps = _PRODUCTS // LANES
         own = Figures(
             self.alone.area, alone.delay, energy(alone, stimulus(shares, steps if self._is_large else _PRODUCTS))
         )

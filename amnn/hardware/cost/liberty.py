@@ -40,23 +40,31 @@ class _Group:
 
 
 def _parse(text: str) -> list[_Group]:
-    tokens, stack, at = [token.strip('"') for token in _TOKEN.findall(text) if token], [_Group("", [])], 0
+    tokens = [token.strip('"') for token in _TOKEN.findall(text) if token]
+    stack = [_Group("", [])]
+    at = 0
     try:
         while at < len(tokens):
             if tokens[at] in (";", "}"):
-                stack, at = stack[:-1] if tokens[at] == "}" and len(stack) > 1 else stack, at + 1
+                stack = stack[:-1] if tokens[at] == "}" and len(stack) > 1 else stack
+                at = at + 1
             elif tokens[at + 1] == ":":
-                stack[-1].values[tokens[at]], at = tokens[at + 2], at + 3
+                stack[-1].values[tokens[at]] = tokens[at + 2]
+                at = at + 3
             elif tokens[at + 1] != "(":  # the rest of an expression
                 at += 1
             elif tokens[(end := tokens.index(")", at)) + 1] == "{":
-                stack[-1].groups.append(group := _Group(tokens[at], tokens[at + 2 : end]))
-                stack, at = [*stack, group], end + 2
+                group = _Group(tokens[at], tokens[at + 2 : end])
+                stack[-1].groups.append(group)
+                stack = [*stack, group]
+                at = end + 2
             else:
-                stack[-1].values[tokens[at]], at = tokens[at + 2 : end], end + 1
+                stack[-1].values[tokens[at]] = tokens[at + 2 : end]
+                at = end + 1
     except (IndexError, ValueError):
         stack.append(_Group("", []))
-    if not (libraries := stack[0].all("library")):
+    libraries = stack[0].all("library")
+    if not libraries:
         raise ValueError("found no Liberty library in it; a binary .db must be written as .lib first")
     if len(stack) > 1:
         raise ValueError("it ends inside a group; is the file cut short?")
@@ -76,12 +84,14 @@ class _Reader:
     """For one library group, whose units and templates it knows."""
 
     def __init__(self, library: _Group) -> None:
-        self.library, values = library, library.values
+        self.library = library
+        values = library.values
         self.templates = {g.names[0]: g.values for g in library.groups if g.kind.endswith("_template") and g.names}
         units = {"time_unit": _unit(values.get("time_unit"), "s"), "nom_voltage": values.get("nom_voltage")}
         units["capacitive_load_unit"] = _unit(values.get("capacitive_load_unit"), "f")
         self.missing = [name for name, unit in units.items() if not unit]
-        self.ps, self.ff = 1e12 * (units["time_unit"] or 0), 1e15 * (units["capacitive_load_unit"] or 0)
+        self.ps = 1e12 * (units["time_unit"] or 0)
+        self.ff = 1e15 * (units["capacitive_load_unit"] or 0)
         self.volt = _unit(values.get("voltage_unit"), "v") or 1.0
         self.volts = self.volt * float(units["nom_voltage"] or 0)
 
@@ -100,7 +110,8 @@ class _Reader:
 
     def _arcs(self, pin: _Group) -> Iterator[Arc]:
         for timing in pin.all("timing"):
-            tables, sense = {table.kind: table for table in timing.groups}, timing.values.get("timing_sense", "")
+            tables = {table.kind: table for table in timing.groups}
+            sense = timing.values.get("timing_sense", "")
             for word, edge in _EDGES.items():
                 if {f"cell_{word}", f"{word}_transition"} <= tables.keys():
                     delay, slew = (
@@ -144,7 +155,8 @@ class _Reader:
     def cells(self) -> Iterator[Cell]:
         for group in self.library.all("cell"):
             try:
-                if cell := self._cell(group):
+                cell = self._cell(group)
+                if cell:
                     yield cell
             except (KeyError, ValueError) as error:
                 raise ValueError(f"cannot read the cell {''.join(group.names)}: {error}") from error

@@ -56,7 +56,9 @@ def _statements(blif: str) -> Iterator[list[str]]:
 
 
 def _read(blif: str, library: Library) -> Mapped:
-    ports, same, cells = {}, {}, list[Placed]()
+    ports = {}
+    same = {}
+    cells = list[Placed]()
     for kind, *words in _statements(blif):
         if kind in (".inputs", ".outputs"):
             ports[kind] = words

@@ -41,10 +41,12 @@ def _columns(header: list[str], rows: list[Row]) -> tuple[int, int]:
 
 def _figures(rows: list[Row]) -> dict[str, float]:
     rows = [row for row in rows if sum(map(bool, row.cells)) > 1]
-    width, columns = min((len(row.cells) for row in rows), default=0), (0, 1)
+    width = min((len(row.cells) for row in rows), default=0)
+    columns = (0, 1)
     for position, (_, cells) in enumerate(rows):
         if any(map(_POWER.search, cells)) and not any(map(is_number, cells)):
-            width, rows = len(cells), rows[position + 1 :]
+            width = len(cells)
+            rows = rows[position + 1 :]
             columns = _columns(cells, rows)
             break
     padded = [[*row.cells, *[""] * max(columns)] for row in rows]
@@ -58,7 +60,8 @@ def _figures(rows: list[Row]) -> dict[str, float]:
             raise ValueError(f"line {row.line} has {len(row.cells)} values, not {width}; does a figure hold a comma?")
         if _GROUPED.fullmatch(value) and not has_decimal_commas:
             raise ValueError(f"line {row.line}: {value!r} is a fraction or has a thousands separator; write it plainly")
-        if (name := "exact" if name.lower() == "exact" else key_of(name)) in powers:
+        name = "exact" if name.lower() == "exact" else key_of(name)
+        if name in powers:
             raise ValueError(f"line {row.line} repeats the name {name!r}")
         powers[name] = figure
     return powers
@@ -77,10 +80,13 @@ def read_powers(path: Path, needs_exact: bool = True) -> dict[str, float]:
 
 def matched(path: Path, names: Iterable[str]) -> dict[str, float]:
     """Each multiplier's figure. A warning lists the multipliers and the rows that have no partner."""
-    powers, names = read_powers(path, needs_exact=False), list(names)
+    powers = read_powers(path, needs_exact=False)
+    names = list(names)
     keys = {name: key_of(name) if key_of(name) in powers else key_of(Path(name).name) for name in names}
-    if missing := [name for name in names if keys[name] not in powers]:
+    missing = [name for name in names if keys[name] not in powers]
+    if missing:
         warnings.warn(f"{path} has no row for {missing[:8]}, so they get no cost", stacklevel=2)
-    if spare := [key for key in powers if key not in (*keys.values(), "exact")]:
+    spare = [key for key in powers if key not in (*keys.values(), "exact")]
+    if spare:
         warnings.warn(f"{path}: the rows {spare[:8]} match no multiplier", stacklevel=2)
     return {name: powers[key] for name, key in keys.items() if key in powers}

@@ -31,8 +31,10 @@ class Timed(NamedTuple):
 
 def surroundings(library: Library) -> tuple[float, float]:
     """The transition time of the inputs, and the load on each output, which is one inverter."""
-    (pin,), (output,) = library.inverter.inputs.values(), library.inverter.outputs.values()
-    slew, load = 0.0, fmean(pin.loads)
+    (pin,) = library.inverter.inputs.values()
+    (output,) = library.inverter.outputs.values()
+    slew = 0.0
+    load = fmean(pin.loads)
     for _ in range(3):
         slew = fmean(arc.slew(slew, _FAN_OUT * load) for arc in output.arcs)
     return slew, load
@@ -43,7 +45,8 @@ def _mean(figures: Sequence[Figure], slew: float, load: float) -> float:
 
 
 def timed(mapped: Mapped, library: Library) -> Timed:
-    (first_slew, last_load), loads = surroundings(library), defaultdict[str, list[float]](lambda: [0.0, 0.0])
+    (first_slew, last_load) = surroundings(library)
+    loads = defaultdict[str, list[float]](lambda: [0.0, 0.0])
     for edge in (RISE, FALL):
         for net in mapped.outputs:
             loads[net][edge] += last_load
@@ -51,13 +54,15 @@ def timed(mapped: Mapped, library: Library) -> Timed:
             for name, pin in cell.inputs.items():
                 loads[nets[name]][edge] += pin.loads[edge]
     arrivals = {net: [0.0, 0.0] for net in ("0", "1", *mapped.inputs)}
-    slews, nodes = {net: [first_slew] * 2 for net in arrivals}, []
+    slews = {net: [first_slew] * 2 for net in arrivals}
+    nodes = []
     for cell, nets in mapped.cells:
         inputs = [nets[name] for name in cell.inputs]
         typical = fmean(slew for net in inputs for slew in slews[net])
         idle = fmean(_mean(pin.energies, typical, 0) for pin in cell.inputs.values()) / len(cell.outputs)
         for name, output in cell.outputs.items():
-            net, delays = nets[name], []
+            net = nets[name]
+            delays = []
             arrival, slew = arrivals[net], slews[net] = [0.0, 0.0], [0.0, 0.0]
             for arc in output.arcs:
                 point = slews[nets[arc.pin]][arc.cause], loads[net][arc.edge]

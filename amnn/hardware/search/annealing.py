@@ -16,7 +16,8 @@ from amnn.hardware.cost.mapping import Mapped
 from amnn.native.structs import Search
 
 _CHAINS, _ROUNDS = 8, 3  # whatever the number of threads, so that a seed gives one result
-_BINS, _BINS_IN_BUDGET = 60, 40
+_BINS = 60
+_BINS_IN_BUDGET = 40
 _TEMPERATURES = 0.02, 0.05  # chains take turns with them
 _LANE_AREA = 0.29  # of the adder that each output bit needs in a sum, in the search's own µm²
 _PARITY = 0b10010110
@@ -62,7 +63,8 @@ class Adders(Logic):
 
     def _sum(self, inputs: Sequence[int]) -> int:
         for flips in product((0, 1), repeat=3):
-            if own := self.nodes.get(tuple(sorted(bit ^ flip for bit, flip in zip(inputs, flips, strict=True)))):
+            own = self.nodes.get(tuple(sorted(bit ^ flip for bit, flip in zip(inputs, flips, strict=True))))
+            if own:
                 return own ^ sum(flips) & 1
         return self._node(inputs)
 
@@ -72,7 +74,8 @@ class Adders(Logic):
     def area(self, lane: bool) -> float:
         """As the search estimates it."""
         job = Search(inputs=len(self.inputs), outputs=len(self.outputs), output_area=_LANE_AREA * lane)
-        genes, area = self.genes(), np.zeros(1, np.float32)
+        genes = self.genes()
+        area = np.zeros(1, np.float32)
         job.start, job.best_areas, job.adders = genes.ctypes.data, area.ctypes.data, (len(genes) - job.outputs) // 3
         gates_library.run("estimate", job)
         return float(area[0])
@@ -107,14 +110,18 @@ class Candidate(NamedTuple):
 
 class Chain:
     def __init__(self, job: Any, genes: np.ndarray, seed: int, temperature: float) -> None:
-        self._job, self._genes = Search.from_buffer_copy(job), genes
+        self._job = Search.from_buffer_copy(job)
+        self._genes = genes
         self._best = np.zeros((_BINS, len(genes)), np.uint16)
         self._errors, self._areas = np.full((2, _BINS), np.inf, np.float32)
-        self.done, self.stop = np.zeros(1, np.int64), np.zeros(1, np.int32)
+        self.done = np.zeros(1, np.int64)
+        self.stop = np.zeros(1, np.int32)
         arrays = {"start": genes, "best": self._best, "best_errors": self._errors, "best_areas": self._areas}
         for name, array in {**arrays, "done": self.done, "stop": self.stop}.items():
             setattr(self._job, name, array.ctypes.data)
-        self._job.adders, self._job.seed, self._job.temperature = (len(genes) - job.outputs) // 3, seed, temperature
+        self._job.adders = (len(genes) - job.outputs) // 3
+        self._job.seed = seed
+        self._job.temperature = temperature
 
     def run(self) -> list[Candidate]:
         """The best circuit that it saw for each area."""
@@ -151,9 +158,13 @@ def anneal(
 
     After the first round, half of the chains go on from the best circuits so far.
     """
-    each, end, front = max(1, steps // (_CHAINS * _ROUNDS)), time.monotonic() + time_limit, list[Candidate]()
+    each = max(1, steps // (_CHAINS * _ROUNDS))
+    end = time.monotonic() + time_limit
+    front = list[Candidate]()
     job = Search(goal, steps=each, inputs=len(starts[0].inputs), outputs=len(starts[0].outputs), bins=_BINS)
-    job.budget, job.bin_area, job.output_area = budget, budget / _BINS_IN_BUDGET, _LANE_AREA * lane
+    job.budget = budget
+    job.bin_area = budget / _BINS_IN_BUDGET
+    job.output_area = _LANE_AREA * lane
     with tqdm(total=steps, desc="gate search", unit_scale=True, delay=1, leave=False, disable=None) as bar:
         for turn in range(_ROUNDS):
             best = [candidate.genes for candidate in front if candidate.area <= 1.05 * budget][: _CHAINS // 2]

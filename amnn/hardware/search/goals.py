@@ -16,7 +16,8 @@ from amnn.native import structs
 
 _LEVEL_WEIGHT = 0.2  # retraining absorbs an error in the levels, and not the residues
 _SHARED_WEIGHT = 8.0  # a shared residue adds up over a layer's taps, where the others cancel
-_CHUNK, _ROW_MULTIPLE = 256, 8
+_CHUNK = 256
+_ROW_MULTIPLE = 8
 _RAREST = 1e-3  # as a share of a uniform weight: a pair that was not seen may still occur
 
 
@@ -24,9 +25,12 @@ class Goal:
     """`target` and `weights` are by the operands' bit patterns, and `activations` holds each row's value."""
 
     def __init__(self, target: np.ndarray, weights: np.ndarray, activations: np.ndarray, free_columns: bool) -> None:
-        self.target, self.free_columns = target.astype(np.float64), free_columns
-        self.inputs, self.weight_bits = target.size.bit_length() - 1, target.shape[1].bit_length() - 1
-        self.shares = (shares := weights / weights.sum() + _RAREST / weights.size) / shares.sum()
+        self.target = target.astype(np.float64)
+        self.free_columns = free_columns
+        self.inputs = target.size.bit_length() - 1
+        self.weight_bits = target.shape[1].bit_length() - 1
+        shares = weights / weights.sum() + _RAREST / weights.size
+        self.shares = shares / shares.sum()
         self.rows, self.columns = self.shares.sum(1), self.shares.sum(0)
         centred = activations - self.rows @ activations
         self.levers = centred / np.sqrt(self.rows @ centred**2)

@@ -38,7 +38,10 @@ class NoCircuit(ValueError):
 
 class _Search:
     def __init__(self, target: BaseMultiplier, goal: Goal, lane: bool, liberty: Liberty) -> None:
-        self.target, self.goal, self.lane, self.library = target, goal, lane, library_of(liberty)
+        self.target = target
+        self.goal = goal
+        self.lane = lane
+        self.library = library_of(liberty)
         # Under free columns the output is an unsigned sum of any scale.
         self.width = (
             min(sum(target.bits), MAX_OUTPUT_BITS - bool(target.signed)) if goal.free_columns else target.output_bits
@@ -52,13 +55,16 @@ class _Search:
 
     def multiplier(self, logic: Logic) -> Multiplier:
         """Under free columns, output bits that never change are left out."""
-        target, outputs = self.target, logic.outputs
+        target = self.target
+        outputs = logic.outputs
         if self.goal.free_columns:
-            logic, used = copy.copy(logic), [i for i, bit in enumerate(outputs) if bit > 1] or [0]
+            logic = copy.copy(logic)
+            used = [i for i, bit in enumerate(outputs) if bit > 1] or [0]
             logic.outputs = [bit * (bit > 1) for bit in outputs[used[0] : used[-1] + 1]] + [0] * bool(target.signed)
         halves = [side // 2 * signed for side, signed in zip(self.goal.target.shape, target.signed, strict=True)]
         found = Multiplier(np.roll(self.table(logic), halves, (0, 1)), target.signed, output_bits=len(logic.outputs))
-        found._body, found._origin = logic.body(target.bits[1]), f"circuit for {target.label}"
+        found._body = logic.body(target.bits[1])
+        found._origin = f"circuit for {target.label}"
         found._is_for_table_scheme = self.goal.free_columns or target.needs_table_scheme
         return found
 
@@ -109,15 +115,15 @@ class _Search:
         for size in _START_SIZES if series else ():
             fitted = [largest(builders, size * budget) for builders in series]
             found.append(adders(min(fitted, key=lambda build: self.goal.error(self.table(build())))))
-        if (logic := self._fitting(known)) and (
-            (own := self._adders(logic)).area(self.lane) <= 2 * budget or not found
-        ):
+        logic = self._fitting(known)
+        if logic and ((own := self._adders(logic)).area(self.lane) <= 2 * budget or not found):
             found.insert(0, own)
         return found
 
     def _encoded(self, candidate: Candidate) -> Logic:
         """Under free columns a weight's bit may be stored inverted, where that saves inverters."""
-        inputs, flips = self.goal.inputs, 0
+        inputs = self.goal.inputs
+        flips = 0
 
         @cache
         def area(flips: int) -> float:
@@ -141,9 +147,12 @@ class _Search:
             if candidate.area * ratio > (1.04 - 0.01 * tries) * budget and candidate.area > least:
                 continue
             found = self.multiplier(self._encoded(candidate))
-            if (area := self.area(found)) <= budget:
+            area = self.area(found)
+            if area <= budget:
                 return found, area
-            ratio, smallest, tries = min(ratio or math.inf, area / candidate.area), min(smallest, area), tries + 1
+            ratio = min(ratio or math.inf, area / candidate.area)
+            smallest = min(smallest, area)
+            tries = tries + 1
         return None, smallest
 
 

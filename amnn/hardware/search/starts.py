@@ -14,10 +14,12 @@ _SCALES = 2 ** (np.arange(8) / 8)
 
 def _terms(logic: Logic, weight_bits: int, inverting: bool, free_columns: bool) -> list[int]:
     """With `inverting`, the weight's top bit inverts the activation."""
-    w, x = logic.inputs[:weight_bits], logic.inputs[weight_bits:]
+    w = logic.inputs[:weight_bits]
+    x = logic.inputs[weight_bits:]
     singles = [] if free_columns else logic.inputs
     if inverting:
-        x, w = [logic.differ(bit, w[-1]) for bit in x], [*w[:-1], 1]
+        x = [logic.differ(bit, w[-1]) for bit in x]
+        w = [*w[:-1], 1]
     return [*(logic.both(a, b) for b in w for a in x), *singles]
 
 
@@ -37,19 +39,24 @@ def _fitted(gram: np.ndarray, along: np.ndarray, free_scale: bool) -> np.ndarray
 
 def sums(goal: Goal, inverting: bool, output_bits: int) -> Iterator[Callable[[], Logic]]:
     """Builders of circuits with ever fewer terms, each without the one that mattered least."""
-    inputs, weight_bits = goal.inputs, goal.weight_bits
-    terms = _terms(probe := Logic(inputs), weight_bits, inverting, goal.free_columns)
+    inputs = goal.inputs
+    weight_bits = goal.weight_bits
+    probe = Logic(inputs)
+    terms = _terms(probe, weight_bits, inverting, goal.free_columns)
     tables = _tables(probe, terms, goal)
     duals = goal.dual(tables).reshape(len(terms), -1)
-    gram, along = duals @ tables.reshape(len(terms), -1).T, duals @ goal.target.flatten()
+    gram = duals @ tables.reshape(len(terms), -1).T
+    along = duals @ goal.target.flatten()
     weights = _fitted(gram, along, goal.free_columns)
     if goal.free_columns:  # as large as the output allows
         weights *= 2 ** np.floor(np.log2(((1 << output_bits) - 1) / np.abs(weights).sum()))
     weights = np.trunc(weights).astype(np.int64)
 
     def build(kept: np.ndarray) -> Logic:
-        own = _terms(logic := Logic(inputs), weight_bits, inverting, goal.free_columns)
-        chosen, table = [(own[i], int(weights[i])) for i in kept], np.tensordot(weights[kept], tables[kept], 1)
+        logic = Logic(inputs)
+        own = _terms(logic, weight_bits, inverting, goal.free_columns)
+        chosen = [(own[i], int(weights[i])) for i in kept]
+        table = np.tensordot(weights[kept], tables[kept], 1)
         if goal.free_columns:
             chosen = [(literal ^ (weight < 0), abs(weight)) for literal, weight in chosen]
         else:
@@ -60,7 +67,8 @@ def sums(goal: Goal, inverting: bool, output_bits: int) -> Iterator[Callable[[],
 
     def error(kept: np.ndarray) -> float:
         own = weights[kept]
-        square, shared = own @ gram[np.ix_(kept, kept)] @ own, own @ along[kept]
+        square = own @ gram[np.ix_(kept, kept)] @ own
+        shared = own @ along[kept]
         return -shared / np.sqrt(square + 1e-30) if goal.free_columns else square - 2 * shared
 
     kept = np.flatnonzero(weights)
@@ -75,12 +83,15 @@ def shifters(goal: Goal, inverting: bool, output_bits: int) -> Iterator[Callable
     Shifts that are selected together are ANDed. Such a column is noisy, but its level is small, so the largest weights
     do not choose it. With `inverting`, the weight's top bit inverts the product.
     """
-    inputs, weight_bits = goal.inputs, goal.weight_bits
+    inputs = goal.inputs
+    weight_bits = goal.weight_bits
     width = inputs - inverting - 1
 
     def build(dropped: int) -> Logic:
-        logic, bits = Logic(inputs), [1] * width
-        w, x = logic.inputs[:weight_bits], logic.inputs[weight_bits:]
+        logic = Logic(inputs)
+        bits = [1] * width
+        w = logic.inputs[:weight_bits]
+        x = logic.inputs[weight_bits:]
         for shift, selected in enumerate(w[: weight_bits - inverting]):
             for place, bit in enumerate(x, shift):
                 bits[place] = logic.both(bits[place], logic.either(selected ^ 1, bit))

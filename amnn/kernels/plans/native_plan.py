@@ -74,10 +74,8 @@ class NativePlan(Plan):
         if not self.product.x.images or self.choice.kernel == "reference":
             return super().multiply(inputs, motion, output, saved)
         native = output.dtype in self.backend.dtypes
-        out, residual = (
-            self.new_output(inputs.x, output if native else output._replace(dtype=torch.float32)),
-            inputs.residual,
-        )
+        out = self.new_output(inputs.x, output if native else output._replace(dtype=torch.float32))
+        residual = inputs.residual
         if residual is not None:
             order = memory_format(output.channels_last)
             residual = residual.to(output.dtype).to(out.dtype).contiguous(memory_format=order)
@@ -87,17 +85,20 @@ class NativePlan(Plan):
     def start_backward(
         self, saved: Tensor, grad: Tensor, wanted: Wanted, x_levels: Tensor | None, w_levels: Tensor | None
     ) -> Started:
-        backend, dtype, binned, table_grad, workspace = self.backend, grad.dtype, None, None, None
+        backend = self.backend
+        dtype = grad.dtype
+        binned = None
+        table_grad = None
+        workspace = None
         native = dtype in backend.dtypes
         x_values, w_values = self.new_values(grad, wanted, dtype if native else torch.float32)
         if wanted.table and self.product.x.images:
-            binned, table_grad = (
-                channels_last_floats(grad, backend),
-                grad.new_empty(self.settings.table.shape, dtype=torch.float32),
-            )
+            binned = channels_last_floats(grad, backend)
+            table_grad = grad.new_empty(self.settings.table.shape, dtype=torch.float32)
             workspace = saved.new_empty(self._gradient_bytes)
         if x_levels is not None or w_levels is not None:
-            x_levels, w_levels = _whole_levels(x_levels), _whole_levels(w_levels)
+            x_levels = _whole_levels(x_levels)
+            w_levels = _whole_levels(w_levels)
         addresses = address(x_levels), address(w_levels), address(table_grad), saved.data_ptr(), address(workspace)
         call = structs.Backward(
             floats_of(binned), floats_of(x_values), floats_of(w_values), *addresses, wanted.crops, wanted.coarse
@@ -116,7 +117,8 @@ class NativePlan(Plan):
         grad = self.backend.dense(own.grad)
         if own.stretch is None or own.values is None:
             return structs.OperandGradient(floats_of(grad)), grad, None
-        values, (stretch,) = self.backend.dense(own.values), as_float32((own.stretch,))
+        values = self.backend.dense(own.values)
+        (stretch,) = as_float32((own.stretch,))
         kept += values, stretch
         out = torch.empty_like(stretch) if grad.numel() else torch.zeros_like(stretch)
         return (

@@ -75,12 +75,15 @@ class Plan:
 
     def __init__(self, shapes: Shapes, backend: Any) -> None:
         settings = shapes.settings
-        self.shapes, self.settings, self.backend = shapes, settings, backend
+        self.shapes = shapes
+        self.settings = settings
+        self.backend = backend
         self.out_shape = checked_output_shape(shapes.x, shapes.w, settings.geometry, settings.padding)
         self.layout = layout = SavedLayout(shapes.x, shapes.w, settings)
         padded = layout.x.index_shape
         self.padded_shape = padded.images, padded.channels, padded.height, padded.width
-        self.skips_inexact_zero, self.chooses_columns = settings.skips_inexact_zero, settings.chooses_columns
+        self.skips_inexact_zero = settings.skips_inexact_zero
+        self.chooses_columns = settings.chooses_columns
         pad = settings.padding
         # torch can supply zeros as padding itself if they are symmetric and worth exactly 0.
         self.pads_like_torch = (
@@ -110,12 +113,14 @@ class Plan:
         """Returns the layer's output, and fills `saved`."""
         if inputs.active is not None:
             self.quantize(inputs, motion, saved)
-            x, w = self.layout.x.within(saved), self.layout.w.within(saved)
+            x = self.layout.x.within(saved)
+            w = self.layout.w.within(saved)
             values = masked.values(x, w, self.layout.columns(saved), inputs, self.settings)
             return self.new_output(inputs.x, output).copy_(values)
         if self.skips_inexact_zero:  # the kernels count skipped taps at the value of their code
             self.quantize(inputs, motion, saved)
-            excess, motion = self._skipped_products(saved), None
+            excess = self._skipped_products(saved)
+            motion = None
             inputs = inputs._replace(residual=-excess if inputs.residual is None else inputs.residual - excess)
         return self.multiply(inputs, motion, output, saved)
 
@@ -127,21 +132,25 @@ class Plan:
         )
 
     def _skipped_products(self, saved: Tensor) -> Tensor:
-        skipped, geometry = self.skipped_values(saved), self.settings.geometry
+        skipped = self.skipped_values(saved)
+        geometry = self.settings.geometry
         w = self.start_backward(saved, skipped, Wanted(False, True, False, True, False), None, None).w_values
         assert w is not None
         return torch.conv2d(skipped, w, None, geometry.stride, 0, geometry.dilation, geometry.groups)
 
     def quantize(self, inputs: Inputs, motion: Motion | None, saved: Tensor) -> None:
         """The forward pass, up to the product."""
-        x, w, settings = self.layout.x.within(saved), self.layout.w.within(saved), self.settings
+        x = self.layout.x.within(saved)
+        w = self.layout.w.within(saved)
+        settings = self.settings
         if motion is not None:
             reference.track_range(inputs.x, inputs.x_bounds, motion)
         reference.fit_grids(inputs.x_bounds[:2], settings.x_codes, x.grids, inputs.x_stretch)
         if x.scales is not None:
             x.scales.copy_(token_scales.scales_of(inputs.x, settings))
         reference.quantize(inputs.x, settings.padding, settings.x_codes, x)
-        if (columns := self.layout.columns(saved)) is not None:
+        columns = self.layout.columns(saved)
+        if columns is not None:
             reference.fit_columns(inputs.entries, settings.table, x.grids, inputs.shares, columns)
         values = inputs.weight if inputs.w_bounds is None else inputs.w_bounds
         reference.fit_grids(values.flatten(), settings.w_codes, w.grids, inputs.w_stretch, columns)
@@ -150,7 +159,9 @@ class Plan:
     def multiply(self, inputs: Inputs, motion: Motion | None, output: Output, saved: Tensor) -> Tensor:
         """The forward pass of a layer whose taps all count."""
         self.quantize(inputs, motion, saved)
-        x, w, out = self.layout.x.within(saved), self.layout.w.within(saved), self.new_output(inputs.x, output)
+        x = self.layout.x.within(saved)
+        w = self.layout.w.within(saved)
+        out = self.new_output(inputs.x, output)
         if out.numel() and self.choice.kernel == "reference":  # the choice raises if another kernel was asked for
             bias = None if inputs.bias is None else inputs.bias.float()
             residual = None if inputs.residual is None else inputs.residual.to(output.dtype)
@@ -168,8 +179,12 @@ class Plan:
 
         For the table's gradient under token ranges, the caller has multiplied `grad` by the rows' scales.
         """
-        x, w, columns = self.layout.x.within(saved), self.layout.w.within(saved), self.layout.columns(saved)
-        (x_values, w_values), settings, table_grad = self.new_values(grad, wanted, grad.dtype), self.settings, None
+        x = self.layout.x.within(saved)
+        w = self.layout.w.within(saved)
+        columns = self.layout.columns(saved)
+        (x_values, w_values) = self.new_values(grad, wanted, grad.dtype)
+        settings = self.settings
+        table_grad = None
         if x_values is not None:
             x_values.copy_(reference.dequantize(x, settings.padding if wanted.crops else None, x_levels))
         if w_values is not None:
@@ -187,7 +202,8 @@ class Plan:
     def finish_backward(self, saved: Tensor, x: Unfinished, w: Unfinished) -> tuple[Tensor | None, Tensor | None]:
         """Zeroes both gradients where their operand was clipped, in place. Returns those of the two stretches."""
         columns = self.layout.columns(saved)
-        x_operand, w_operand = self.layout.x.within(saved), self.layout.w.within(saved)
+        x_operand = self.layout.x.within(saved)
+        w_operand = self.layout.w.within(saved)
         return (
             reference.finish_gradient(x_operand, self.settings.padding, None, *x),
             reference.finish_gradient(w_operand, None, None if columns is None else columns.levels, *w),

@@ -67,7 +67,9 @@ class OperandLayout:
         row_groups: int | None = None,
     ) -> None:
         images, channels, height, width = shape
-        self.shape, self.padding, self.codes = (images, channels, height, width), padding, codes
+        self.shape = (images, channels, height, width)
+        self.padding = padding
+        self.codes = codes
         self.index_shape = IndexShape(images, *padding.padded(height, width), channels)
         self.clipped_shape = images, height, width, (channels + 7) // 8
         self.grid_images = 1 if granularity == "tensor" else images
@@ -75,7 +77,8 @@ class OperandLayout:
         self._grids = start
         self._indices = self._grids + _aligned(16 * self.grid_images * self.grid_channels)
         self._clipped = self._indices + _aligned(prod(self.index_shape))
-        self._scales, self._row_groups = self._clipped + _aligned(prod(self.clipped_shape)), row_groups or 0
+        self._scales = self._clipped + _aligned(prod(self.clipped_shape))
+        self._row_groups = row_groups or 0
         self._scales_shape = (images, height, width, row_groups) if row_groups else (images, 1, 1, 1)
         self._rows = None if row_groups is None else prod(self._scales_shape)
         self.end = self._scales + _aligned(4 * (self._rows or 0))
@@ -113,7 +116,8 @@ class SavedLayout:
         self.w = OperandLayout(w_shape, Padding(), settings.w_codes, settings.granularity, start)
         row_groups = {"none": None, "image": 0, "group": settings.geometry.groups}[settings.rows]
         self.x = OperandLayout(x_shape, settings.padding, settings.x_codes, "tensor", self.w.end, row_groups)
-        self.size, self._has_columns = self.x.end, settings.chooses_columns
+        self.size = self.x.end
+        self._has_columns = settings.chooses_columns
 
     def columns(self, saved: Tensor) -> Columns | None:
         if not self._has_columns:

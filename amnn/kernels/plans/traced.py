@@ -34,7 +34,8 @@ def _or_empty(tensors: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, .
 def layer_forward(real: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
     """The output and the saved bytes. `straight_through` says that an exported program may differentiate it."""
     *tensors, settings, dtype, channels_last, _ = arguments
-    inputs, output = Inputs(*tensors), Output(dtype, channels_last)
+    inputs = Inputs(*tensors)
+    output = Output(dtype, channels_last)
     plan = _plan(real, inputs.x, inputs.x.shape, inputs.weight.shape, settings)
     saved = inputs.x.new_zeros(plan.layout.size, dtype=torch.uint8)
     return plan.forward(inputs, None, output, saved) if real else plan.new_output(saved, output), saved
@@ -53,7 +54,8 @@ def start_backward(
     flags: Sequence[bool],
     *shapes: Any,
 ) -> tuple[Tensor, ...]:
-    plan, wanted = _plan(real, saved, *shapes), Wanted(*flags)
+    plan = _plan(real, saved, *shapes)
+    wanted = Wanted(*flags)
     if real:
         return _or_empty(plan.start_backward(saved, grad, wanted, x_levels, w_levels), grad)
     table_grad = grad.new_empty(plan.settings.table.shape, dtype=torch.float32) if wanted.table else None

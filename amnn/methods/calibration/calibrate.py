@@ -71,7 +71,8 @@ class Calibration:
         self._calls[name] = without_input(call._replace(weight=weight, bias=None))
 
     def _observe(self, name: str, call: Observed, _: Tensor) -> None:
-        x, padding = call.x, call.settings.padding
+        x = call.x
+        padding = call.settings.padding
         if not x.numel():
             return
         if name not in self._calls:
@@ -84,7 +85,8 @@ class Calibration:
 
     def _setting_by_rule(self, name: str, layer: ApproximateLayer, method: str) -> Setting:
         """Returns the setting that follows from the distribution of the inputs and of the weights alone."""
-        statistics, seen = self._statistics[name], self._calls[name]
+        statistics = self._statistics[name]
+        seen = self._calls[name]
         settings = layer.settings_for(seen.weight)._replace(
             geometry=seen.settings.geometry, padding=seen.settings.padding
         )

@@ -71,7 +71,8 @@ class InputSample:
         geometry = call.settings.geometry
         kernel_size = tuple(call.weight.shape[2:])
         x = call.settings.padding.apply(call.given_x.detach())
-        lows, highs = x.amin((2, 3)).float(), x.amax((2, 3)).float()
+        lows = x.amin((2, 3)).float()
+        highs = x.amax((2, 3)).float()
         self.lows.append(lows.amin(0))
         self.highs.append(highs.amax(0))
         half = slice(self._images % 2, None, 2)

@@ -117,7 +117,9 @@ class _Trial:
     def __init__(self, bench: _Bench, equalizer: Equalizer | None, of_half: bool = False) -> None:
         self.bench = bench
         self.equalizer = equalizer
-        self.x, self.weight, self.bias = bench.x, bench.weight, None
+        self.x = bench.x
+        self.weight = bench.weight
+        self.bias = None
         lows, highs = bench.sample.extremes(of_half)
         if equalizer is not None:
             self.x = equalizer.inputs(bench.x)

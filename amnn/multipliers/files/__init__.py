@@ -47,7 +47,8 @@ NAMED_WRITERS = {"approxtorch": peers.write_approxtorch, "tram": peers.write_tra
 def _naming(path: Path) -> Iterator[str]:
     """Yields the suffix, and puts the file's name before any error."""
     try:
-        if advice := _LANGUAGES.get(path.suffix.lower()):
+        advice = _LANGUAGES.get(path.suffix.lower())
+        if advice:
             raise ValueError(f"amnn does not read this language. {advice}")
         if path.suffix.lower() not in SUFFIXES:
             raise ValueError(f"unknown suffix {path.suffix!r}; the formats are {', '.join(SUFFIXES)}")
@@ -60,7 +61,8 @@ def read(
     paths: Sequence[Path], signed: SignedLike | None, bits: BitsLike | None, transpose: bool, hints: Hints
 ) -> Stored:
     """Only a netlist has more than one file."""
-    signs, widths = None if signed is None else checked_signed(signed), None if bits is None else checked_bits(bits)
+    signs = None if signed is None else checked_signed(signed)
+    widths = None if bits is None else checked_bits(bits)
     with _naming(paths[0]) as suffix:
         check_size(paths[0])
         if suffix in _NETLISTS:
@@ -80,7 +82,8 @@ def read_named(path: Path) -> tuple[dict[str, Stored], list[str]] | None:
         tables = read_arrays(path, _MAX_ARCHIVE_BYTES) if suffix == ".npz" else None
     if tables is None or "version" in tables:
         return None
-    found, reasons = {}, []
+    found = {}
+    reasons = []
     for name, table in tables.items():
         try:
             found[name] = settle(Found(table), None, None, False, f"{path}, {name}")

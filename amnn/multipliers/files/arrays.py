@@ -34,7 +34,9 @@ def read_npz(path: Path, hints: Hints) -> Found:
     if bits != bits_of_shape(arrays["table"].shape):
         raise ValueError(f"it states {bits} bits, but its table has the shape {arrays['table'].shape}")
     signed = checked_signed([bool(value) for value in _integers(arrays, "signed", 2)])
-    body, names, figures = arrays.get("circuit"), arrays.get("published_names", ()), arrays.get("published_figures", ())
+    body = arrays.get("circuit")
+    names = arrays.get("published_names", ())
+    figures = arrays.get("published_figures", ())
     if body is not None and (body.dtype.kind != "U" or body.ndim or not is_plain_body(str(body))):
         raise ValueError("the array 'circuit' must be plain Verilog statements, without directives or system tasks")
     published = {str(name): float(figure) for name, figure in zip(np.ravel(names), np.ravel(figures), strict=True)}

@@ -13,9 +13,11 @@ from amnn.storage.files import is_hidden
 
 def _of_folder(folder: Path, left_out: set[Path]) -> tuple[dict[str, Multiplier], list[str]]:
     """A library may list one circuit in several folders, and it counts once."""
-    found, skipped = dict[Path, Multiplier](), []
+    found = dict[Path, Multiplier]()
+    skipped = []
     for file in sorted(folder.rglob("*")):
-        own, place = file.relative_to(folder), file.resolve()
+        own = file.relative_to(folder)
+        place = file.resolve()
         if is_hidden(own) or file.suffix.lower() not in files.SUFFIXES or {place, *place.parents} & left_out:
             continue
         twins = [other for other in found if other.name == own.name]
@@ -36,9 +38,11 @@ def load_all(path: Path, left_out: Collection[Path] = ()) -> dict[str, Multiplie
     if path.is_dir():
         found, skipped = _of_folder(path, {*left_out} - {path.resolve(), *path.resolve().parents})
     elif (named := files.read_named(path)) is None:
-        found, skipped = {path.stem: Multiplier.load(path)}, []
+        found = {path.stem: Multiplier.load(path)}
+        skipped = []
     else:
-        found, skipped = {name: from_stored(stored, name) for name, stored in named[0].items()}, named[1]
+        found = {name: from_stored(stored, name) for name, stored in named[0].items()}
+        skipped = named[1]
     if not found:
         reason = skipped[0] if skipped else f"the formats are {', '.join(files.SUFFIXES)}"
         raise ValueError(f"{path} holds no multiplier files; {reason}")

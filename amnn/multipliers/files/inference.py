@@ -49,7 +49,8 @@ class Resemblance(NamedTuple):
 def _resemblance(table: np.ndarray, signed: Signedness) -> Resemblance:
     x, w = operand_codes(bits_of_shape(table.shape), signed)
     own, exact = (t - t.mean(0) - t.mean(1, keepdims=True) + t.mean() for t in (table * 1.0, (x * w).double().numpy()))
-    shared, size = (own * exact).sum(), np.square(exact).sum()
+    shared = (own * exact).sum()
+    size = np.square(exact).sum()
     return Resemblance(float(shared / np.sqrt(np.square(own).sum() * size + 1e-9)), float(shared / size))
 
 
@@ -99,7 +100,8 @@ def _readings(found: Found, signed: Signedness | None, bits: tuple[int, int] | N
             for width, by_pattern in product(_word_bits(found, raw) if signs else [None], orders):
                 entries = raw - (raw >> (width - 1) << width) if width else raw
                 rolled = np.roll(entries, [shape[axis] // 2 for axis in open_axes], open_axes) if open_axes else entries
-                table, is_usual = rolled if by_pattern else entries, not signs or width == found.word_bits
+                table = rolled if by_pattern else entries
+                is_usual = not signs or width == found.word_bits
                 yield _Reading(table, signs, is_usual and by_pattern == found.by_bit_pattern, _likeness(table, signs))
 
 

@@ -26,7 +26,8 @@ _MAX_TOPS = 8  # that are simulated to find the multiplier among them
 
 
 def _found(circuit: netlist.Netlist) -> Found:
-    signed, width = (circuit.signed[0] or None, circuit.signed[1] or None), circuit.output_bits
+    signed = (circuit.signed[0] or None, circuit.signed[1] or None)
+    width = circuit.output_bits
     return Found(
         circuit.words, signed, width, by_bit_pattern=True, order_is_certain=True, word_bits=width, body=circuit.body
     )
@@ -38,11 +39,13 @@ def _multiplier_of(design: Design, path: Path, hints: Hints) -> netlist.Netlist:
     def table_of(top: str) -> netlist.Netlist:
         return netlist.simulated(*design.gates(top, hints.parameters, hints.ties), hints.bits, hints.output)
 
-    if not (free := design.unused()):
+    free = design.unused()
+    if not free:
         raise ValueError("found no module with ports")
     if hints.top is not None or path.stem in free or len(free) == 1:
         return table_of(hints.top or (path.stem if path.stem in free else free[0]))
-    circuits, reasons = {}, []
+    circuits = {}
+    reasons = []
     for name in free[:_MAX_TOPS]:
         try:
             circuits[name] = table_of(name)
@@ -60,7 +63,8 @@ def _multiplier_of(design: Design, path: Path, hints: Hints) -> netlist.Netlist:
 
 def _with_low_bits(circuit: netlist.Netlist, path: Path) -> netlist.Netlist:
     """An output that is too narrow for the product, and a power of two too small, holds the upper bits."""
-    like, room = resemblance(_found(circuit)), sum(bits_of_shape(circuit.words.shape)) + 1 - circuit.output_bits
+    like = resemblance(_found(circuit))
+    room = sum(bits_of_shape(circuit.words.shape)) + 1 - circuit.output_bits
     missing = round(-math.log2(like.gain)) if like.follows > 0.5 and room > 1 else 0
     missing = (
         circuit.first_bit
@@ -79,11 +83,9 @@ def _with_low_bits(circuit: netlist.Netlist, path: Path) -> netlist.Netlist:
 
 def read(paths: Sequence[Path], hints: Hints) -> Found:
     """The first file names the design."""
-    path, text, sources = (
-        paths[0],
-        limited_text(paths[0], counts=False),
-        Sources(lambda file: limited_text(file, counts=False)),
-    )
+    path = paths[0]
+    text = limited_text(paths[0], counts=False)
+    sources = Sources(lambda file: limited_text(file, counts=False))
     for each in paths:
         sources.add(each)
     try:
@@ -126,7 +128,8 @@ def verilog_of(stored: Stored, name: str) -> str:
 def checked_verilog(stored: Stored, name: str) -> str:
     """Text that has given the table on every pair of inputs."""
     text = verilog_of(stored, name)
-    if (wrong := np.argwhere(netlist.words_of_module(text) != words_of(stored))).size:
+    wrong = np.argwhere(netlist.words_of_module(text) != words_of(stored))
+    if wrong.size:
         raise ValueError(f"the generated Verilog differs from the table for the bit patterns {wrong[0].tolist()}")
     return text
 

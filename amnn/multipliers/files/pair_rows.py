@@ -41,7 +41,8 @@ def check_operands(text: str) -> None:
 
     lines = text.splitlines()
     sample = lines[:: len(lines) // _SAMPLED_LINES | 1] if len(lines) > 16 * _SAMPLED_LINES else []
-    if 5 * len(wide := list(filter(is_too_wide, sample))) > len(sample):
+    wide = list(filter(is_too_wide, sample))
+    if 5 * len(wide) > len(sample):
         raise ValueError(f"lines such as {wide[-1][:60]!r} have an operand that needs more than {MAX_BITS} bits")
 
 
@@ -51,7 +52,8 @@ def logged(text: str) -> tuple[list[str], list[Row]] | None:
         return None
     lines = []
     for number, line in enumerate(text.splitlines(), 1):
-        if len(fields := _FIELD.findall(line)) < 3 and (equation := _EQUATION.search(line[-200:])):
+        fields = _FIELD.findall(line)
+        if len(fields) < 3 and (equation := _EQUATION.search(line[-200:])):
             fields = list(zip(("x", "w", "product"), equation.groups(), strict=True))
         if len(fields) >= 3 and not any(re.fullmatch(r"\d*[xXzZ]+\d*", v) and v[:2] != "0x" for _, v in fields):
             lines.append((tuple(name for name, _ in fields), Row(number, [value for _, value in fields])))
@@ -68,7 +70,8 @@ def _lists_pairs(rows: Sequence[Row], first: int, second: int) -> bool:
 
 def operand_columns(names: Sequence[str], rows: Sequence[Row]) -> tuple[int, int] | None:
     """Those of the activation and the weight, or None if the rows are those of a matrix."""
-    width, roles = len(rows[0].cells), [role(name) for name in names] or [None] * len(rows[0].cells)
+    width = len(rows[0].cells)
+    roles = [role(name) for name in names] or [None] * len(rows[0].cells)
     x, w = ([i for i, own in enumerate(roles) if own == wanted] for wanted in ("activation", "weight"))
     if len(x) == len(w) == 1:
         return x[0], w[0]
@@ -113,7 +116,8 @@ def by_pairs(
         set("abcdef") <= {row.cells[i][-1].lower() for row in rows} for i in operands
     )
     columns = [_column(rows, i, in_hex) for i in (*operands, _product_column(names, rows, operands, output))]
-    firsts, sides = [], []
+    firsts = []
+    sides = []
     for codes in columns[:2]:
         needed = max(-2 * codes.min(), 2 * codes.max() + 2) if codes.min() < 0 else codes.max() + 1
         if needed > SIDES[-1]:
@@ -121,12 +125,14 @@ def by_pairs(
             raise ValueError(f"line {rows[worst].line}: the operand {codes[worst]} needs more than {MAX_BITS} bits")
         sides.append(next(side for side in SIDES if side >= needed))
         firsts.append(-sides[-1] // 2 if codes.min() < 0 else 0)
-    values, lines = np.zeros(sides, dtype=np.int64), np.zeros(sides, dtype=np.int64)
+    values = np.zeros(sides, dtype=np.int64)
+    lines = np.zeros(sides, dtype=np.int64)
     for row, x, w, value in zip(rows, *(column.tolist() for column in columns), strict=True):
         place = x - firsts[0], w - firsts[1]
         if lines[place] and not (repeats and values[place] == value):
             raise ValueError(f"line {row.line} repeats the pair ({x}, {w}) of line {lines[place]}")
-        values[place], lines[place] = value, row.line
+        values[place] = value
+        lines[place] = row.line
     if not lines.all():
         x, w = np.argwhere(lines == 0)[0] + firsts
         raise ValueError(f"the pair ({x}, {w}) is missing, of {(lines == 0).sum()} in all, by line {rows[-1].line}")

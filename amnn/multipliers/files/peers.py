@@ -45,7 +45,8 @@ def read_txt(path: Path, hints: Hints) -> Found:
 def read_gradients(path: Path) -> tuple[Found, list[Found]]:
     """The multiplier and its two gradient tables."""
     content = limited_text(path)
-    if missing := [heading for heading in (_TABLE, *_GRADIENTS) if heading not in content]:
+    missing = [heading for heading in (_TABLE, *_GRADIENTS) if heading not in content]
+    if missing:
         raise ValueError(f"the section {missing[0]!r} is missing")
     tables = [_section(content, heading) for heading in _GRADIENTS]
     multiplier = text.with_stamp(_section(content, _TABLE), content)

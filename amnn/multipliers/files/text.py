@@ -74,7 +74,8 @@ def _body(rows: list[Row]) -> tuple[Row | None, list[Row]]:
     width = Counter(len(rows[position].cells) for position in reversed(data)).most_common(1)[0][0]
     while len(rows[data[0]].cells) != width and len(rows[data[0]].cells) <= 2:
         data.pop(0)  # a year in a title, or the table's size
-    first, last = data[0], data[-1]
+    first = data[0]
+    last = data[-1]
     if width - 1 in SIDES and len(rows[first].cells) == width - 1:
         first += 1  # column labels under an empty corner
     for row in rows[first : last + 1]:
@@ -99,7 +100,8 @@ def _in_label_order(values: np.ndarray, labels: np.ndarray | None, axis: int) ->
     """Sorts by label. Negative labels show a signed operand; others may be mere positions."""
     if labels is None:
         return values, None
-    side, first = values.shape[axis], int(labels.min())
+    side = values.shape[axis]
+    first = int(labels.min())
     if first not in (0, 1, -side // 2) or not np.array_equal(np.sort(labels), first + np.arange(side)):
         raise ValueError(
             f"the {'column' if axis else 'row'} labels, which start {labels[:4].tolist()}, are not {side} "
@@ -122,7 +124,8 @@ def _matrix(above: Row | None, rows: list[Row]) -> Found:
     side = width - 1 if width - 1 in SIDES else width
     row_labels = column_labels = None
     if len(rows) - 1 in SIDES and (column_labels := _labels(rows[0].cells[-side:])) is not None:
-        above, rows = rows[0], rows[1:]
+        above = rows[0]
+        rows = rows[1:]
     elif above is not None and len(above.cells) in (side, width):
         column_labels = _labels(above.cells[-side:])
     if side not in SIDES or len(rows) not in SIDES:
@@ -142,10 +145,12 @@ def _matrix(above: Row | None, rows: list[Row]) -> Found:
 
 def parse(text: str, output: str | None) -> Found:
     check_operands(text)
-    if log := logged(text):
+    log = logged(text)
+    if log:
         return by_pairs(log[1], log[0], operand_columns(*log) or (0, 1), output, repeats=True)
     above, rows = _body(split_rows(text))
-    names, width = above.cells if above else [], len(rows[0].cells)
+    names = above.cells if above else []
+    width = len(rows[0].cells)
     if len(rows) == 1 and len(names) == width and above and any(map(is_number, above.cells)):
         integers([above])  # a row of data that is not all numbers
     if len(rows) == 1 or width == 1:

@@ -65,7 +65,8 @@ def write_bin(path: Path, stored: Stored) -> None:
 
 def read_hex(path: Path, hints: Hints) -> Found:
     """Words of zeros and ones that are too long for hexadecimal are binary, as `$readmemb` takes them."""
-    text, values = limited_text(path), list[int]()
+    text = limited_text(path)
+    values = list[int]()
     rows = _tokens(without_comments(text).replace("_", ""))
     words = [cell for row in rows for cell in row.cells if not cell.startswith("@")]
     is_binary = radix_of(words) == 2 and len(words[0]) > max(len(words).bit_length() // 2, 2 if len(words) < 64 else 4)
@@ -124,10 +125,14 @@ def _array(code: str, name: str | None) -> re.Match[str]:
 def read_header(path: Path, hints: Hints) -> Found:
     """In AdaPT's convolutions the row is the weight, so the array is transposed."""
     text = limited_text(path)
-    array = _array(code := without_comments(text), hints.output)
-    rows, line, position = [], code.count("\n", 0, array.start(3)) + 1, 0
+    code = without_comments(text)
+    array = _array(code, hints.output)
+    rows = []
+    line = code.count("\n", 0, array.start(3)) + 1
+    position = 0
     for match in re.finditer(r"\{([^{}]*)\}", array[3]):
-        line, position = line + array[3].count("\n", position, match.start()), match.start()
+        line = line + array[3].count("\n", position, match.start())
+        position = match.start()
         rows.append(Row(line, match[1].replace(",", " ").split()))
         if len(rows[-1].cells) != int(array[2]):
             raise ValueError(f"line {line}: row {len(rows)} has {len(rows[-1].cells)} values, not {array[2]}")

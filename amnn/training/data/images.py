@@ -18,7 +18,8 @@ def _opened(path: str) -> Image.Image:
     """In 8-bit colour or, if it is deeper, in floats from 0 to 255."""
     try:
         with Image.open(path) as image:
-            if (white := _WHITE.get(image.mode.partition(";")[0])) is None:
+            white = _WHITE.get(image.mode.partition(";")[0])
+            if white is None:
                 return image.convert("RGB")
             values = np.asarray(image, dtype=np.float32)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:

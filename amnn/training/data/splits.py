@@ -26,7 +26,10 @@ class ResidentSplit:
     """Inputs that live on the device. Those with four axes are NHWC images, and are augmented there."""
 
     def __init__(self, inputs: Tensor, labels: Tensor, shift: int = 0, flip: bool = False) -> None:
-        self.labels, self.shift, self.flip, self._dtype = labels, shift, flip, inputs.dtype
+        self.labels = labels
+        self.shift = shift
+        self.flip = flip
+        self._dtype = inputs.dtype
         self.inputs = inputs.view(torch.int16) if inputs.dtype == torch.uint16 else inputs  # which torch can index
 
     def __len__(self) -> int:
@@ -36,11 +39,13 @@ class ResidentSplit:
         height, width = self.inputs.shape[1:3]
         padded = torch.nn.functional.pad(self.inputs[positions], (0, 0, *[self.shift] * 4))
         rows, columns, images = (torch.arange(n, device=padded.device) for n in (height, width, len(padded)))
-        rows, columns = moves[:, :1] + rows, moves[:, 1:] + torch.where(flips[:, None], columns.flip(0), columns)
+        rows = moves[:, :1] + rows
+        columns = moves[:, 1:] + torch.where(flips[:, None], columns.flip(0), columns)
         return padded[images[:, None, None], rows[:, :, None], columns[:, None]]
 
     def batches(self, order: Sequence[Tensor], seed: int | None = None) -> Iterator[Batch]:
-        device, augment = self.inputs.device, seed is not None and self.inputs.dim() == 4 and (self.shift or self.flip)
+        device = self.inputs.device
+        augment = seed is not None and self.inputs.dim() == 4 and (self.shift or self.flip)
         if augment:
             generator = torch.Generator().manual_seed(seed or 0)
             moves = torch.randint(2 * self.shift + 1, (len(self), 2), generator=generator).to(device)
@@ -57,7 +62,8 @@ class ResidentSplit:
 
 def _stacked(samples: list[tuple[Tensor, int]]) -> Batch:
     inputs, labels = zip(*samples, strict=True)
-    if len(shapes := {tuple(x.shape) for x in inputs}) > 1:
+    shapes = {tuple(x.shape) for x in inputs}
+    if len(shapes) > 1:
         raise ValueError(f"the inputs of a batch must have one shape, not {sorted(shapes)[:3]}")
     return torch.stack(inputs), torch.tensor(labels)
 
@@ -70,8 +76,12 @@ class LoadedSplit(Dataset[tuple[Tensor, int]]):
     def __init__(
         self, source: Any, members: list[int], plain: Any, augment: Any, workers: int, device: torch.device
     ) -> None:
-        self.source, self.members, self.plain, self.augment = source, members, plain, augment
-        self.workers, self.device = workers, device
+        self.source = source
+        self.members = members
+        self.plain = plain
+        self.augment = augment
+        self.workers = workers
+        self.device = device
 
     def __len__(self) -> int:
         return len(self.members)

@@ -76,7 +76,8 @@ def read(path: Path) -> dict[str, Any]:
             with torch.serialization.safe_globals(_PLAIN_VALUES):
                 contents = torch.load(file, map_location="cpu", weights_only=True)
         except (RuntimeError, pickle.UnpicklingError, OSError, LookupError, *DAMAGED_ARRAY) as error:
-            if refused := re.search(r"GLOBAL (\S+)", str(error)):
+            refused = re.search(r"GLOBAL (\S+)", str(error))
+            if refused:
                 raise ValueError(
                     f"{path} holds more than tensors and plain values: opening its {refused[1]} could run code. "
                     "Save the weights alone, with torch.save(model.state_dict(), ...)"

@@ -38,7 +38,8 @@ def _prefix(found: dict[str, Tensor], names: set[str]) -> str:
 
 def float_state(contents: dict[str, Any], model: nn.Module) -> dict[str, Tensor]:
     """For `model.load_state_dict`. Any tables and ranges are left out."""
-    found, own = dict(_flattened(contents)), model.state_dict(keep_vars=True)
+    found = dict(_flattened(contents))
+    own = model.state_dict(keep_vars=True)
     prefix = _prefix(found, {key for key in own if not key.endswith("num_batches_tracked")})
     state = {key.removeprefix(prefix): value for key, value in found.items() if key.startswith(prefix)}
     state = {key: value for key, value in state.items() if key in own or not _ADDED_BY_CONVERSION & {*key.split(".")}}

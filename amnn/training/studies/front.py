@@ -67,7 +67,8 @@ class _Result:
 
 
 def _contenders(config: FrontConfig, budget: float) -> list[_Contender]:
-    liberty, count = config.hardware.liberty, config.front.rivals
+    liberty = config.hardware.liberty
+    count = config.front.rivals
     plain = [rival for family in rivals.FAMILIES for rival in islice(rivals.within(family, budget, liberty), count)]
     starts = [
         rival
@@ -86,24 +87,31 @@ def _run_config(config: FrontConfig, contender: _Contender, float_weights: Path 
     own = Config(**{field.name: copy.deepcopy(getattr(config, field.name)) for field in fields(Config)})
     own.output_dir = str(Path(config.output_dir) / contender.folder_name)
     own.multiplier = {"_target_": f"amnn.multipliers.{contender.start.family}", **contender.start.options}
-    own.hardware.verilog, own.hardware.cost, own.hardware.power, own.hardware.baseline = True, True, None, None
-    own.retrain.learn, own.retrain.learn_overrides = "weights" if contender.budget is None else "both", False
+    own.hardware.verilog = True
+    own.hardware.cost = True
+    own.hardware.power = None
+    own.hardware.baseline = None
+    own.retrain.learn = "weights" if contender.budget is None else "both"
+    own.retrain.learn_overrides = False
     own.left_open = []
     own.realize.lane = True
     own.realize.area_um2 = contender.budget and contender.budget * rivals.lane_area(exact(), config.hardware.liberty)
     if float_weights is not None:
-        own.model["weights"], own.pretrain.always = str(float_weights), False
+        own.model["weights"] = str(float_weights)
+        own.pretrain.always = False
     return own
 
 
 def _result(contender: _Contender, config: Config, metrics: dict[str, Any]) -> _Result:
     tables = [table for layer, table in metrics["tables"].items() if not setup.is_overridden(layer, config)]
-    products, folder = sum(table["products"] for table in tables), Path(config.output_dir)
+    products = sum(table["products"] for table in tables)
+    folder = Path(config.output_dir)
     share, area, energy = (
         sum(table["cost"][key] * table["products"] for table in tables if table["products"]) / products
         for key in ("baseline_ratio", "lane_area_um2", "lane_energy_fj")
     )
-    validation, scores = metrics["validation"], metrics["accuracy"]
+    validation = metrics["validation"]
+    scores = metrics["accuracy"]
     return _Result(
         *(contender.name, contender.kind, share, area, energy),
         *(validation["loss"], validation["accuracy"], scores["exported"], scores["float"]),
@@ -143,7 +151,8 @@ def _check(config: FrontConfig) -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ValueError("amnn-front runs in one process, without torchrun")
     yosys.require()
-    if lacks := library_of(config.hardware.liberty).lacks:
+    lacks = library_of(config.hardware.liberty).lacks
+    if lacks:
         raise ValueError(f"the cell library gives no delay or energy, since {lacks}")
 
 

@@ -81,7 +81,8 @@ def _absolute(target: dict[str, Any]) -> dict[str, Any]:
 
 def _write_assignment(config: ScreenConfig, assignment: Assignment, multipliers: dict[str, Multiplier]) -> str:
     """Writes the chosen multipliers and a whole experiment that retrains for them. Returns its command."""
-    folder, settings = Path(config.output_dir).resolve(), asdict(config)
+    folder = Path(config.output_dir).resolve()
+    settings = asdict(config)
     files = {name: folder / "tables" / f"{quote(name, safe=' ()+,=')}.npz" for name in assignment.layers.values()}
     for name, file in files.items():
         multipliers[name].save(file)
@@ -91,7 +92,8 @@ def _write_assignment(config: ScreenConfig, assignment: Assignment, multipliers:
     liberty = [str(path.resolve()) for path in liberty_paths(config.hardware.liberty)]
     hardware: dict[str, Any] = {"cost": config.hardware.cost, "liberty": liberty or None, "power": None}
     with suppress(ValueError, TypeError):  # a run's report needs the row named exact
-        read_powers(power := Path(settings["hardware"]["power"]))
+        power = Path(settings["hardware"]["power"])
+        read_powers(power)
         hardware["power"] = str(power.resolve())
     experiment = {
         "defaults": [{"override /model": None}, {"override /data": None}],
@@ -197,7 +199,8 @@ def _screen(config: ScreenConfig) -> list[dict[str, Any]]:
     loss = partial(mean_loss, data=data, split=data.validation, batch_size=config.eval_batch_size)
     if budget is not None:
         shares = {name: figure / max(costs.by_name.values()) for name, figure in costs.by_name.items()}
-        damage = (assignment := assign(model, multipliers, batches, loss, shares, budget, **options)).damage
+        assignment = assign(model, multipliers, batches, loss, shares, budget, **options)
+        damage = assignment.damage
         print("\n".join(f"{layer:<40}{costs.marked(name)}" for layer, name in assignment.layers.items()))
         score = _test_accuracy(config, data, assignment.model)
         print(

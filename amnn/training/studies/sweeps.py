@@ -62,7 +62,8 @@ def summarize(folder: Path, since: float = 0.0) -> list[dict[str, Any]]:
     """Writes sweep.csv and its plot, for the jobs that ended after `since`. Returns the rows."""
     jobs = []
     for path in sorted(folder.glob("*/job.json"), key=lambda path: (len(path.parent.name), path)):
-        job, metrics = json.loads(path.read_text(encoding="utf-8")), path.with_name("metrics.json")
+        job = json.loads(path.read_text(encoding="utf-8"))
+        metrics = path.with_name("metrics.json")
         if job["ended"] >= since and (job["error"] is not None or metrics.exists()):
             jobs.append({**job, "metrics": None if job["error"] else json.loads(metrics.read_text(encoding="utf-8"))})
     common = set.intersection(*(set(job["overrides"]) for job in jobs)) if jobs else set()
@@ -73,7 +74,8 @@ def summarize(folder: Path, since: float = 0.0) -> list[dict[str, Any]]:
     rows = [_row(setting, group) for setting, group in settings.items()]
     if rows:
         write_csv(folder / "sweep.csv", list(rows[0]), [list(row.values()) for row in rows])
-    if finished := [row for row in rows if row["seeds"]]:
+    finished = [row for row in rows if row["seeds"]]
+    if finished:
         _plot(finished, folder / "sweep.png")
     return rows
 
@@ -96,7 +98,8 @@ class Summary(Callback):
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
         folder = Path(config.hydra.sweep.dir)
-        if refusals := list(folder.glob(f"*/{_REFUSED}")):
+        refusals = list(folder.glob(f"*/{_REFUSED}"))
+        if refusals:
             sys.exit(f"error: {len(refusals)} job(s) failed where an earlier sweep has results, so its table stays")
         rows = summarize(folder, self._started)
         for row in rows:
@@ -107,5 +110,6 @@ class Summary(Callback):
             print(f"{row['setting']}: {score}" + (f", {row['failed']} failed" if row["failed"] else ""))
         if rows:
             print(f"The table is {folder / 'sweep.csv'}")
-        if failed := sum(row["failed"] for row in rows):
+        failed = sum(row["failed"] for row in rows)
+        if failed:
             sys.exit(f"error: {failed} job(s) failed; job.json in each one's folder says why")
