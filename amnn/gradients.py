@@ -1,4 +1,4 @@
-"""Choices for a layer's `gradient`: how the slope of a table along each operand is estimated."""
+"""This module has the choices for a layer's `gradient`, which estimate the slope of a table along each operand."""
 
 from amnn.functional.estimators import Codes, Difference, Estimator, Slope, load_tables
 

@@ -1,1 +1,1 @@
-"""Speed and memory, beside float and beside ApproxTorch if that is importable. Run `python -m benchmarks --help`."""
+"""This package measures speed and memory, beside float and any importable ApproxTorch. Run `python -m benchmarks`."""

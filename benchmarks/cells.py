@@ -1,4 +1,4 @@
-"""Derives amnn/hardware/cells.csv from ASAP7's Liberty file: a plane through each cell's tables."""
+"""This module derives amnn/hardware/cost/cells.csv from ASAP7's Liberty file, as a plane through each cell's tables."""
 
 import argparse
 import csv

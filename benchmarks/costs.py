@@ -1,4 +1,4 @@
-"""Checks the cost flow against OpenSTA, Icarus Verilog and EvoApproxLib's published power, and times `realize`."""
+"""This module checks the cost flow against OpenSTA, Icarus Verilog and published power, and times `realize`."""
 
 import argparse
 import re
@@ -33,7 +33,7 @@ def _output_of(files: dict[str, str], *commands: list[str]) -> str:
 
 
 def opensta_delay(circuit: Timed, library: Library, liberty: Path) -> float:
-    """In ps, with the same slew at the inputs and load on the outputs."""
+    """Returns OpenSTA's delay in ps, with the same slew at the inputs and load on the outputs."""
     mapped = circuit.mapped
     (slew, load) = surroundings(library)
     outputs = sorted(set(mapped.outputs) - {"0", "1", *mapped.inputs})
@@ -49,7 +49,7 @@ report_checks -unconstrained -digits 3"""
 
 
 def icarus_transitions(circuit: Timed, inputs: np.ndarray) -> float:
-    """Of all cells' outputs together, for one change of the operands."""
+    """Returns the transitions of all cells' outputs together, for one change of the operands."""
     names = {"0": "1'b0", "1": "1'b1", **{net: f"x[{i}]" for i, net in enumerate(circuit.mapped.inputs)}}
     lines = ["module m;", f"reg [{inputs.shape[1] - 1}:0] x;", "integer count;"]
     for node in circuit.nodes:

@@ -1,4 +1,4 @@
-"""The CPU kernels beside the float convolution: 64 channels, 32 px, batch 32."""
+"""This module times the CPU kernels beside the float convolution: 64 channels, 32 px, batch 32."""
 
 from argparse import Namespace
 from functools import partial

@@ -1,4 +1,4 @@
-"""Accuracy against lane area: train.py retrains one float model for each multiplier and seed, all with one recipe.
+"""This module plots accuracy against lane area. train.py retrains one float model for each multiplier and seed.
 
 `amnn-front` chooses a circuit from single runs. This repeats runs over seeds, to compare kinds of circuit.
 """
@@ -47,7 +47,7 @@ class Row(NamedTuple):
 
 
 def _overrides(name: str) -> list[str]:
-    """A learned circuit starts from the inverting multiplier of its widths."""
+    """Returns a run's overrides. A learned circuit starts from the inverting multiplier of its widths."""
     match = _NAME.fullmatch(name)
     if not match:
         raise SystemExit(f"{name} is no name such as exact:4x2, truncated:4x2-1, inverting:4x2 or learned:4x3@2.3")
@@ -85,7 +85,7 @@ def _row(name: str, folders: list[Path]) -> Row:
 
 
 def _lead(learned: Row, rivals: list[Row]) -> tuple[float, str, str] | None:
-    """Over the highest line from a smaller rival to a larger one, with their names."""
+    """Returns the row's lead over the highest line from a smaller rival to a larger one, with their names."""
     found = []
     for left, right in product(rivals, rivals):
         if left.percent <= learned.percent < right.percent:

@@ -1,4 +1,4 @@
-"""Whole-layer forward passes in training mode, and the table gradient, on a GPU."""
+"""This module times whole-layer forward passes in training mode, and the table gradient, on a GPU."""
 
 import copy
 from argparse import Namespace
@@ -108,7 +108,10 @@ def plot_against_rank(rows: list[dict[str, Any]], path: Path) -> None:
 
 
 def real_tables(report: Report, options: Namespace) -> None:
-    """Each row is a geometric mean over the reference layers. Exact and all-zero tables are only checked."""
+    """Times real tables.
+
+    Each row is a geometric mean over the reference layers. Exact and all-zero tables are only checked.
+    """
     rows = []
     tables = np.load(options.tables)
     for name, table in tables.items():

@@ -1,4 +1,6 @@
-"""Time and memory away from training: an export, loading a data set, and refusing a file. Linux only.
+"""This module measures time and memory away from training: an export, loading a data set, and refusing a file.
+
+Linux only.
 
 Each measurement runs in a new process, so that its peak of memory is its own.
 """

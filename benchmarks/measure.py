@@ -1,4 +1,4 @@
-"""Timing, and the printed table."""
+"""This module times calls and prints the table of results."""
 
 import statistics
 import time
@@ -22,14 +22,14 @@ def _seconds(calls: Sequence[Callable[[], Any]], count: int) -> float:
 
 
 def milliseconds(*calls: Callable[[], Any], budget: float = 0.06) -> float:
-    """Wall time per call, host included: the median over rounds of back-to-back calls, taken in turn."""
+    """Returns wall time per call, host included: the median over rounds of back-to-back calls, taken in turn."""
     _seconds(calls, max(3, len(calls)))
     count = max(1, round(budget / _ROUNDS / _seconds(calls, len(calls))))
     return 1e3 * statistics.median(_seconds(calls, count) for _ in range(_ROUNDS))
 
 
 def graph_milliseconds(*calls: Callable[[], Any]) -> float:
-    """The same without the host: the calls are replayed from a CUDA graph."""
+    """Returns the time per call without the host, by replaying the calls from a CUDA graph."""
     calls[0]()
     torch.cuda.empty_cache()  # earlier graphs' memory, which a capture cannot reclaim
     graph = torch.cuda.CUDAGraph()

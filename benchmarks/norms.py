@@ -1,4 +1,4 @@
-"""The norm and padding kernels beside eager torch, `torch.compile` and a plain copy."""
+"""This module times the norm and padding kernels beside eager torch, `torch.compile` and a plain copy."""
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
@@ -34,7 +34,7 @@ def cases() -> Iterator[Case]:
 
 
 def _functions(case: Case) -> tuple[Callable[..., Tensor], Callable[..., Tensor], list[Tensor]]:
-    """amnn's and torch's, which share these parameters."""
+    """Returns amnn's function and torch's, which share these parameters."""
     own: Any
     if case.kind == "pad":
         return amnn.nn.ReflectionPad2d((1, 1, 2, 0)), lambda x: F.pad(x, (1, 1, 2, 0), "reflect"), []
@@ -53,7 +53,7 @@ def _functions(case: Case) -> tuple[Callable[..., Tensor], Callable[..., Tensor]
 
 
 def measure(case: Case, compiled: bool) -> Iterator[tuple[str, dict[str, float]]]:
-    """Device time, from a CUDA graph, and then the time as called, which includes the host.
+    """Returns device time, from a CUDA graph, and then the time as called, which includes the host.
 
     A graph replays a copy more slowly than a call runs it, so "copy called" is the one to compare with.
     """

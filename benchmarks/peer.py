@@ -1,4 +1,4 @@
-"""ApproxTorch, where it is importable."""
+"""This module runs ApproxTorch, where it is importable."""
 
 import copy
 from importlib.util import find_spec
@@ -10,7 +10,7 @@ from amnn import Multiplier
 
 
 def converted(model: nn.Module, multiplier: Multiplier, qtype: str | None = None) -> nn.Module | None:
-    """A copy of the model with every convolution on this table, or None if ApproxTorch is missing or refuses."""
+    """Returns a copy of the model with every convolution on this table, or None if ApproxTorch is missing or refuses."""
     if find_spec("approxtorch") is None:
         return None
     import approxtorch

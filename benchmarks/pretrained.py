@@ -1,4 +1,7 @@
-"""Pretrained models under amnn's defaults, with exact 8-bit multipliers and your own. Needs timm, transformers."""
+"""This module scores pretrained models under amnn's defaults. It needs timm and transformers.
+
+Needs timm, transformers.
+"""
 
 import argparse
 import copy
@@ -29,7 +32,7 @@ class Task(NamedTuple):
 
 
 def _images(options: argparse.Namespace) -> Task:
-    """The metric is the accuracy in percent on the test images of an .npz as train.py reads it."""
+    """Returns a task whose metric is the accuracy in percent on the test images of an .npz."""
     data = from_npz(options.data, device=torch.device(options.device), validation=0.05, shift=0, flip=False)
     order = shuffled(data.train, _IMAGES_PER_BATCH, 0)[:_CALIBRATION_BATCHES]
     batches = [data.normalized(images) for images, _ in data.train.batches(order)]
@@ -38,7 +41,7 @@ def _images(options: argparse.Namespace) -> Task:
 
 
 def _language(options: argparse.Namespace) -> Task:
-    """The metric is the perplexity on the start of WikiText-2's test.txt. Calibration reads valid.txt."""
+    """Returns a task whose metric is the perplexity on WikiText-2's test.txt. Calibration reads valid.txt."""
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
 
     def windows(file: str, count: int) -> list[torch.Tensor]:

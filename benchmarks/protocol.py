@@ -27,7 +27,7 @@ _RATE = 2e-3
 
 
 class _Epochs:
-    """Training batches that are shuffled and augmented anew each time that they are read."""
+    """A source of training batches that are shuffled and augmented anew each time that they are read."""
 
     def __init__(self, data: Data, seed: int) -> None:
         self._data = data

@@ -1,4 +1,4 @@
-"""Whole SGD steps with every convolution approximate, as train.py runs them and in a user's own loop."""
+"""This module times whole SGD steps, as train.py runs them and in a user's own loop."""
 
 import copy
 import gc
@@ -29,7 +29,7 @@ _CHECKED_STEPS = 5  # the last ones are replayed
 
 
 def _check_forward(model: nn.Module, image: torch.Tensor) -> None:
-    """The kernels must give the bits of the plain reference, through the whole model."""
+    """Checks that the kernels give the bits of the plain reference, through the whole model."""
     layers = [module for module in model.modules() if isinstance(module, ApproximateLayer)]
     with torch.no_grad():
         found = model.eval()(image)
@@ -39,7 +39,7 @@ def _check_forward(model: nn.Module, image: torch.Tensor) -> None:
 
 
 def _own_loop(model: nn.Module, bf16: bool, graphed: bool) -> Callable[..., torch.Tensor]:
-    """A step as a user writes it, with public names alone."""
+    """Returns a step as a user writes it, with public names alone."""
     optimizer = torch.optim.SGD(amnn.param_groups(model, 1e-3), momentum=0.9)
 
     def gradients(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -62,7 +62,9 @@ def _own_loop(model: nn.Module, bf16: bool, graphed: bool) -> Callable[..., torc
 def step_times(
     model: nn.Module, shape: Sequence[int], executions: Sequence[str], bf16: bool = False, is_peer: bool = False
 ) -> dict[str, float]:
-    """The time under each execution, and the peak memory of the eager one. `model` is on the CPU and stays there.
+    """Returns the time under each execution, and the peak memory of the eager one.
+
+    `model` is on the CPU and stays there.
 
     An execution is one of train.py's, or a user's "loop" or "graphed loop". The first one's output must equal the
     reference's, and the first losses of the others must follow its own. ApproxTorch works in NCHW and is not checked:
@@ -108,7 +110,7 @@ def _peer_steps(report: Report, name: str, model: nn.Module, shape: Sequence[int
 
 
 def reference_steps(report: Report, options: Namespace) -> None:
-    """A CIFAR ResNet-18 at batch 128."""
+    """Times a CIFAR ResNet-18 at batch 128."""
     model = models.resnet18(3, 10)
     shape = (128, 3, 32, 32)
     both = ["eager", "graph"]
@@ -134,7 +136,7 @@ def reference_steps(report: Report, options: Namespace) -> None:
 
 
 def own_loops(report: Report, options: Namespace) -> None:
-    """A plain loop beside float's, and beside its own time in a graph."""
+    """Times a plain loop beside float's, and beside its own time in a graph."""
     small = models.resnet18(3, 10)
     ways = ["loop", "graphed loop", "graph"]
     best = amnn.QuantConfig(scheme=(None, "table"), ranges="learned")
@@ -157,7 +159,7 @@ def own_loops(report: Report, options: Namespace) -> None:
 
 
 def transformer_steps(report: Report, options: Namespace) -> None:
-    """ViT-B/16 at batch 64 in bf16, with and without attention's own products, under both kinds of ranges."""
+    """Times ViT-B/16 at batch 64 in bf16, with and without attention's own products, under both kinds of ranges."""
     model = torchvision.models.vit_b_16()
     shape = (64, 3, 224, 224)
     report.add("float", step_times(model, shape, ["graph"], bf16=True))
@@ -184,7 +186,7 @@ def other_networks(report: Report, options: Namespace) -> None:
 
 
 def scaling(report: Report, options: Namespace) -> None:
-    """The reference step at ten times the batch."""
+    """Times the reference step at ten times the batch."""
     model = models.resnet18(3, 10)
     for name, multiplier in (("truncated", truncated(8, 8)), ("learned 8x8", amnn.LearnedMultiplier(full_rank()))):
         small, large = (

@@ -1,4 +1,4 @@
-"""The layers and tables that are timed."""
+"""This module holds the layers and tables that are timed."""
 
 from typing import NamedTuple
 
@@ -56,13 +56,13 @@ OTHER_LAYERS = {
 
 
 def full_rank() -> amnn.Multiplier:
-    """The exact 8-bit product plus seeded noise."""
+    """Returns the exact 8-bit product plus seeded noise."""
     noise = torch.randint(256, (256, 256), generator=torch.Generator().manual_seed(0))
     return amnn.Multiplier(amnn.multipliers.exact().table + noise)
 
 
 def indices(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Min/max codes, per tensor and per output channel."""
+    """Returns min/max codes, per tensor and per output channel."""
     low = weight.amin((1, 2, 3), True)
     high = weight.amax((1, 2, 3), True)
     return (x / x.max() * 255).round().byte(), ((weight - low) / (high - low) * 255).round().byte()

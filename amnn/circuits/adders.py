@@ -1,4 +1,4 @@
-"""The one adder tree that every sum gets: Dadda's reduction, and then a ripple-carry adder."""
+"""This module holds the one adder tree that every sum gets: Dadda's reduction, and then a ripple-carry adder."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +10,7 @@ Term = tuple[int, int]  # a literal, and the integer that it adds
 
 
 def summed(logic: Logic, terms: Iterable[Term], width: int) -> list[int]:
-    """The bits of the sum, modulo 2^width."""
+    """Returns the bits of the sum, modulo 2^width."""
     columns: list[list[int]] = [[] for _ in range(width + 1)]
     constant = 0
     for literal, weight in terms:
@@ -39,7 +39,7 @@ def terms_of(bits: Sequence[int], signed: bool) -> list[Term]:
 
 
 def dot_product(multiplier: Logic, signed: bool) -> Logic:
-    """`LANES` copies and their sum. Constants are left out, since they belong in the bias."""
+    """Returns `LANES` copies of the circuit with their sum. Constants are left out, since they belong in the bias."""
     count = len(multiplier.inputs)
     terms = []
     logic = Logic(LANES * count)

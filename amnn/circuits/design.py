@@ -1,4 +1,4 @@
-"""Has Yosys read a design, and turn any of its modules into simple gates."""
+"""This module has Yosys read a design, and turn any of its modules into simple gates."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _LOWERING = [
 
 
 def _check_hints(name: str, values: Mapping[str, int]) -> None:
-    """They become part of commands."""
+    """Refuses hints that are no plain names or numbers, since they become part of Yosys' commands."""
     for key, value in values.items():
         if not (
             isinstance(key, str) and _IDENTIFIER.fullmatch(key) and isinstance(value, Integral) and 0 <= value < 1 << 31
@@ -46,11 +46,14 @@ def _in_declared_order(module_ports: dict[str, Any], model: str, blif: str) -> d
 
 
 def _line_of(error: Exception) -> int:
-    return int(found[1]) if (found := re.search(r"line (\d+)", str(error))) else 0
+    return int(match[1]) if (match := re.search(r"line (\d+)", str(error))) else 0
 
 
 class Design:
-    """`modules` are as they were written, with every assignment a buffer. Missing ones are sought in `folders`."""
+    """A design as Yosys has read it.
+
+    `modules` are as they were written, with every assignment a buffer. Missing ones are sought in `folders`.
+    """
 
     def __init__(self, sources: Sources, folders: Sequence[Path] = (), suffix: str = ".v") -> None:
         self._sources = sources
@@ -70,11 +73,17 @@ class Design:
     def _run(self, commands: list[str], top: str | None = None, parameters: Mapping[str, int] = {}) -> dict[str, Any]:
         is_slang = "slang" in self._reader
         files = self._sources.files
-        own = "".join(f" -G {k}={v:d}" if is_slang else f" -chparam {k} {v:d}" for k, v in parameters.items())
-        own = f" {'-' * is_slang}-top {top}{own}" if top else ""
+        if is_slang:
+            values = "".join(f" -G {name}={value:d}" for name, value in parameters.items())
+            reader_options = f" --top {top}{values}" if top else ""
+            hierarchy_options = ""
+        else:
+            values = "".join(f" -chparam {name} {value:d}" for name, value in parameters.items())
+            reader_options = ""
+            hierarchy_options = f" -top {top}{values}" if top else ""
         start = [
-            f"{self._reader}{own * is_slang} {' '.join(self._sources.compiled)}",
-            f"hierarchy -check{own * (not is_slang)}",
+            f"{self._reader}{reader_options} {' '.join(self._sources.compiled)}",
+            f"hierarchy -check{hierarchy_options}",
         ]
         files = {name: _with_constants(text) for name, text in files.items()} if "blif" in self._reader else files
         try:
@@ -96,7 +105,7 @@ class Design:
                 raise LookupError(str(error)) from error
 
     def unused(self) -> list[str]:
-        """The modules that no other one holds, those with the most port bits first."""
+        """Returns the modules that no other one holds, those with the most port bits first."""
         used = {cell["type"] for module in self.modules.values() for cell in module["cells"].values()}
         used |= {name.split("\\")[1] for name in used if name.startswith("$paramod")}
         return sorted(
@@ -109,7 +118,7 @@ class Design:
     def gates(
         self, top: str, parameters: Mapping[str, int], ties: Mapping[str, int]
     ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """The flat module, and those that it was made of."""
+        """Returns the flat module, and those that it was made of."""
         _check_hints("parameters", parameters)
         _check_hints("ties", ties)
         is_plain = _IDENTIFIER.fullmatch(top)

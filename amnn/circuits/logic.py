@@ -1,4 +1,4 @@
-"""A circuit as AND and XOR gates, which every other description is turned into before it is mapped or searched.
+"""This module holds a circuit as AND and XOR gates, the form in which it is mapped or searched.
 
 A *literal* is twice the number of a signal, plus 1 if it is inverted. Signal 0 is the constant, so the literals 0 and 1
 stand for themselves. Then come the inputs, the weight's bits before the activation's, and then the gates.
@@ -48,7 +48,7 @@ class Logic:
         return self.either(self.both(select, high), self.both(select ^ 1, low))
 
     def added(self, a: int, b: int, c: int = 0) -> tuple[int, int]:
-        """The sum and the carry."""
+        """Returns the sum and the carry."""
         if min(a, b, c) < 2:
             constant, a, b = sorted((a, b, c))
             return self.differ(a, b) ^ constant, self.either(a, b) if constant else self.both(a, b)
@@ -56,7 +56,10 @@ class Logic:
         return self.differ(half, c), self.either(self.both(a, b), self.both(half, c))
 
     def function(self, truth: int, inputs: Sequence[int]) -> int:
-        """Bit `i` of `truth` is the value for the input pattern `i`, whose lowest bit is the first input."""
+        """Returns the literal of a function of these inputs.
+
+        Bit `i` of `truth` is the value for the input pattern `i`, whose lowest bit is the first input.
+        """
 
         @cache
         def part(truth: int, count: int) -> int:
@@ -70,7 +73,7 @@ class Logic:
         return part(truth, len(inputs))
 
     def gates(self) -> dict[int, Gate]:
-        """Those that the outputs depend on, in order, by their literals."""
+        """Returns the literals of the gates that the outputs depend on, in order."""
         needed = {literal & ~1 for literal in self.outputs}
         used = []
         for gate, literal in reversed(self._gates.items()):
@@ -91,7 +94,7 @@ class Logic:
         return [at(literal) for literal in self.outputs]
 
     def values(self, literals: Sequence[int]) -> list[np.ndarray]:
-        """Of each literal, for every input pattern."""
+        """Returns the value of each literal for every input pattern."""
         patterns = np.arange(1 << len(self.inputs))
         known = {0: patterns < 0} | {literal: patterns >> i & 1 == 1 for i, literal in enumerate(self.inputs)}
         packed = {literal: np.packbits(bits) for literal, bits in known.items()}
@@ -104,11 +107,11 @@ class Logic:
         return [np.unpackbits(at(literal), count=len(patterns)) for literal in literals]
 
     def words(self) -> np.ndarray:
-        """The output for every input pattern."""
+        """Returns the output for every input pattern."""
         return (1 << np.arange(len(self.outputs))) @ np.stack(self.values(self.outputs))
 
     def body(self, weight_bits: int) -> str:
-        """Verilog statements that drive `o` from `a` and `b`."""
+        """Returns Verilog statements that drive `o` from `a` and `b`."""
         gates = self.gates()
         names = {literal: f"n{number}" for number, literal in enumerate(gates)}
         for bus, literals in (("b", self.inputs[:weight_bits]), ("a", self.inputs[weight_bits:])):
@@ -117,7 +120,7 @@ class Logic:
         def at(literal: int) -> str:
             return f"1'b{literal}" if literal < 2 else "~" * (literal & 1) + names[literal & ~1]
 
-        lines = [f"wire {names[own]} = {at(gate.a)} {gate.operator} {at(gate.b)};" for own, gate in gates.items()]
+        lines = [f"wire {names[output]} = {at(gate.a)} {gate.operator} {at(gate.b)};" for output, gate in gates.items()]
         return "\n".join([*lines, "assign o = {" + ", ".join(map(at, reversed(self.outputs))) + "};"])
 
     def blif(self) -> str:
@@ -131,7 +134,7 @@ class Logic:
 
 
 def from_words(words: np.ndarray, output_bits: int) -> Logic:
-    """A decision diagram of the table, which is by bit patterns."""
+    """Returns a decision diagram of the table, which is by bit patterns."""
     logic = Logic(words.size.bit_length() - 1)
     planes = (np.packbits(words.flatten() >> bit & 1, bitorder="little") for bit in range(output_bits))
     logic.outputs = [logic.function(int.from_bytes(plane.tobytes(), "little"), logic.inputs) for plane in planes]

@@ -1,4 +1,4 @@
-"""From Verilog to `Logic`. Yosys reads it, and amnn builds its sums and products, so that all get the same adders."""
+"""This module turns Verilog into `Logic`. Yosys reads it, and amnn builds its sums, so that all get the same adders."""
 
 import json
 from typing import Any
@@ -24,12 +24,12 @@ def _number(parameter: str) -> int:
 def _operands(cell: dict[str, Any], pins: Pins, port: str, count: int) -> list[list[Term]]:
     bits = pins[port]
     (widths, signs) = (_number(cell[f"{port}_{n}"]) for n in ("WIDTHS", "SIGNED"))
-    found = []
+    operands = []
     for number in range(count):
         width = (widths >> _WIDTH_DIGITS * number) % (1 << _WIDTH_DIGITS)
-        found.append(terms_of(bits[:width], bool(signs >> number & 1)))
+        operands.append(terms_of(bits[:width], bool(signs >> number & 1)))
         bits = bits[width:]
-    return found
+    return operands
 
 
 def _sum_of_products(logic: Logic, cell: dict[str, Any], pins: Pins) -> Pins:
@@ -75,7 +75,7 @@ _GATES: dict[str, Any] = {
 
 
 def lowered(verilog: str, time_limit: float) -> Logic:
-    """`verilog` is a module as amnn writes it, with the ports A, B and O."""
+    """Returns the logic of a module as amnn writes it, with the ports A, B and O."""
     (text,) = yosys.run({"design.v": verilog}, _COMMANDS, ["out.json"], time_limit)
     (module,) = json.loads(text)["modules"].values()
     a, b, out = (module["ports"][name]["bits"] for name in "ABO")
@@ -89,7 +89,7 @@ def lowered(verilog: str, time_limit: float) -> Logic:
             results = _ARITHMETIC[kind](logic, cell["parameters"], pins)
         else:
             results = {"Y": [_GATES[kind](logic, **{pin: bits[0] for pin, bits in pins.items() if pin != "Y"})]}
-        for pin, found in results.items():
-            literals.update(zip(wires.get(pin, ()), found, strict=False))
+        for pin, result_bits in results.items():
+            literals.update(zip(wires.get(pin, ()), result_bits, strict=False))
     logic.outputs = [literals.get(bit, 0) for bit in out]
     return logic

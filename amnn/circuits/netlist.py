@@ -1,4 +1,4 @@
-"""Simulates a module of simple gates on every pair of inputs at once, a bit per pair."""
+"""This module simulates a module of simple gates on every pair of inputs at once, a bit per pair."""
 
 import re
 from collections.abc import Collection
@@ -28,7 +28,10 @@ _REGISTERS = "$_DFF_P_", "$_DFF_N_"
 
 
 class Netlist(NamedTuple):
-    """`words[a, b]` is the output's bit pattern for the inputs' bit patterns. `body` is None for a ROM."""
+    """A simulated module.
+
+    `words[a, b]` is the output's bit pattern for the inputs' bit patterns. `body` is None for a ROM.
+    """
 
     words: np.ndarray
     output_bits: int
@@ -38,8 +41,8 @@ class Netlist(NamedTuple):
 
 
 def _place(cell: dict[str, Any]) -> str:
-    found = re.search(r"(design|part\d+)\.v:(\d+)", cell.get("attributes", {}).get("src", ""))
-    return "" if found is None else f"line {found[2]}: " if found[1] == "design" else f"{found[0]}: "
+    match = re.search(r"(design|part\d+)\.v:(\d+)", cell.get("attributes", {}).get("src", ""))
+    return "" if match is None else f"line {match[2]}: " if match[1] == "design" else f"{match[0]}: "
 
 
 def _pins(cell: dict[str, Any], direction: str) -> dict[str, list[Bit]]:
@@ -58,7 +61,10 @@ def _refuse_state(cells: Any) -> None:
 
 
 def _refuse_shorts(module: dict[str, Any]) -> None:
-    """Every assignment must still be a buffer: once Yosys merges the wires, one driver silently wins."""
+    """Refuses a wire with two drivers.
+
+    Every assignment must still be a buffer: once Yosys merges the wires, one driver silently wins.
+    """
     driven = {bit for port in module["ports"].values() if port["direction"] == "input" for bit in port["bits"]}
     for cell in module["cells"].values():
         for bit in (bit for bits in _pins(cell, "output").values() for bit in bits if isinstance(bit, int)):
@@ -69,7 +75,7 @@ def _refuse_shorts(module: dict[str, Any]) -> None:
 
 
 def in_order(module: dict[str, Any], kinds: Collection[str]) -> list[dict[str, Any]]:
-    """The cells, each after those that drive it. All must be of these kinds."""
+    """Returns the cells, each after those that drive it. All must be of these kinds."""
     cells = {name: cell for name, cell in module["cells"].items() if cell["type"] != "$scopeinfo"}
     _refuse_state(cells.values())
     driver: dict[Bit, str] = {}
@@ -92,7 +98,7 @@ def in_order(module: dict[str, Any], kinds: Collection[str]) -> list[dict[str, A
 
 
 def _simulate(cells: list[dict[str, Any]], a: list[Bit], b: list[Bit], out: list[Bit], unknown: int) -> np.ndarray:
-    """Undriven and undefined values count as `unknown`."""
+    """Simulates the module. Undriven and undefined values count as `unknown`."""
     pairs = np.arange(1 << (len(a) + len(b)))
     values: dict[Bit, np.ndarray] = {bit: np.packbits(pairs >> i & 1) for i, bit in enumerate(b + a)}
     values |= {str(level): np.packbits(pairs * 0 + level) for level in (0, 1)}
@@ -153,7 +159,7 @@ def _clocks(module: dict[str, Any]) -> set[Bit]:
 def simulated(
     module: dict[str, Any], parts: list[dict[str, Any]], bits: tuple[int, int] | None = None, output: str | None = None
 ) -> Netlist:
-    """Of what `Design.gates` returns. The first input is the activation."""
+    """Simulates what `Design.gates` returns. The first input is the activation."""
     for part in parts:
         _refuse_shorts(part)
     clocks = _clocks(module)
@@ -174,7 +180,7 @@ def simulated(
 
 
 def words_of_module(text: str) -> np.ndarray:
-    """For Verilog that amnn has written."""
+    """Returns the output words of Verilog that amnn has written."""
     sources = Sources(lambda _: text)
     sources.add(Path("design.v"))
     design = Design(sources)

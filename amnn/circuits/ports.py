@@ -1,4 +1,4 @@
-"""Which of a module's ports are the operands and the product. Modules are in the form of Yosys' JSON."""
+"""This module finds which ports are the operands and the product, in modules in the form of Yosys' JSON."""
 
 import re
 from collections.abc import Collection
@@ -19,7 +19,7 @@ class Bus(NamedTuple):
 
 
 def buses(module: dict[str, Any], direction: str) -> dict[str, Bus]:
-    """Single-bit ports such as a0, a1, ... count as one bus."""
+    """Returns the module's buses. Single-bit ports such as a0, a1, ... count as one bus."""
     parts: dict[str, list[Bus]] = {}
     for name, port in module["ports"].items():
         if port["direction"] == direction:
@@ -28,8 +28,10 @@ def buses(module: dict[str, Any], direction: str) -> dict[str, Bus]:
             parts.setdefault(numbered[1] if numbered else name, []).append(
                 Bus(port["bits"], first, bool(port.get("signed")))
             )
-    ordered = {name: sorted(own, key=lambda bus: bus.first) for name, own in parts.items()}
-    return {name: own[0]._replace(bits=[bit for bus in own for bit in bus.bits]) for name, own in ordered.items()}
+    ordered = {name: sorted(pieces, key=lambda bus: bus.first) for name, pieces in parts.items()}
+    return {
+        name: pieces[0]._replace(bits=[bit for bus in pieces for bit in bus.bits]) for name, pieces in ordered.items()
+    }
 
 
 def check_widths(module: dict[str, Any], ties: Collection[str]) -> None:
@@ -37,7 +39,7 @@ def check_widths(module: dict[str, Any], ties: Collection[str]) -> None:
     widths = [len(bus.bits) for name, bus in buses(module, "input").items() if name not in ties]
     if sorted([0, 0, *widths])[-2] > MAX_OPERAND_BITS or max(widths, default=0) > 2 * MAX_OPERAND_BITS:
         names = list(module.get("parameter_default_values", ()))
-        advice = f"; set its parameters {names} with parameters=" * bool(names)
+        advice = f"; set its parameters {names} with parameters=" if names else ""
         raise ValueError(f"its inputs have {widths} bits, but operands have at most {MAX_OPERAND_BITS} bits{advice}")
 
 

@@ -1,4 +1,4 @@
-"""Gathers a design's Verilog: the files that were named, what they include, and the modules that lie beside them.
+"""This module gathers a design's Verilog: the named files, what they include, and the modules beside them.
 
 Only the folders of the named files are open. Test benches are blanked out, with their line numbers kept.
 """
@@ -25,7 +25,10 @@ def _without_benches(text: str) -> str:
 
 
 class Sources:
-    """`files` has each text under a fixed name. `compiled` are those that are not included by another."""
+    """The texts of a design.
+
+    `files` has each text under a fixed name. `compiled` are those that are not included by another.
+    """
 
     def __init__(self, read: Callable[[Path], str]) -> None:
         self.files = dict[str, str]()
@@ -47,36 +50,36 @@ class Sources:
             return self._names[key]
         if len(self._names) >= _MAX_FILES:
             raise ValueError(f"a design may have up to {_MAX_FILES} files")
-        own = self._names[key] = f"part{len(self._names)}.v" if self._names else "design.v"
+        fixed_name = self._names[key] = f"part{len(self._names)}.v" if self._names else "design.v"
         text = _without_benches(self._read(path))
         code = without_comments(text)
-        prefix = "" if own == "design.v" else f"{path.name}, "
+        prefix = "" if fixed_name == "design.v" else f"{path.name}, "
         if code.count("`include") > _MAX_FILES:
             raise ValueError(f"a design may have up to {_MAX_FILES} files")
-        for found in reversed([*_READS_FILES.finditer(code)]):
-            place = f"{prefix}line {code.count(chr(10), 0, found.start()) + 1}"
-            include = _INCLUDE.match(code, found.start())
+        for match in reversed([*_READS_FILES.finditer(code)]):
+            place = f"{prefix}line {code.count(chr(10), 0, match.start()) + 1}"
+            include = _INCLUDE.match(code, match.start())
             if not include:
-                raise ValueError(f"{place}: {found[0]} reaches outside the file; put what it reads into the design")
+                raise ValueError(f"{place}: {match[0]} reaches outside the file; put what it reads into the design")
             text = text[: include.start(1)] + self._included(path, include[1], place) + text[include.end(1) :]
-        self.files[own] = text
-        return own
+        self.files[fixed_name] = text
+        return fixed_name
 
     def add(self, path: Path) -> None:
-        """A file that an earlier one includes is not read twice."""
+        """Adds a file, unless an earlier one has included it."""
         if path.resolve() not in self._names:
             known = set(self.files)
-            own = self._add(path)
-            self.compiled.append(own)
-            again = {name for name in known if f'"{name}"' in self.files[own] and name != "design.v"}
+            fixed_name = self._add(path)
+            self.compiled.append(fixed_name)
+            again = {name for name in known if f'"{name}"' in self.files[fixed_name] and name != "design.v"}
             self.compiled = [name for name in self.compiled if name not in again]
 
     def add_module(self, module: str, folders: Sequence[Path]) -> None:
-        """From the one file in these folders that defines it."""
+        """Adds the one file in these folders that defines the module."""
         files = sorted(
             {file for folder in folders for file in folder.iterdir() if file.suffix.lower() in (".v", ".sv")}
         )
-        found = []
+        definers = []
         for file in files[:_MAX_NEIGHBOURS]:
             is_open = file.resolve().parent == file.parent.resolve() and file.resolve() not in self._names
             with suppress(ValueError, OSError):
@@ -85,14 +88,16 @@ class Sources:
                     and module in (text := self._read(file))
                     and module in _MODULE.findall(without_comments(text))
                 ):
-                    found.append(file)
-        found = [file for file in found if file.stem == module] or found
-        if len(found) != 1:
-            where = f"each of {[file.name for file in found[:4]]} defines it" if found else "no file beside it has it"
+                    definers.append(file)
+        definers = [file for file in definers if file.stem == module] or definers
+        if len(definers) != 1:
+            where = (
+                f"each of {[file.name for file in definers[:4]]} defines it" if definers else "no file beside it has it"
+            )
             raise ValueError(f"the module {module} is missing, and {where}; pass a list of the design's files")
-        self.add(found[0])
+        self.add(definers[0])
 
     def in_own_words(self, message: str) -> str:
-        """With the files' real names."""
-        names = {own: path.name for path, own in self._names.items()}
-        return re.sub(r"(part\d+\.v):(\d+)[-.\d]*", lambda found: f"{names.get(found[1])}, line {found[2]}", message)
+        """Returns the message with the files' real names in it."""
+        names = {fixed_name: path.name for path, fixed_name in self._names.items()}
+        return re.sub(r"(part\d+\.v):(\d+)[-.\d]*", lambda match: f"{names.get(match[1])}, line {match[2]}", message)

@@ -1,4 +1,7 @@
-"""Writes a table as Verilog. A body is a run of statements that drive `o` from the bit patterns `a` and `b`."""
+"""This module writes a table as Verilog.
+
+A body is a run of statements that drive `o` from the bit patterns `a` and `b`.
+"""
 
 import re
 import textwrap
@@ -22,18 +25,21 @@ def _widths(words: np.ndarray) -> tuple[int, int]:
 
 
 def without_comments(text: str, comment: str = r"//.*|/\*[\s\S]*?(\*/|\Z)") -> str:
-    """Everything else stays in its place. By default comments are those of Verilog and C."""
+    """Returns the text with its comments blanked out.
+
+    Everything else stays in its place. By default comments are those of Verilog and C.
+    """
     return re.sub(comment, lambda match: "\n".join(" " * len(line) for line in match[0].split("\n")), text)
 
 
 def module_name(text: str) -> str:
-    """A plain identifier that is no keyword."""
+    """Returns a plain identifier that is no keyword."""
     name = re.sub(r"\W", "_", text, flags=re.ASCII)[:100]
     return name if re.match("[A-Za-z]", name) and not _KEYWORD_LIKE.fullmatch(name) else f"mul_{name}"
 
 
 def is_plain_body(body: str) -> bool:
-    """Whether the statements are free of directives and system tasks, which could reach files."""
+    """Returns whether the statements are free of directives and system tasks, which could reach files."""
     return not {"$", "`"} & set(body)
 
 
@@ -46,14 +52,14 @@ def _terms(values: np.ndarray) -> np.ndarray:
 
 
 def is_array_multiplier(values: np.ndarray) -> bool:
-    """Whether the table is a sum of ANDs of one bit from each operand, so that it shows its own circuit."""
+    """Returns whether the table is a sum of ANDs of one bit from each operand, so that it shows its own circuit."""
     activation_bits = _widths(values)[0]
     places = np.argwhere(_terms(values))
     return bool((places[:, :activation_bits].sum(1) <= 1).all() and (places[:, activation_bits:].sum(1) <= 1).all())
 
 
 def partial_products(values: np.ndarray, output_bits: int) -> str | None:
-    """The table, by bit patterns, as a weighted sum of ANDs of input bits, if it takes few of them."""
+    """Returns the table, by bit patterns, as a weighted sum of ANDs of input bits, if it takes few of them."""
     widths = _widths(values)
     terms = _terms(values)
     constant = 0
@@ -81,7 +87,7 @@ def partial_products(values: np.ndarray, output_bits: int) -> str | None:
 
 
 def rom(words: np.ndarray, output_bits: int) -> str:
-    """One row for each `a`, in which `b` picks 16 bits."""
+    """Returns a ROM with one row for each `a`, in which `b` picks 16 bits."""
     (a_bits, _) = _widths(words)
     size = 16 * words.shape[1]
     rows = [f"  {a_bits}'d{a}: row = {size}'h{row[::-1].astype('>u2').tobytes().hex()};" for a, row in enumerate(words)]
@@ -97,12 +103,12 @@ def rom(words: np.ndarray, output_bits: int) -> str:
 
 
 def swapped(body: str) -> str:
-    """The same circuit with its inputs exchanged."""
+    """Returns the same circuit with its inputs exchanged."""
     return re.sub(r"(?<!')\b[ab]\b", lambda name: "b" if name[0] == "a" else "a", body)
 
 
 def body_of(text: str) -> str | None:
-    """The statements of a file that `module` wrote, unless they are a ROM or have been edited beyond plain wires."""
+    """Returns the statements of a file that `module` wrote, unless they are a ROM or more than plain wires."""
     match = _MODULE.fullmatch(without_comments(text).strip())
     body = textwrap.dedent(match["body"]) if match else ""
     plain = all(re.fullmatch(r"\s*(wire|assign)\s[^$`]*", part) for part in body.split(";")[:-1])

@@ -1,4 +1,4 @@
-"""Runs Yosys and its ABC in processes of their own, because they exit on a syntax error and cannot be interrupted.
+"""This module runs Yosys and ABC in their own processes, since they exit on errors and cannot be interrupted.
 
 Inputs are copied under fixed names, and commands hold only constants and checked identifiers, so no text of the user's
 ever becomes a command.
@@ -45,7 +45,7 @@ class OutOfTime(ValueError):
 
 
 def require() -> Path:
-    """The folder of the Yosys package."""
+    """Returns the folder of the Yosys package."""
     package = find_spec("pyosys")
     if package is None:
         raise ImportError("netlists and costs need Yosys: in a clone of amnn, run pip install '.[hardware]'")
@@ -96,11 +96,11 @@ def _run(
 def run(
     inputs: Mapping[str, str], commands: Sequence[str], outputs: Sequence[str], time_limit: float = TIME_LIMIT
 ) -> list[str]:
-    """The text of the files named in `outputs`, after Yosys has run the commands on the files in `inputs`."""
+    """Returns the text of the files named in `outputs`, after Yosys has run the commands on the files in `inputs`."""
     require()
     return _run("Yosys", [sys.executable, "-c", _YOSYS, *commands], inputs, outputs, time_limit)
 
 
 def run_abc(inputs: Mapping[str, str], commands: Sequence[str], outputs: Sequence[str], time_limit: float) -> list[str]:
-    """The same for ABC's commands."""
+    """Runs ABC's commands as `run` runs those of Yosys."""
     return _run("ABC", [str(require() / "yosys-abc"), "-s", "-c", "; ".join(commands)], inputs, outputs, time_limit)

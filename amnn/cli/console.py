@@ -1,4 +1,4 @@
-"""What the commands have in common."""
+"""This module holds what the commands have in common."""
 
 import sys
 import warnings

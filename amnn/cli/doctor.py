@@ -1,4 +1,4 @@
-"""`amnn-doctor`: what amnn finds on this machine, what it builds, and why anything falls back."""
+"""This module is `amnn-doctor`, which says what amnn finds on a machine, what it builds, and why anything falls back."""
 
 import argparse
 import platform
@@ -53,8 +53,8 @@ def _trial(device: torch.device) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     argparse.ArgumentParser(prog="amnn-doctor", description=__doc__).parse_args(arguments)
-    for name, found in _findings():
-        print(f"{name:<14}{found}")
+    for name, finding in _findings():
+        print(f"{name:<14}{finding}")
     devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     for device in map(torch.device, devices + ["mps"] * torch.backends.mps.is_available()):
         card = f"{torch.cuda.get_device_name(device)}, " if device.type == "cuda" else ""

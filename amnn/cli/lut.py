@@ -1,4 +1,4 @@
-"""`amnn-lut`: looks at, converts and costs multiplier files."""
+"""This module is `amnn-lut`, which looks at multiplier files, converts them and costs them."""
 
 import argparse
 import re

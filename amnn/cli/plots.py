@@ -1,4 +1,4 @@
-"""The pictures that commands write."""
+"""This module draws the pictures that commands write."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _LABEL_POINTS = 7  # the size of a label's font
-_LABEL_DISTANCES = 5, 10, 16, 24, 34, 46, 60, 76, 95, 120, 150, 190  # from its point, in points
 
 
 class Point(NamedTuple):
@@ -39,7 +38,7 @@ def error_map(error: np.ndarray, lowest: tuple[int, int], title: str, path: Path
 
 
 def pareto_front(points: Sequence[Point]) -> list[Point]:
-    """Those that no other one beats with a lower x and a higher y, from left to right."""
+    """Returns the points that no other one beats with a lower x and a higher y, from left to right."""
     front: list[Point] = []
     for point in sorted(points, key=lambda point: (point.x, -point.y)):
         if not front or point.y > front[-1].y:
@@ -73,7 +72,7 @@ def _place_labels(axes: Any, points: Sequence[Point]) -> None:
 
 
 def chart(series: Mapping[str, Sequence[Point]], baseline: float | None, front: bool, **labels: Any) -> Any:
-    """The axes of `scatter`."""
+    """Returns the axes of `scatter`."""
     everything = [point for points in series.values() for point in points]
     axes = _axes((10, 6.5) if sum(bool(point.label) for point in everything) > 20 else (7.5, 5), **labels)
     for (name, points), marker in zip(series.items(), "os^Dv<>", strict=False):

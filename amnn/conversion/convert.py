@@ -1,4 +1,4 @@
-"""Makes a model's products approximate, in place."""
+"""This module makes a model's products approximate, in place."""
 
 import copy
 import warnings
@@ -97,7 +97,7 @@ def _fold_batch_norms(model: nn.Module, layers: Collection[ApproximateLayer]) ->
 
 
 def _holds_experts(module: nn.Module) -> bool:
-    """Whether it keeps the matrices of many experts in one parameter."""
+    """Returns whether it keeps the matrices of many experts in one parameter."""
     is_named_so = "expert" in type(module).__name__.lower() or hasattr(module, "num_experts")
     return is_named_so and any(parameter.dim() == 3 for parameter in module.parameters(recurse=False))
 
@@ -126,7 +126,7 @@ def _warn_of_exact(model: nn.Module, sites: dict[Site, list[str]], kinds: list[s
 
 
 def _takes_tokens(model: nn.Module, sites: Iterable[Site]) -> bool:
-    """Whether the model is a transformer, or another model of embedded tokens."""
+    """Returns whether the model is a transformer, or another model of embedded tokens."""
     has_attention = any(site.kind in ATTENTION_KINDS for site in sites)
     return has_attention or any(isinstance(module, nn.Embedding) for module in model.modules())
 

@@ -1,4 +1,4 @@
-"""Changing a module's class in place, so that it keeps its parameters, its hooks and every reference to it."""
+"""This module changes a module's class in place, so that it keeps its parameters, its hooks and every reference to it."""
 
 from functools import partial
 from types import MethodType
@@ -17,7 +17,7 @@ _STOCK_SUBCLASSES = "Conv2d", "NonDynamicallyQuantizableLinear"  # of torch and 
 
 
 def base_named(module: nn.Module, name: str) -> type[nn.Module] | None:
-    """The class with this full name, if the module is one."""
+    """Returns the class with this full name, if the module is one."""
     return next((base for base in type(module).__mro__ if f"{base.__module__}.{base.__name__}" == name), None)
 
 
@@ -40,7 +40,7 @@ def set_class(module: nn.Module, new_class: type[nn.Module]) -> None:
 
 
 def _hides_its_forward(module: nn.Module) -> bool:
-    """Whether the module has a `forward` of its own, which may hold on to that of its old class."""
+    """Returns whether the module has a `forward` of its own, which may hold on to that of its old class."""
     return "forward" in vars(module) and not _stored_forwards(module)
 
 

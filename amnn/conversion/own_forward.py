@@ -1,4 +1,4 @@
-"""Modules whose own `forward` passes a converted layer's weight to `F.linear` or to a convolution."""
+"""This module serves modules whose own `forward` passes a converted layer's weight to `F.linear` or to a convolution."""
 
 import warnings
 from collections.abc import Callable
@@ -154,7 +154,7 @@ class BorrowedWeights(Watched):
 
 
 def may_borrow_weights(module: nn.Module) -> bool:
-    """Whether the module holds converted layers, and its code names both a weight and a product."""
+    """Returns whether the module holds converted layers, and its code names both a weight and a product."""
     module_class: Any = type(module)
     names = used_names(module_class)
     if "weight" not in names or isinstance(module, WeightedLayer):

@@ -1,4 +1,4 @@
-"""The kinds of product that `convert` knows, and where a model has them."""
+"""This module lists the kinds of product that `convert` knows, and finds where a model has them."""
 
 from typing import Any, NamedTuple
 
@@ -62,7 +62,7 @@ class Site(NamedTuple):
         return self.converted()
 
     def can_revert(self) -> bool:
-        """Whether `revert` knows what it was before."""
+        """Returns whether `revert` knows what it was before."""
         return self.child is not None or "_float_class" in vars(self.module)
 
     def revert(self) -> None:
@@ -78,7 +78,7 @@ class Site(NamedTuple):
 
 
 def sites_of(model: nn.Module) -> dict[Site, list[str]]:
-    """Each with all its names. What lies inside an attention block also answers to the block's name."""
+    """Returns each site with all its names. What lies inside an attention block also answers to the block's name."""
     sites: dict[Site, list[str]] = {}
     blocks = set()
     for name, module in model.named_modules(remove_duplicate=False):
@@ -96,6 +96,6 @@ def sites_of(model: nn.Module) -> dict[Site, list[str]]:
             children = {"attention": MaxVitAttention.PRODUCTS}
         elif writes_attention(module):
             children = {"written_attention": WrittenAttention.PRODUCTS}
-        for kind, child in ((kind, child) for kind, own in children.items() for child in own):
+        for kind, child in ((kind, child) for kind, child_names in children.items() for child in child_names):
             sites.setdefault(Site(module, kind, child), []).extend([f"{name}.{child}".lstrip("."), name])
     return sites

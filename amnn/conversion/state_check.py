@@ -1,4 +1,4 @@
-"""Compares a whole state with a converted model before any of it is loaded."""
+"""This module compares a whole state with a converted model before any of it is loaded."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def _prefixed(prefix: str, name: str) -> str:
 
 
 def _holds_float_layer(state_dict: dict[str, Any], site: Site, layer_prefix: str) -> bool:
-    """Whether the state has the site's float parameters, and so is not just a part that leaves the site out."""
+    """Returns whether the state has the site's float parameters, and so is not just a part that leaves the site out."""
     if site.child is not None:
         layer_prefix = layer_prefix.removesuffix(f"{site.child}.")
         if next(site.module.parameters(), None) is None:
@@ -57,8 +57,8 @@ def _check_state(model: nn.Module, state_dict: dict[str, Any], prefix: str, *arg
             # A single layer's moving range may well be [0, 1].
             is_token = layer.asked_quant.ranges == "token" or (looks_like_token_ranges and len(stored) > 1)
             earlier_ranges = "token" if is_token else "moving"
-            found = layer_state.differences(layer, state_dict, layer_prefix, earlier_ranges)
-            problems += [f"{names[0]}: {difference}" for difference in found]
+            conflicts = layer_state.differences(layer, state_dict, layer_prefix, earlier_ranges)
+            problems += [f"{names[0]}: {difference}" for difference in conflicts]
             to_load.append((layer, layer_prefix, earlier_ranges))
         elif is_earlier and site.kind not in migrations.EARLIER_DEFAULT_KINDS and layer.is_converted_by_default:
             to_revert.append(site)

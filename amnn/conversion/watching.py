@@ -1,4 +1,4 @@
-"""Watching torch's functions while a module's own `forward` runs, to send some of them through a table."""
+"""This module watches torch's functions while a module's own `forward` runs, to send some of them through a table."""
 
 import dis
 import inspect
@@ -63,7 +63,7 @@ class Watcher(TorchFunctionMode):
         return lambda: kind(module)
 
     def watch_recomputations(self) -> None:
-        """An activation checkpoint inside the forward repeats its part later on, and must multiply as it does now."""
+        """Makes the activation checkpoints inside the forward multiply in their repeats as they do now."""
 
         def watched(function: Any) -> Any:
             if self.kind in getattr(function, "watched_kinds", ()):
@@ -108,7 +108,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 @cache
 def used_names(owner: type) -> frozenset[str]:
     """Returns the names, in lower case, that a class's `forward` and the methods and functions that it calls use."""
-    found: set[str] = set()
+    seen_names: set[str] = set()
     functions = [vars(base)["forward"] for base in owner.__mro__ if "forward" in vars(base)]
     for _ in range(_CALL_DEPTH):
         called = []
@@ -118,10 +118,10 @@ def used_names(owner: type) -> frozenset[str]:
             ):
                 continue
             names = set(_names_in(function.__code__))
-            for name in names - found:
+            for name in names - seen_names:
                 target = inspect.getattr_static(owner, name, function.__globals__.get(name))
                 if isinstance(target, FunctionType | staticmethod):
                     called.append(getattr(target, "__func__", target))
-            found |= names
+            seen_names |= names
         functions = called
-    return frozenset(name.lower() for name in found)
+    return frozenset(name.lower() for name in seen_names)

@@ -1,4 +1,4 @@
-"""Attention that a module writes out itself: with `scaled_dot_product_attention`, or as products around a softmax.
+"""This module converts attention that a module writes out itself, with torch's function or as products and a softmax.
 
 Such a module is recognised by the names that its code uses. While it runs, torch's functions are watched. A product
 with the result of a softmax mixes values, and any other product of two activations gives scores.
@@ -36,7 +36,7 @@ _LEAST_PROBABILITY = 2.0**-24  # which float16 still holds
 
 
 def writes_attention(module: nn.Module) -> bool:
-    """Whether the module's code names torch's attention, or both a softmax and a product."""
+    """Returns whether the module's code names torch's attention, or both a softmax and a product."""
     module_class: Any = type(module)
     names = used_names(module_class)
     has_softmax = "softmax" in names or any(isinstance(child, nn.Softmax) for child in module.children())
@@ -44,7 +44,7 @@ def writes_attention(module: nn.Module) -> bool:
 
 
 def _batched(product: Product, a: Tensor, b: Tensor, active: Tensor | None) -> Tensor:
-    """`a @ b`."""
+    """Returns `a @ b`, computed by the product."""
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if active is not None:  # values that no query sees must not widen a range
         b = b.where(active.any(-2)[..., None], 0)
@@ -55,7 +55,7 @@ def _batched(product: Product, a: Tensor, b: Tensor, active: Tensor | None) -> T
 
 
 def _einsum(product: Product, equation: str, a: Tensor, b: Tensor, active: Tensor | None) -> Tensor | None:
-    """None unless it is a batch of matrix products."""
+    """Returns the result of the equation, or None unless it is a batch of matrix products."""
     inputs, arrow, result = equation.replace(" ", "").partition("->")
     left, _, right = inputs.partition(",")
     batch, summed = ([c for c in left if c in right and (c in result) == kept] for kept in (True, False))
@@ -85,7 +85,7 @@ def _swapped(equation: str) -> str:
 
 
 def _is_outer_product(equation: str | None, a: Tensor) -> bool:
-    """Whether nothing is summed, as where a rotary embedding multiplies positions with frequencies."""
+    """Returns whether nothing is summed, as where a rotary embedding multiplies positions with frequencies."""
     if equation is None:
         return a.shape[-1] == 1
     inputs, _, result = equation.replace(" ", "").partition("->")
@@ -142,7 +142,7 @@ class _AttentionWatcher(Watcher):
         return probabilities
 
     def _mix(self, equation: str | None, a: Tensor, b: Tensor) -> Tensor | None:
-        """The probabilities are the row operand, wherever they stand."""
+        """Returns the second product, in which the probabilities are the row operand wherever they stand."""
         is_swapped = self._is_probability(b) and not self._is_probability(a) and not self.is_earlier
         if is_swapped:
             a, b = (b.mT, a.mT) if equation is None else (b, a)

@@ -1,4 +1,4 @@
-"""What conversion and calibration have chosen for a layer, and what that asks of the hardware."""
+"""This module reports what conversion and calibration have chosen for a layer, and what that asks of the hardware."""
 
 from dataclasses import dataclass
 

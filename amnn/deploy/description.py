@@ -1,4 +1,4 @@
-"""One layer as plain numbers: its codes, scales and test vectors. docs/files.md names them."""
+"""This module describes one layer as plain numbers: its codes, scales and test vectors, as docs/files.md names them."""
 
 from dataclasses import asdict
 from typing import Any
@@ -19,13 +19,13 @@ from amnn.nn.approximate import ApproximateLayer, Observed
 
 
 def codes_of(index: Tensor, codes: CodeFormat) -> np.ndarray:
-    """NHWC indices as NCHW codes."""
+    """Returns NHWC indices as NCHW codes."""
     values = index.permute(0, 3, 1, 2).cpu().numpy().astype(np.int16) + codes.lowest
     return np.ascontiguousarray(values, dtype=np.int8 if codes.lowest else np.uint8)
 
 
 def bits_for(least: int, most: int) -> int:
-    """In two's complement if `least` is negative."""
+    """Returns the bits that this range of integers needs, in two's complement if `least` is negative."""
     return max(most, -least - 1).bit_length() + 1 if least < 0 else max(most.bit_length(), 1)
 
 
@@ -65,7 +65,7 @@ def golden_vectors(layer: ApproximateLayer, call: Observed) -> dict[str, np.ndar
 
 
 def _column_arrays(operands: Quantized, settings: Settings, bias: np.ndarray) -> dict[str, np.ndarray]:
-    """Under the table scheme: each column's line, and a bias that holds all that the lines add to an output."""
+    """Returns each column's line under the table scheme, and a bias that holds all that the lines add to an output."""
     (x, w, columns) = operands
     form = settings.table
     assert columns is not None
@@ -80,7 +80,7 @@ def _column_arrays(operands: Quantized, settings: Settings, bias: np.ndarray) ->
 
 
 def without_input(call: Observed) -> Observed:
-    """With an empty batch, which is all that the weights and the grids need."""
+    """Returns the call with an empty batch, which is all that the weights and the grids need."""
     geometry = call.settings.geometry
     (_, channels, height, width) = call.weight.shape
     sides = (
@@ -97,7 +97,7 @@ def without_input(call: Observed) -> Observed:
 
 
 def described(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The manifest's entry and the arrays of one layer."""
+    """Returns the manifest's entry and the arrays of one layer."""
     operands = layer.quantized(call)
     weight = call.weight
     bias = call.bias

@@ -1,4 +1,4 @@
-"""`amnn.export`. docs/files.md describes the format."""
+"""This module holds `amnn.export`, which writes the format that docs/files.md describes."""
 
 import json
 import re
@@ -102,17 +102,17 @@ def _write_layers(model: nn.Module, writer: _Writer, example: Feed | None) -> No
         if name not in calls:
             with evaluating(layer):
                 refresh_weights(layer)
-                own = layer.own_parameters()
-            if own is None:
+                parameters = layer.own_parameters()
+            if parameters is None:
                 raise layer.error("only a call shows its operands; pass export an example_input that reaches it")
-            calls[name] = without_input(layer.describe(None, *own)), {}
+            calls[name] = without_input(layer.describe(None, *parameters)), {}
         call, vectors = calls[name]
         entry, arrays = described(layer, call)
         writer.layer(name, layer.multiplier, entry, arrays | vectors)
 
 
 def _is_batch_norm(module: nn.Module) -> bool:
-    """Whether it is one of torch's BatchNorms, or a frozen one such as torchvision's."""
+    """Returns whether it is one of torch's BatchNorms, or a frozen one such as torchvision's."""
     has_tensors = all(hasattr(module, name) for name in (*_NORM_TENSORS, "eps"))
     return has_tensors and "BatchNorm" in " ".join(base.__name__ for base in type(module).__mro__)
 

@@ -1,4 +1,4 @@
-"""Computes a model's layers from its export, by the formula in docs/numerics.md, to check that the files are right."""
+"""This module checks an export, by computing each layer from its files with the formula in docs/numerics.md."""
 
 import json
 from collections.abc import Iterator
@@ -59,7 +59,7 @@ class _ExportedLayer:
         return codes.clamp(table.x_lowest, table.x_lowest + table.rows - 1)
 
     def _window_sums(self, values: Tensor) -> Tensor:
-        """Of NHWC integers, over the taps of each output."""
+        """Returns the sums of NHWC integers over the taps of each output."""
         geometry = self.geometry
         (outputs, _, *kernel) = self.codes.shape
         sums = values.unflatten(3, (geometry.groups, -1)).sum(4, dtype=torch.int32)
@@ -68,16 +68,16 @@ class _ExportedLayer:
         return sums.double().repeat_interleave(outputs // geometry.groups, 3).permute(0, 3, 1, 2)
 
     def _taps(self, x: Tensor, codes: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-        """The sum over taps that share their weight scale. `x` holds NHWC indices."""
+        """Returns the sum over taps that share their weight scale. `x` holds NHWC indices."""
         grid = self.entry["activation"]
         form = self.multiplier.table_format
         skipped = grid["zero_point"] if self.entry["skip_zeros"] else form.x_lowest - 1  # a code, or none
         rows, columns = (torch.arange(count, device=x.device, dtype=torch.int32) for count in form.shape)
         w = (codes.permute(0, 2, 3, 1) - form.w_lowest).byte()
 
-        def total(terms: Tensor, own: TableFormat) -> Tensor:
+        def total(terms: Tensor, terms_format: TableFormat) -> Tensor:
             table = (terms * (rows + form.x_lowest != skipped)[:, None]).int().contiguous()
-            return integer_sums(x, w, table, own, self.geometry).double()
+            return integer_sums(x, w, table, terms_format, self.geometry).double()
 
         products = total(self.multiplier.table, form)
         inputs = x.short() + form.x_lowest
@@ -105,7 +105,7 @@ class _ExportedLayer:
 
 @contextmanager
 def checking_export(model: nn.Module, folder: Path) -> Iterator[None]:
-    """Inside, each layer is also computed from the exported codes, scales and table, as Verilog if there is any.
+    """Also computes each layer inside the block from the exported codes, scales and table, as Verilog if there is any.
 
     A ValueError names a layer whose result differs from the model's by more than float rounding. Attention's own
     products have no stored weights, so only their tables are compared.
@@ -127,14 +127,14 @@ def checking_export(model: nn.Module, folder: Path) -> Iterator[None]:
         if name in exported and out.numel():
             assert call.given_x is not None
             x = divided(exported[name].equalized(call.given_x), call.scales)
-            found = exported[name].output(x.to(device)).to(torch.promote_types(out.dtype, torch.float32))
-            found = found.to(out.device)
-            found = scaled(found, call.scales)
+            replayed = exported[name].output(x.to(device)).to(torch.promote_types(out.dtype, torch.float32))
+            replayed = replayed.to(out.device)
+            replayed = scaled(replayed, call.scales)
             row_bias = exported[name].row_bias
-            found = found if row_bias is None else found + row_bias.to(out.device)[:, None, None]
-            found = found if call.residual is None else found + call.residual
+            replayed = replayed if row_bias is None else replayed + row_bias.to(out.device)[:, None, None]
+            replayed = replayed if call.residual is None else replayed + call.residual
             allowed = max(_TOLERANCE, torch.finfo(out.dtype).eps) * out.abs().max()
-            difference = (found - out).abs().max()
+            difference = (replayed - out).abs().max()
             if not difference <= allowed:  # as NaN is not
                 raise ValueError(f"the export in {folder} gives outputs that differ by up to {difference:.3g}")
 

@@ -1,4 +1,4 @@
-"""Saves a converted model in one safetensors file, and converts and loads a float model from such a file."""
+"""This module saves a converted model in one safetensors file, and converts and loads a float model from such a file."""
 
 import copy
 import json
@@ -92,7 +92,7 @@ def _prefix(name: str) -> str:
 def _layer_states(state: State, sites: dict[Site, list[str]]) -> dict[Site, State]:
     """Takes amnn's own keys out of the state, and returns them for each site, without the layer's prefix."""
     by_name = {name: site for site, names in sites.items() for name in names}
-    found = {}
+    states = {}
     for prefix in [key.removesuffix(_BOUNDS) for key in state if key.endswith(_BOUNDS)]:
         conversion = stored_conversion(state, prefix)
         if conversion is None:
@@ -106,10 +106,10 @@ def _layer_states(state: State, sites: dict[Site, list[str]]) -> dict[Site, Stat
             raise ValueError(f"it has the approximate layer {conversion['label']!r}, which the model lacks")
         starts = tuple(prefix + part for part in (*_LAYER_PARTS, _GRADIENT_TABLES))
         keys = [key for key in state if key.startswith(starts)]
-        found[site] = {key.removeprefix(prefix): state.pop(key) for key in keys}
-    if not found:
+        states[site] = {key.removeprefix(prefix): state.pop(key) for key in keys}
+    if not states:
         raise ValueError("it holds a float model, with no approximate layer")
-    return found
+    return states
 
 
 def _own_names(model: nn.Module, site: Site, names: list[str]) -> list[str]:
@@ -121,18 +121,20 @@ def _own_names(model: nn.Module, site: Site, names: list[str]) -> list[str]:
 
 def _float_state(state: State, model: nn.Module, path: Path) -> State:
     """Returns the rest of the state under the model's own keys, with tied weights under each of theirs."""
-    own = model.state_dict(keep_vars=True)
-    own = {key: value for key, value in own.items() if not any(f".{part}" in f".{key}" for part in _LAYER_PARTS)}
-    if path.is_dir() and state.keys() - own.keys() and hasattr(model, "from_pretrained"):
+    model_state = model.state_dict(keep_vars=True)
+    model_state = {
+        key: value for key, value in model_state.items() if not any(f".{part}" in f".{key}" for part in _LAYER_PARTS)
+    }
+    if path.is_dir() and state.keys() - model_state.keys() and hasattr(model, "from_pretrained"):
         state = _renamed_by_transformers(model, path)
-    tied = {id(own[key]): value for key, value in state.items() if key in own}
-    state = {key: tied[id(value)] for key, value in own.items() if id(value) in tied} | state
-    problems = [f"it lacks {key}" for key in own if key not in state]
-    problems += [f"the model lacks {key}" for key in state if key not in own]
+    tied = {id(model_state[key]): value for key, value in state.items() if key in model_state}
+    state = {key: tied[id(value)] for key, value in model_state.items() if id(value) in tied} | state
+    problems = [f"it lacks {key}" for key in model_state if key not in state]
+    problems += [f"the model lacks {key}" for key in state if key not in model_state]
     problems += [
-        f"{key} has the shape {list(value.shape)}, not {list(own[key].shape)}"
+        f"{key} has the shape {list(value.shape)}, not {list(model_state[key].shape)}"
         for key, value in state.items()
-        if key in own and value.shape != own[key].shape
+        if key in model_state and value.shape != model_state[key].shape
     ]
     if problems:
         raise ValueError(f"it does not fit the model: {'; '.join(problems[:4])}")

@@ -1,4 +1,4 @@
-"""The maths of a layer, as functions."""
+"""This package holds the maths of a layer as functions."""
 
 from amnn.functional.attention import scaled_dot_product_attention
 from amnn.functional.lookup import lut_conv2d, table_gradient

@@ -1,4 +1,4 @@
-"""Attention with both matrix products through a table.
+"""This module computes attention with both matrix products through a table.
 
 A batch of matrix products is a 1x1 convolution with one group per matrix: the rows are its pixels, and each column of
 the second matrix is the weight of one output.
@@ -32,7 +32,7 @@ Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 def as_convolution(
     rows: Tensor, columns: Tensor, active: Tensor | None, quant: QuantConfig
 ) -> tuple[Tensor, Tensor, Tensor | None, Sliding]:
-    """The input [1, batch * K, L, 1], the weight [batch * S, K, 1, 1], the active taps as NHWC, and the groups."""
+    """Returns the input [1, batch * K, L, 1], the weight [batch * S, K, 1, 1], the active taps as NHWC, and the groups."""
 
     def nhwc(x: Tensor) -> Tensor:
         return x.transpose(0, 1).reshape(1, x.shape[1], 1, x.shape[0] * x.shape[2])
@@ -45,7 +45,7 @@ def as_convolution(
 
 
 def as_matrices(out: Tensor, batch: int) -> Tensor:
-    """A view of that convolution's output as [batch, L, S], in which L is the outermost dimension."""
+    """Returns a view of that convolution's output as [batch, L, S], in which L is the outermost dimension."""
     return out.permute(0, 2, 3, 1).reshape(out.shape[2], batch, -1).transpose(0, 1)
 
 
@@ -55,7 +55,7 @@ def flat_columns(x: Tensor, batch: Sequence[int]) -> Tensor:
 
 
 def flat_rows(x: Tensor, batch: Sequence[int]) -> Tensor:
-    """The same with the rows outermost in memory, as the convolution takes them."""
+    """Returns a batch of matrices with the rows outermost in memory, as the convolution takes them."""
     length, width = x.shape[-2:]
     return x.expand(*batch, -1, -1).movedim(-2, 0).reshape(length, math.prod(batch), width).transpose(0, 1)
 
@@ -95,7 +95,7 @@ def _softmax(scores: Tensor, like: Tensor) -> Tensor:
 def _split_mask(
     mask: Tensor | None, causal: bool, shape: Sequence[int], device: torch.device
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Which taps are active, and what is added to their scores."""
+    """Returns which taps are active, and what is added to their scores."""
     active = None
     added = None
     if isinstance(mask, CausalBias):
@@ -124,7 +124,7 @@ def attend(
     scale: Tensor | float | None = None,
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the probabilities, neither contiguous. `bias` is added to the scores and masks nothing."""
+    """Returns the output and the probabilities, neither contiguous. `bias` is added to the scores and masks nothing."""
     batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
     shape = *batch, query.shape[-2], key.shape[-2]
     active, added = _split_mask(mask, causal, shape, query.device)
@@ -229,7 +229,7 @@ def scaled_dot_product_attention(
     quant: QuantConfig | None = None,
     ranges: Any = None,
 ) -> Tensor:
-    """torch's function; with a `multiplier`, both products go through its table and masked taps contribute nothing.
+    """Computes torch's function of this name. With a `multiplier`, both products go through its table.
 
     The query and the probabilities are the row operand, and the key and the value the column operand.
 

@@ -1,4 +1,4 @@
-"""The gradients of the table product."""
+"""This module computes the gradients of the table product."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ class Call(NamedTuple):
 
 
 def save_for_backward(ctx: Any, call: Call, estimator: Estimator | None, inputs: Inputs, saved: Tensor) -> None:
-    """A float operand is kept only for the gradient of its learned range."""
+    """Saves what the backward pass needs. A float operand is kept only for the gradient of its learned range."""
     x_stretch = inputs.x_stretch
     w_stretch = inputs.w_stretch
     ctx.call = call
@@ -36,7 +36,7 @@ def save_for_backward(ctx: Any, call: Call, estimator: Estimator | None, inputs:
 
 
 def _fold_padding(grad: Tensor, padding: Padding) -> Tensor:
-    """The gradient of the input, from that of the padded input."""
+    """Returns the gradient of the input, from that of the padded input."""
     inner = grad[:, :, padding.top : grad.shape[2] - padding.bottom, padding.left : grad.shape[3] - padding.right]
     mode = PAD_MODES[padding.mode]
     if mode == "zeros":
@@ -57,7 +57,10 @@ def _fold_padding(grad: Tensor, padding: Padding) -> Tensor:
 def _float_backward(
     grad: Tensor, x: Tensor, w: Tensor, geometry: Geometry, padding: Sequence[int], needs: Sequence[bool]
 ) -> tuple[Any, Any, Any]:
-    """The gradients of an exact convolution. Linear layers and attention are a column of pixels: matrix products."""
+    """Returns the gradients of an exact convolution.
+
+    Linear layers and attention are a column of pixels: matrix products.
+    """
     batch, channels, length, width = x.shape
     if width == 1 and w.shape[2:] == (1, 1) and grad.shape[2:] == (length, 1) and not any(padding):
         groups = geometry.groups
@@ -87,7 +90,7 @@ def _float_backward(
 
 
 def _estimate(estimator: Estimator, plan: Plan, saved: Tensor, entries: Tensor) -> tuple[Tensor, Tensor]:
-    """dT/dx and dT/dw as matrices that broadcast to the table."""
+    """Returns dT/dx and dT/dw as matrices that broadcast to the table."""
     form = plan.settings.table
     x, w = (
         Codes(torch.arange(count, device=saved.device) + lowest, layout.within(saved).indices)
@@ -96,23 +99,23 @@ def _estimate(estimator: Estimator, plan: Plan, saved: Tensor, entries: Tensor) 
             (form.columns, form.w_lowest, plan.layout.w),
         )
     )
-    found = [
+    slopes = [
         torch.atleast_2d(values).to(saved.device, torch.float32)
         for values in estimator.estimate(entries.float().round().clamp(form.low, form.high), x, w)
     ]
     if any(
         values.dim() > 2 or values.shape[0] not in (1, form.rows) or values.shape[1] not in (1, form.columns)
-        for values in found
+        for values in slopes
     ):
-        shapes = [tuple(values.shape) for values in found]
+        shapes = [tuple(values.shape) for values in slopes]
         raise ValueError(f"{type(estimator).__name__} gave the shapes {shapes}, which do not broadcast to {form.shape}")
-    by_x, by_w = found
+    by_x, by_w = slopes
     # Columns that are chosen freely have no neighbours, so only the activation's gradient can be estimated.
     return by_x, x.codes[:, None].float() if plan.settings.chooses_columns else by_w
 
 
 def _stand_ins(plan: Plan, saved: Tensor, by_x: Tensor, by_w: Tensor) -> tuple[Tensor, Tensor]:
-    """dT/dw takes the place of the activation's code, and dT/dx that of the weight's."""
+    """Returns stand-ins for the codes: dT/dw takes the place of the activation's, and dT/dx that of the weight's."""
     form = plan.settings.table
     x_levels = by_w[:, 0].expand(form.rows) - form.x_lowest
     w_levels = by_x[0].expand(form.columns) - form.w_lowest
@@ -125,7 +128,10 @@ def _stand_ins(plan: Plan, saved: Tensor, by_x: Tensor, by_w: Tensor) -> tuple[T
 def _pair_gradients(
     plan: Plan, saved: Tensor, grad: Tensor, weighted: Tensor, wanted: Wanted, by_x: Tensor, by_w: Tensor
 ) -> tuple[Tensor | None, Tensor | None]:
-    """From a value of dT/dx and dT/dw for each pair. `weighted` is `grad` times the scales of token ranges."""
+    """Returns the operands' gradients from dT/dx and dT/dw of each pair.
+
+    `weighted` is `grad` times any token scales.
+    """
     x = plan.layout.x.within(saved)
     w = plan.layout.w.within(saved)
     settings = plan.settings
@@ -147,7 +153,7 @@ def _pair_gradients(
 def _convolution_gradients(
     plan: Plan, grad: Tensor, x: Tensor | None, w: Tensor | None, crops: bool, for_bias: bool
 ) -> tuple[Any, Any, Any]:
-    """An ordinary backward pass. Each operand's values are there if the other one needs a gradient."""
+    """Runs an ordinary backward pass. Each operand's values are there if the other one needs a gradient."""
     needs = (w is not None, x is not None, for_bias)
     padding = plan.settings.padding
     if x is None:
@@ -158,7 +164,7 @@ def _convolution_gradients(
 
 
 def _allows_tf32(plan: Plan, grad: Tensor) -> bool:
-    """Whether torch's own gradient of such a layer would be no more precise than that."""
+    """Returns whether torch's own gradient of such a layer would be no more precise than that."""
     if not grad.is_cuda or torch.compiler.is_compiling():
         return grad.dtype.itemsize < 4
     backends: Any = torch.backends
@@ -167,7 +173,7 @@ def _allows_tf32(plan: Plan, grad: Tensor) -> bool:
 
 
 def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | None, ...]:
-    """Those of the `Inputs` up to `w_stretch`. An operand's is zero where it was clipped."""
+    """Returns the gradients of the `Inputs` up to `w_stretch`. An operand's is zero where it was clipped."""
     (plan, output) = ctx.call
     estimator = ctx.estimator
     saved, entries, active, x, x_stretch, weight, w_stretch = ctx.saved_tensors

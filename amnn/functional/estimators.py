@@ -1,4 +1,4 @@
-"""Estimates of dT/dx and dT/dw. They are made from the table at each backward pass, so none is ever stale."""
+"""This module estimates dT/dx and dT/dw, from the table at each backward pass, so that no estimate is ever stale."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Estimator:
     """The base of what a layer takes as its `gradient`."""
 
     def estimate(self, table: Tensor, activation: Codes, weight: Codes) -> tuple[Tensor, Tensor]:
-        """dT/dx and dT/dw of a float table, each in a shape that broadcasts to the table's.
+        """Returns dT/dx and dT/dw of a float table, each in a shape that broadcasts to the table's.
 
         If dT/dx is one row and dT/dw one column, the backward pass is an ordinary convolution. Any other shapes take
         amnn's far slower kernels for pairs.
@@ -32,7 +32,10 @@ class Estimator:
 
 
 def _slopes(table: Tensor, occurring: Tensor | None, fallback: Tensor) -> Tensor:
-    """Of each column along the rows. `occurring` holds row indices; where they are all equal, `fallback` applies."""
+    """Returns each column's slope along the rows.
+
+    Where the row indices in `occurring` are all equal, `fallback` applies.
+    """
     rows = len(table)
     counts = table.new_ones(rows)
     if occurring is not None and occurring.numel():
@@ -40,8 +43,8 @@ def _slopes(table: Tensor, occurring: Tensor | None, fallback: Tensor) -> Tensor
     position = torch.arange(rows, device=table.device)
     centred = position - (position * (counts / counts.sum())).sum()
     spread = (counts * centred.square()).sum()
-    found = ((counts * centred)[:, None] * (table - table[:1])).sum(0) / spread
-    return found.where(counts.count_nonzero() > 1, fallback)
+    column_slopes = ((counts * centred)[:, None] * (table - table[:1])).sum(0) / spread
+    return column_slopes.where(counts.count_nonzero() > 1, fallback)
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Difference(Estimator):
             raise ValueError(f"half_width must be an integer of at least 0, not {self.half_width!r}")
 
     def _along_rows(self, table: Tensor) -> Tensor:
-        """All but four of the two averages' terms cancel."""
+        """Returns the difference of two moving averages along the rows. All but four of their terms cancel."""
         rows = len(table)
         half = rows // 16 if self.half_width is None else self.half_width
         ends = ((table.amax(0) - table.amin(0)) / rows).expand_as(table)
@@ -127,13 +130,13 @@ def gradient_from(description: Any) -> Gradient | None:
 
 
 def load_tables(path: str | PathLike[str]) -> tuple[Tensor, Tensor]:
-    """dT/dx and dT/dw from an AppMult file, which stores them times 16."""
+    """Returns dT/dx and dT/dw from an AppMult file, which stores them times 16."""
     x, w = (torch.tensor(table, dtype=torch.float32) for table in files.read_gradients(path))
     return x, w
 
 
 def estimator_of(gradient: Gradient, shape: Sequence[int]) -> Estimator | None:
-    """For a table of this shape. None stands for the straight-through gradient, which needs no table."""
+    """Returns the estimator for a table of this shape, or None for the straight-through gradient, which needs no table."""
     if isinstance(gradient, Estimator):
         if type(gradient).estimate is Estimator.estimate:
             raise TypeError(f"{type(gradient).__name__} must define estimate(table, activation, weight)")

@@ -1,4 +1,4 @@
-"""The table product and its gradient on bare table indices."""
+"""This module computes the table product and its gradient on bare table indices."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,7 +25,7 @@ def _check_operands(x: Tensor, w: Tensor) -> None:
 
 
 def _as_kernels_read(x: Tensor, w: Tensor, shape: Sequence[int], pad: Padding, pad_index: int) -> tuple[Tensor, Tensor]:
-    """Padded NHWC and OHWI indices, all inside a table of this shape."""
+    """Returns padded NHWC and OHWI indices, all inside a table of this shape."""
     if not 0 <= pad_index < shape[0]:
         raise ValueError(f"pad_index {pad_index} is outside the table's {shape[0]} rows")
     for name, operand, side, what in (("x", x, shape[0], "rows"), ("w", w, shape[1], "columns")):
@@ -70,7 +70,7 @@ def lut_conv2d(
     *,
     kernel: str = "auto",
 ) -> Tensor:
-    """The sum of `table[x, w]` over each window: int32, or int64 for more than 32,768 products per output.
+    """Returns the sum of `table[x, w]` over each window: int32, or int64 for more than 32,768 products per output.
 
     `x` (NCHW) and `w` (OIHW) hold uint8 table indices, that is codes less the lowest code. Padded taps have the index
     `pad_index`. Indices and entries are checked, which on a GPU waits for the device. A `Multiplier` brings its
@@ -81,10 +81,19 @@ def lut_conv2d(
         raise ValueError(f"x is on the device {x.device}, but the table is on {table.device}")
     geometry, pad = resolve(w.shape[2:], Sliding(stride, padding, dilation, groups))
     checked_output_shape(x.shape, w.shape, geometry, pad)
-    own = _kernel_table(table, kernel, x.device)
-    operands = *_as_kernels_read(x, w, own.format.shape, pad, pad_index), own.entries, own.format, geometry
+    kernel_table = _kernel_table(table, kernel, x.device)
+    operands = (
+        *_as_kernels_read(x, w, kernel_table.format.shape, pad, pad_index),
+        kernel_table.entries,
+        kernel_table.format,
+        geometry,
+    )
     return product.integer_sums(
-        *operands, channels_last=is_channels_last(x), kernel=kernel, planes=own.planes, factors=own.factors
+        *operands,
+        channels_last=is_channels_last(x),
+        kernel=kernel,
+        planes=kernel_table.planes,
+        factors=kernel_table.factors,
     )
 
 
@@ -114,7 +123,7 @@ def table_gradient(
     *,
     weight_scale: Tensor | float | None = None,
 ) -> Tensor:
-    """The float32 gradient of `lut_conv2d` for a table of this `shape`, given the gradient `grad` of its output.
+    """Returns the float32 gradient of `lut_conv2d` for a table of this `shape`, given that of its output.
 
     `weight_scale` (one value, one per output, or one per output and input channel) multiplies each tap's share.
     If `grad` is not finite, the result is all NaN.

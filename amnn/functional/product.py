@@ -1,4 +1,7 @@
-"""The table product on float tensors, with its gradients. Convolutions, linear layers and attention all call it."""
+"""This module computes the table product on float tensors, with its gradients.
+
+Convolutions, linear layers and attention all call it.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -37,7 +40,10 @@ def settings_for(
     weight: Tensor,
     rows: str = "none",
 ) -> Settings:
-    """`sliding` has the fields of `Sliding`, and `rows` is one of `ROWS`."""
+    """Returns the settings of a product.
+
+    `sliding` has the fields of `Sliding`, and `rows` is one of `ROWS`.
+    """
     (geometry, padding) = resolve(weight.shape[2:], Sliding(*sliding))
     table = multiplier.table_format
     (x_codes, w_codes) = code_formats(quant, table)
@@ -51,7 +57,7 @@ def _real_plan(x: Tensor, weight: Tensor, settings: Settings) -> Plan:
 
 
 def kernel_of(x: Tensor, weight: Tensor, settings: Settings) -> str:
-    """The name of the kernel that multiplies these."""
+    """Returns the name of the kernel that multiplies these."""
     return _real_plan(x, weight, settings).choice.kernel
 
 
@@ -61,7 +67,10 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def new_call(x: Tensor, weight: Tensor, settings: Settings) -> Call:
-    """The output has the type and layout of torch's own convolution, except that kernels write float64 as float32."""
+    """Returns the plan and the kind of output for these tensors.
+
+    The output has the type and layout of torch's own convolution, except that kernels write float64 as float32.
+    """
     if not x.is_floating_point():
         raise ValueError(f"the input must hold floats, not {x.dtype}")
     plan = (
@@ -159,12 +168,15 @@ class _Traced(torch.autograd.Function):
 
 
 def _exported_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    """An exported program holds the operator without the Function around it, and so without an estimator."""
+    """Saves what the backward pass of an exported program needs.
+
+    An exported program holds the operator without the Function around it, and so without an estimator.
+    """
     (*tensors, settings, dtype, channels_last, ctx.straight_through) = inputs
     (_, saved) = output
-    own = Inputs(*tensors)
-    plan = traced.TracedPlan(Shapes(own.x.shape, own.weight.shape, decoded(settings)))
-    save_for_backward(ctx, Call(plan, Output(dtype, channels_last)), None, own, saved)
+    operands = Inputs(*tensors)
+    plan = traced.TracedPlan(Shapes(operands.x.shape, operands.weight.shape, decoded(settings)))
+    save_for_backward(ctx, Call(plan, Output(dtype, channels_last)), None, operands, saved)
 
 
 @once_differentiable
@@ -188,7 +200,7 @@ class Quantized(NamedTuple):
 
 @torch.no_grad()
 def quantized(inputs: Inputs, settings: Settings) -> Quantized:
-    """What the product would multiply."""
+    """Returns what the product would multiply."""
     plan = _real_plan(inputs.x, inputs.weight, settings)
     _check(inputs, plan)
     saved = plan.new_saved(inputs.x)
@@ -199,7 +211,7 @@ def quantized(inputs: Inputs, settings: Settings) -> Quantized:
 def float_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: Settings
 ) -> Tensor:
-    """The same convolution without quantization or table."""
+    """Returns the same convolution without quantization or table."""
     geometry = settings.geometry
     pad = settings.padding
     if x.shape[2:] == weight.shape[2:] == (1, 1) and geometry.groups == 1 and not any(pad.sides):
@@ -213,7 +225,7 @@ def float_product(
 
 
 def table_product(call: Call, inputs: Inputs, motion: Motion | None, estimator: Estimator | None) -> Tensor:
-    """The convolution of `inputs.x` with `inputs.weight` through the table. `motion` moves the range first."""
+    """Returns the convolution of `inputs.x` with `inputs.weight` through the table. `motion` moves the range first."""
     x = inputs.x
     plan = call.plan
     _check(inputs, plan)

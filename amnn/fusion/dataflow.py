@@ -1,4 +1,4 @@
-"""The data flow of one module's own `forward`, with its children as black boxes."""
+"""This module traces the data flow of one module's own `forward`, with its children as black boxes."""
 
 import inspect
 import operator
@@ -37,12 +37,12 @@ def is_chain(module: nn.Module) -> bool:
 
 
 def owner_counts(model: nn.Module) -> Counter[nn.Module | None]:
-    """In how many places of the model each module is a child."""
+    """Counts in how many places of the model each module is a child."""
     return Counter(child for parent in model.modules() for child in parent._modules.values())
 
 
 def trace(module: nn.Module) -> fx.Graph | None:
-    """None unless one graph is the whole truth: no options, no branch on data or mode, and no state that it sets."""
+    """Returns the graph of the module's `forward`, or None if it has options, branches on data or mode, or sets state."""
     own_class = type(module)
     plain = getattr(module, "_unfused_class", own_class)
     parameters = list(inspect.signature(plain.forward).parameters.values())
@@ -70,7 +70,7 @@ def trace(module: nn.Module) -> fx.Graph | None:
 
 
 def called(module: nn.Module, node: Any) -> nn.Module | None:
-    """The child that a node calls with one argument."""
+    """Returns the child that a node calls with one argument."""
     if isinstance(node, fx.Node) and node.op == "call_module" and len(node.args) == 1 and not node.kwargs:
         return module.get_submodule(str(node.target))
     return None

@@ -1,4 +1,4 @@
-"""Norms with a residual and an activation, and reflection padding: kernels on a GPU, torch's operators elsewhere."""
+"""This module computes norms and reflection padding, with kernels on a GPU and with torch's operators elsewhere."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -32,21 +32,27 @@ def has_kernels(x: Tensor) -> bool:
 
 
 def kernels_are_faster(x: Tensor) -> bool:
-    """In a CUDA graph the host's time does not count. Compiled code fuses torch's operators by itself."""
+    """Returns whether amnn's kernels beat torch's operators on this input.
+
+    In a CUDA graph the host's time does not count. Compiled code fuses torch's operators by itself.
+    """
     if torch.compiler.is_compiling() or not has_kernels(x):
         return False
     return x.nbytes >= _HOST_BOUND_BYTES or torch.cuda.is_current_stream_capturing()
 
 
 def torch_pads_faster(x: Tensor) -> bool:
-    """For an input on a GPU. torch's result has the same bits, and for a contiguous input the same layout."""
+    """Returns whether torch pads this GPU input faster.
+
+    Its result has the same bits and, if contiguous, the same layout.
+    """
     if torch.compiler.is_compiling() or x.nbytes >= _HOST_BOUND_PADDING_BYTES:
         return False
     return x.is_contiguous() and not torch.cuda.is_current_stream_capturing()
 
 
 def finish(z: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
-    """The residual and the activation, with torch's operators."""
+    """Adds the residual and applies the activation, with torch's operators."""
     z = z if residual is None else z + residual
     return z if activation is None else torch.relu(z) if activation == "relu" else torch.nn.functional.silu(z)
 
@@ -61,13 +67,13 @@ class Statistics(NamedTuple):
 
 
 def _applier(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
-    """`function.apply`, by the short way where nothing traces it."""
+    """Returns `function.apply`, by the short way where nothing traces it."""
     quick = quick_apply(function)
     return lambda x, *others: quick(x, *others) if is_plain(x) else function.apply(x, *others)
 
 
 class _ChannelNorm(torch.autograd.Function):
-    """GroupNorm, or without groups BatchNorm, on the kernels."""
+    """A GroupNorm, or without groups a BatchNorm, on the kernels."""
 
     @staticmethod
     def forward(
@@ -104,7 +110,7 @@ class _ChannelNorm(torch.autograd.Function):
 
 
 class _BiasResidual(torch.autograd.Function):
-    """x + bias per channel + residual, in one pass."""
+    """The sum of an input, a bias for each channel and a residual, in one pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
@@ -118,7 +124,7 @@ class _BiasResidual(torch.autograd.Function):
 
 
 class _RmsNorm(torch.autograd.Function):
-    """Over each `width` values in a row."""
+    """An RMSNorm over each `width` values in a row, on the kernels."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, width: int, activation: str | None, eps: float) -> Tensor:

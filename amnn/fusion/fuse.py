@@ -1,4 +1,4 @@
-"""`amnn.fuse`."""
+"""This module holds `amnn.fuse`, which swaps in amnn's norms and merges each with what follows it."""
 
 import operator
 from collections.abc import Callable
@@ -33,12 +33,15 @@ def _activation_of(module: nn.Module | None) -> str | None:
 
 
 def _is_open(module: Any) -> bool:
-    """Whether a norm can take over what follows it."""
+    """Returns whether a norm can take over what follows it."""
     return isinstance(module, modules.Norm) and module.activation is None and not has_hooks(module)
 
 
 def merged_norm(norm: Any, x: Tensor, residual: Any, activation: str | None) -> Tensor:
-    """What a rewritten forward calls. Sums that broadcast, and norms that were replaced or hooked since, run apart."""
+    """Runs a norm with what follows it, for a rewritten forward.
+
+    Sums that broadcast, and norms that were replaced or hooked since, run apart.
+    """
     if _is_open(norm) and (residual is None or (isinstance(residual, Tensor) and residual.shape == x.shape)):
         return norm.merged(x, residual, activation)
     return finish(norm(x), residual, activation)

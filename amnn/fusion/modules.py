@@ -1,4 +1,7 @@
-"""torch's norms, padding and convolution, with what usually follows them merged in. Keys and arguments are torch's."""
+"""This module holds torch's norms, padding and convolution, with what usually follows them merged in.
+
+Keys and arguments are torch's.
+"""
 
 from math import prod
 from typing import Any
@@ -23,7 +26,7 @@ class Fused(nn.Module):
         return ValueError(f"{type(self).__name__}: {cause}")
 
     def _check(self, x: Tensor, shape: Any, **others: Tensor | None) -> None:
-        """The other tensors must have this shape, and the input's device."""
+        """Raises a ValueError unless the other tensors have this shape and the input's device."""
         device = x.device
         for name, other in others.items():
             if other is not None and other.shape != shape:
@@ -33,7 +36,7 @@ class Fused(nn.Module):
 
 
 class Norm(Fused):
-    """`forward` adds `residual` to the normalized input, and then applies the activation."""
+    """A norm whose `forward` adds `residual` to the normalized input, and then applies the activation."""
 
     activation: str | None = None
 
@@ -50,7 +53,7 @@ class Norm(Fused):
         return self.merged(input, residual, None)
 
     def merged(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
-        """`forward`, with an activation for this call if the module has none."""
+        """Runs `forward`, with an activation for this call if the module has none."""
         if residual is not None:
             self._check(x, x.shape, residual=residual)
         if residual is not None and residual.dtype != x.dtype:  # the sum has the wider type
@@ -62,7 +65,7 @@ class Norm(Fused):
 
 
 class RMSNorm(Norm, nn.RMSNorm):
-    """`nn.RMSNorm`, followed by `activation`: None, "relu" or "silu"."""
+    """An `nn.RMSNorm`, followed by `activation`: None, "relu" or "silu"."""
 
     def _normalize(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
         shape = self.normalized_shape
@@ -79,7 +82,7 @@ class RMSNorm(Norm, nn.RMSNorm):
 
 
 class GroupNorm(Norm, nn.GroupNorm):
-    """`nn.GroupNorm`, followed by `activation`: None, "relu" or "silu"."""
+    """An `nn.GroupNorm`, followed by `activation`: None, "relu" or "silu"."""
 
     def _normalize(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
         if x.dim() < 2 or x.shape[1] % self.num_groups:
@@ -99,7 +102,7 @@ class GroupNorm(Norm, nn.GroupNorm):
 
 
 class BatchNorm2d(Norm, nn.BatchNorm2d):
-    """`nn.BatchNorm2d`, an optional `residual=` and `activation`: None, "relu" or "silu"."""
+    """An `nn.BatchNorm2d`, followed by an optional `residual=` and by `activation`: None, "relu" or "silu"."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -155,7 +158,7 @@ class FoldedNorm(nn.Module):
 
 
 class ReflectionPad2d(Fused, nn.ReflectionPad2d):
-    """`nn.ReflectionPad2d`."""
+    """An `nn.ReflectionPad2d` that runs amnn's kernel on a GPU."""
 
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() not in (3, 4) or len(self.padding) != 4:

@@ -1,4 +1,6 @@
-"""The operators behind the norms and the padding. They exist for CUDA alone; torch's own are their reference.
+"""This module holds the operators behind the norms and the padding.
+
+They exist for CUDA alone; torch's own are their reference.
 
 Like a layer, each has a plan for every shape, so a call only allocates and makes one native call.
 """
@@ -36,7 +38,7 @@ def _floats(parameter: Tensor | None) -> Tensor | None:
 
 
 def _ordered(x: Tensor | None, like: Tensor) -> Tensor | None:
-    """`x` with the dense strides and the type of `like`, aligned."""
+    """Returns `x` with the dense strides and the type of `like`, aligned."""
     if x is None or (x.stride() == like.stride() and x.dtype is like.dtype and x.data_ptr() % _PACK_BYTES == 0):
         return x
     return torch.empty_like(like).copy_(x)
@@ -48,7 +50,7 @@ def _pack_values(dtype: torch.dtype, inner: int) -> int:
 
 
 def channels_are_last(x: Tensor) -> bool:
-    """Of a tensor [N, C, ...]; with a single position they count as last."""
+    """Returns whether the channels of a tensor [N, C, ...] are last in memory. With a single position they are."""
     shape = x.shape
     strides = x.stride()
     return (strides[1] < strides[-1] and shape[1] > 1) or prod(shape[2:]) == 1
@@ -98,7 +100,7 @@ def _channel_plan(real: bool, x: Tensor, last: bool, groups: int, masked: bool, 
 
 
 def saves_bits(has_residual: bool, activation: int) -> bool:
-    """With a residual and a ReLU, the backward pass needs only a bit for each value."""
+    """Returns whether the backward pass needs only a bit for each value, as it does with a residual and a ReLU."""
     return has_residual and ACTIVATIONS[activation] == "relu"
 
 
@@ -123,7 +125,7 @@ def channel_norm(
     momentum: float,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    """The output, whose channels are `last` or not, and the bytes that the backward pass needs.
+    """Returns the output, whose channels are `last` or not, and the bytes that the backward pass needs.
 
     Statistics are per image with `groups`, or else for the batch. If they are `measured` they move the running ones;
     if not, they come from those, or are 0 and 1. `batches` goes up by one.
@@ -148,9 +150,9 @@ def channel_norm(
     passed = saved.data_ptr() + plan.passed_at if masked else 0
     tensors = structs.Tensors(address(ordered), address(residual), 0, passed, saved.data_ptr(), out.data_ptr())
     plan.backend.run("channel_norm", plan.record, parameters, tensors, workspace.data_ptr())
-    for own, wide in ((running_mean, mean), (running_var, variance)):
-        if own is not wide and measured and own is not None and wide is not None:
-            own.copy_(wide)
+    for running, wide in ((running_mean, mean), (running_var, variance)):
+        if running is not wide and measured and running is not None and wide is not None:
+            running.copy_(wide)
     return out, saved
 
 
@@ -171,7 +173,7 @@ def channel_norm_backward(
     masked: bool,
     for_residual: bool,
 ) -> list[Tensor]:
-    """The gradients of x, of [weight or bias, channel] and, if asked for, of the residual."""
+    """Returns the gradients of x, of [weight or bias, channel] and, if asked for, of the residual."""
     plan = _channel_plan(real, x, last, groups, masked, activation, measured)
     channels = x.shape[1]
     grad_x = x.new_empty_strided(x.shape, plan.strides)
@@ -193,7 +195,7 @@ def channel_norm_backward(
 def _rows_plan(
     values: int, width: int, dtype: torch.dtype, activation: int, eps: float, backend: Any
 ) -> tuple[Any, int]:
-    """The record, and the number of partial sums of the weight's gradient."""
+    """Returns the record, and the number of partial sums of the weight's gradient."""
     record = structs.Rows(values // width, width, DTYPES[dtype], _pack_values(dtype, width) > 1, activation, eps)
     return record, backend.ask("rms_norm_lines", record)
 
@@ -202,7 +204,7 @@ def _rows_plan(
 def rms_norm(
     real: bool, x: Tensor, weight: Tensor | None, width: int, activation: int, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """Of each `width` values in a row. Also returns each row's inverse root mean square."""
+    """Returns the norm of each `width` values in a row, and each row's inverse root mean square."""
     out = x.new_empty(x.shape)
     inverses = x.new_empty(x.numel() // width, dtype=torch.float32)
     if real:
@@ -227,7 +229,7 @@ def rms_norm_backward(
     activation: int,
     for_weight: bool,
 ) -> list[Tensor]:
-    """The gradients of x and, if asked for, of the weight."""
+    """Returns the gradients of x and, if asked for, of the weight."""
     grad_x = x.new_empty(x.shape)
     shape = weight.shape if for_weight and weight is not None else None
     if not real:

@@ -1,4 +1,4 @@
-"""The native library of csrc/gates: the timed simulation and the gate search."""
+"""This module loads the native library of csrc/gates: the timed simulation and the gate search."""
 
 from functools import cache
 from typing import Any
@@ -20,5 +20,5 @@ def prepare() -> None:
 
 
 def run(command: str, record: Any) -> None:
-    """Other threads go on meanwhile."""
+    """Runs a command of the library. Other threads go on meanwhile."""
     getattr(_library(), command)(Device(), record)

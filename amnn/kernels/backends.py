@@ -1,4 +1,4 @@
-"""Which backend serves a device."""
+"""This module decides which backend serves a device."""
 
 import os
 import warnings
@@ -19,7 +19,7 @@ _forced = os.environ.get("AMNN_BACKEND") or "auto"
 
 
 def cpu_backends() -> tuple[str, ...]:
-    """The backends that this processor can run, slowest first."""
+    """Returns the backends that this processor can run, slowest first."""
     best = torch.backends.cpu.get_cpu_capability().lower()
     return _CPU_BACKENDS[: _CPU_BACKENDS.index(best if best in _CPU_BACKENDS else "portable") + 1]
 
@@ -40,7 +40,7 @@ def _load(device: torch.device, forced: str, norms: bool) -> Any:
 
 
 def backend_for(device: torch.device, norms: bool = False) -> Any:
-    """A `NativeBackend`, or else the module `reference`. The first call for a device builds its kernels.
+    """Returns a `NativeBackend`, or else the module `reference`. The first call for a device builds its kernels.
 
     With `norms`, a CUDA backend holds the kernels of the norms and the padding instead.
     """
@@ -53,7 +53,7 @@ def forced() -> str:
 
 @contextmanager
 def forced_backend(name: str) -> Iterator[None]:
-    """What the variable AMNN_BACKEND does, for tests and benchmarks."""
+    """Does what the variable AMNN_BACKEND does inside the block, for tests and benchmarks."""
     global _forced
     previous = _forced
     _forced = name

@@ -1,4 +1,4 @@
-"""Which kernel runs a convolution. The rates were measured on an H100."""
+"""This module decides which kernel runs a convolution. The rates were measured on an H100."""
 
 from functools import lru_cache
 from math import ceil
@@ -29,13 +29,13 @@ class Work(NamedTuple):
 
     @property
     def index_bytes(self) -> int:
-        """Of the activations, whose windows are copied out unless a tap fills whole loads of 16 bytes."""
+        """The bytes of the activations, whose windows are copied out unless a tap fills whole loads of 16 bytes."""
         unfolded = self.pixels * _padded(self.taps * self.channels, 64)
         return self.groups * (unfolded if self.channels % 16 else self.in_pixels * self.channels)
 
 
 class Machine(NamedTuple):
-    """`kind` is "cuda", "cpu" or, without kernels, "reference"."""
+    """A device as the choice of kernel sees it. `kind` is "cuda", "cpu" or, without kernels, "reference"."""
 
     kind: str
     int8_products: bool = False  # tensor cores, or VNNI
@@ -65,30 +65,32 @@ def _factored_is_faster(work: Work, widths: tuple[int, ...], machine: Machine) -
 
 
 def _obstacles(work: Work, per_kernel: bool, layout: FactorLayout, machine: Machine) -> dict[str, str]:
-    """Why kernels cannot run."""
+    """Returns the reason for each kernel that cannot run."""
     if machine.kind == "reference":
         return dict.fromkeys(("factored", "slab", "direct"), "no kernels are built for this device")
-    found = {}
+    obstacles = {}
     depth = work.taps * work.channels
     if per_kernel:
-        found["factored"] = "it takes no per-kernel scales"
+        obstacles["factored"] = "it takes no per-kernel scales"
         unfit = work.taps > _SCALED_TAPS or (work.groups > 1 and work.outputs % 4) or work.in_pixels >= 2**31
         if machine.kind == "cuda" and unfit:
-            found["slab"] = f"with per-kernel scales it takes up to {_SCALED_TAPS} taps, and groups of 4n outputs"
+            obstacles["slab"] = f"with per-kernel scales it takes up to {_SCALED_TAPS} taps, and groups of 4n outputs"
     if machine.kind == "cuda" and (work.taps if per_kernel else depth) > NARROW_DEPTH:
-        found["direct"] = f"on a GPU it sums at most {NARROW_DEPTH} products with one scale"
+        obstacles["direct"] = f"on a GPU it sums at most {NARROW_DEPTH} products with one scale"
     if not machine.int8_products:
-        found["factored"] = "it needs a GPU of compute capability 8.0 or later, or a CPU with AVX-512 VNNI"
+        obstacles["factored"] = "it needs a GPU of compute capability 8.0 or later, or a CPU with AVX-512 VNNI"
     elif not layout.planes:
-        found["factored"] = "it needs a fixed table of low rank without skip_zeros or, on a GPU, an operand of 4 bits"
+        obstacles["factored"] = (
+            "it needs a fixed table of low rank without skip_zeros or, on a GPU, an operand of 4 bits"
+        )
     elif max(layout.reach, 65535) * depth >= 2**31 or work.pixels >= 2**30 or work.index_bytes >= 2**35:
-        found["factored"] = "the layer is too large for its 32-bit sums and positions"
-    return found
+        obstacles["factored"] = "the layer is too large for its 32-bit sums and positions"
+    return obstacles
 
 
 @lru_cache(maxsize=4096)
 def choose_kernel(work: Work, per_kernel: bool, layout: FactorLayout, machine: Machine, wanted: str) -> str:
-    """The fastest kernel, or `wanted` if that one can run. `layout` is that of the table's factors."""
+    """Returns the fastest kernel, or `wanted` if that one can run. `layout` is that of the table's factors."""
     check_kernel(wanted)
     obstacles = _obstacles(work, per_kernel, layout, machine)
     if wanted in obstacles:

@@ -1,4 +1,4 @@
-"""The `table` scheme in plain PyTorch: the specification of csrc/columns.h."""
+"""This module fits a table's columns for the table scheme in plain PyTorch, and so specifies csrc/columns.h."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ _PAST_THE_END = 1.000001
 
 
 def choice_count(columns: int) -> int:
-    """The span of the levels is cut into this many intervals, and each has its column."""
+    """Returns into how many intervals the span of the levels is cut. Each interval has its column."""
     return max(16 * (columns - 1), 480)
 
 
@@ -59,7 +59,7 @@ def grids(columns: Columns, codes: CodeFormat, reach: Tensor, poison: Tensor) ->
 
 
 def choose(values: Tensor, scale: Tensor, columns: Columns, codes: CodeFormat) -> tuple[Tensor, Tensor]:
-    """Each weight's index, and whether it lay outside the span."""
+    """Returns each weight's index, and whether it lay outside the span."""
     count = choice_count(codes.highest - codes.lowest + 1)
     place = values / (scale * columns.half)
     interval = ((place + 1) * (count / 2)).floor().nan_to_num(0).clamp(0, count - 1)

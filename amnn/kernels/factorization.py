@@ -1,4 +1,4 @@
-"""Exact int8 factors of a table, with which a layer becomes an ordinary integer convolution.
+"""This module finds exact int8 factors of a table, with which a layer becomes an ordinary integer convolution.
 
 A table is written as the sum of 256^level * outer(u, v) over a number of planes (u, v), its width. Partial products
 depend on few bits of an operand, so the search starts from the table's expansion in products of one operand's bits,
@@ -26,14 +26,14 @@ _Plane = tuple[int, np.ndarray, np.ndarray]  # level, u, v
 
 
 class Factors(NamedTuple):
-    """`planes` is int8 [operand, plane / 4, 256, 4], highest level first."""
+    """A table's factors. `planes` is int8 [operand, plane / 4, 256, 4], with the highest byte first."""
 
     planes: Tensor
     layout: FactorLayout
 
 
 def _bit_expansion(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """u and v with table = u @ v, where column s of u says whether an index has all the bits of s."""
+    """Returns u and v with table = u @ v, where column s of u says whether an index has all the bits of s."""
     v = table.copy()
     indices = np.arange(len(table))
     for bit in (1 << n for n in range(len(table).bit_length() - 1)):
@@ -68,7 +68,7 @@ def _reduce(u: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _digits(values: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    """The non-zero base-256 digits, each from -128 to 127, with their levels."""
+    """Returns the non-zero base-256 digits, each from -128 to 127, with their levels."""
     digits = []
     level = 0
     while values.any():
@@ -80,7 +80,7 @@ def _digits(values: np.ndarray) -> list[tuple[int, np.ndarray]]:
 
 
 def _narrow(u: np.ndarray, v: np.ndarray) -> list[_Plane]:
-    """outer(u, v) in the fewest int8 planes, over the ways to share out its common factor and its sign."""
+    """Returns outer(u, v) in the fewest int8 planes, over the ways to share out its common factor and its sign."""
     u_common = int(np.gcd.reduce(u))
     v_common = int(np.gcd.reduce(v))
     common = u_common * v_common
@@ -111,7 +111,7 @@ def _merged(planes: list[_Plane]) -> list[_Plane]:
 
 
 def _candidates(table: np.ndarray, x: np.ndarray, w: np.ndarray) -> Iterator[list[_Plane]]:
-    """From the table and from its error, each expanded in the bits of either operand."""
+    """Returns factors of the table and of its error, each expanded in the bits of either operand."""
     if table.any() and not (table % 256).any():
         for planes in _candidates(table // 256, x, w):
             yield [(level + 1, u, v) for level, u, v in planes]
@@ -129,9 +129,9 @@ def _plan(entries: bytes, rows: int, x_lowest: int, w_lowest: int) -> tuple[np.n
     table = np.frombuffer(entries, np.int32).reshape(rows, -1).astype(np.int64)
     if np.linalg.matrix_rank(table.astype(np.float64)) > MAX_WIDTH:
         return None
-    found = _candidates(table, np.arange(rows) + x_lowest, np.arange(table.shape[1]) + w_lowest)
+    candidates = _candidates(table, np.arange(rows) + x_lowest, np.arange(table.shape[1]) + w_lowest)
     usable = [
-        planes for planes in found if len(planes) <= MAX_WIDTH and all(plane[0] < FACTOR_BYTES for plane in planes)
+        planes for planes in candidates if len(planes) <= MAX_WIDTH and all(plane[0] < FACTOR_BYTES for plane in planes)
     ]
     if not usable:
         return None
@@ -152,7 +152,7 @@ def _plan(entries: bytes, rows: int, x_lowest: int, w_lowest: int) -> tuple[np.n
 
 
 def factorize(table: Tensor, x_lowest: int, w_lowest: int) -> Factors | None:
-    """The factors of an int32 table on its device, or None if none of at most `MAX_WIDTH` planes were found."""
+    """Returns the factors of an int32 table on its device, or None if none of at most `MAX_WIDTH` planes were found."""
     plan = _plan(table.cpu().numpy().tobytes(), len(table), x_lowest, w_lowest)
     if plan is None:
         return None
@@ -161,7 +161,7 @@ def factorize(table: Tensor, x_lowest: int, w_lowest: int) -> Factors | None:
 
 
 def one_hot_layout(table: TableFormat) -> FactorLayout:
-    """The layout of a narrow table that kernels factor by themselves, from whatever it holds then.
+    """Returns the layout of a narrow table that kernels factor by themselves, from whatever it holds then.
 
     The narrow operand becomes one-hot, and the other one its entries: in one byte if they fit, or else in two.
     """

@@ -1,4 +1,4 @@
-"""The geometry of a convolution, as one value."""
+"""This module holds the geometry of a convolution, as one value."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -45,7 +45,7 @@ class Padding(NamedTuple):
 
 
 class IndexShape(NamedTuple):
-    """Of NHWC indices. A weight's images are its outputs, and its channels those of one group."""
+    """The shape of NHWC indices. A weight's images are its outputs, and its channels those of one group."""
 
     images: int
     height: int
@@ -114,7 +114,7 @@ def resolve(kernel: Sequence[int], sliding: Sliding) -> tuple[Geometry, Padding]
 def checked_output_shape(
     x: Sequence[int], w: Sequence[int], geometry: Geometry, padding: Padding
 ) -> tuple[int, int, int, int]:
-    """The NCHW output shape for an NCHW input and OIHW weights, or an error that says why there is none."""
+    """Returns the NCHW output shape for an NCHW input and OIHW weights, or raises an error that says why there is none."""
     if min(w) < 1 or w[0] % geometry.groups:
         raise ValueError(f"weights of shape {tuple(w)} do not divide into {geometry.groups} non-empty groups")
     if x[1] != w[1] * geometry.groups:
@@ -130,7 +130,7 @@ def checked_output_shape(
 
 
 def is_channels_last(x: torch.Tensor) -> bool:
-    """Whether channels are the fastest dimension. As in torch, strides decide where a size of 1 allows both."""
+    """Returns whether channels are the fastest dimension. As in torch, strides decide where a size of 1 allows both."""
     _, channel, _, column = x.stride()
     return channel <= column and column >= x.shape[1] > 1
 

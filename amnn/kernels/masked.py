@@ -1,4 +1,7 @@
-"""A 1x1 product in which some taps add nothing, as attention needs it. It is made of several integer sums."""
+"""This module computes a 1x1 product in which some taps add nothing, as attention needs it.
+
+It is made of several integer sums.
+"""
 
 import torch
 from torch import Tensor
@@ -15,7 +18,7 @@ _SMALLEST_SIDE = 4  # of a table
 
 
 def active_taps(x: Operand, active: Tensor | None, settings: Settings) -> Tensor | None:
-    """Those that are neither masked nor skipped, or None for all."""
+    """Returns the taps that are neither masked nor skipped, or None for all."""
     if not settings.table.skip_zeros:
         return active
     nonzero = x.indices != x.grids[0, 0, ZERO]
@@ -23,20 +26,23 @@ def active_taps(x: Operand, active: Tensor | None, settings: Settings) -> Tensor
 
 
 def _row_sums(chosen: Tensor, w: Tensor, row: Tensor, form: TableFormat, geometry: Geometry) -> Tensor:
-    """The sum of row[w] over the chosen taps."""
+    """Returns the sum of row[w] over the chosen taps."""
     table = torch.nn.functional.pad(row[None], (0, 0, 1, _SMALLEST_SIDE - 2))
     return integer_sums(chosen.byte(), w, table, form._replace(rows=_SMALLEST_SIDE), geometry, channels_last=True)
 
 
 def sums(x: Operand, w: Operand, active: Tensor, entries: Tensor, planes: Tensor | None, settings: Settings) -> Tensor:
-    """The sums of entries over active taps. The others all get the index of 0.0, whose entries are then taken off."""
+    """Returns the sums of entries over active taps.
+
+    The others all get the index of 0.0, whose entries are then taken off.
+    """
     zero = x.grids[0, :, ZERO].long()
     shape = (settings.table, settings.geometry)
     operands = x.indices.where(active, zero.byte()), w.indices, entries
-    whole = integer_sums(
+    all_taps = integer_sums(
         *operands, *shape, channels_last=True, kernel=settings.kernel, planes=planes, factors=settings.factors
     )
-    return whole - _row_sums(~active, w.indices, entries.index_select(0, zero)[0], *shape)
+    return all_taps - _row_sums(~active, w.indices, entries.index_select(0, zero)[0], *shape)
 
 
 def _column_sums(active: Tensor, w: Operand, by_column: Tensor, groups: int) -> Tensor:
@@ -47,7 +53,7 @@ def _column_sums(active: Tensor, w: Operand, by_column: Tensor, groups: int) -> 
 
 
 def values(x: Operand, w: Operand, columns: Columns | None, inputs: Inputs, settings: Settings) -> Tensor:
-    """The layer's output, NCHW."""
+    """Returns the layer's output, NCHW."""
     active = active_taps(x, inputs.active, settings)
     geometry = settings.geometry
     length = x.indices.shape[1]
@@ -75,13 +81,16 @@ def values(x: Operand, w: Operand, columns: Columns | None, inputs: Inputs, sett
 def gradient(
     x: Operand, w: Operand, columns: Columns | None, active: Tensor, grad: Tensor, settings: Settings
 ) -> Tensor:
-    """The table's. Inactive taps are binned with the index of 0.0, whose row is then binned again without them."""
+    """Returns the table's gradient.
+
+    Inactive taps are binned with the index of 0.0, whose row is then binned without them.
+    """
 
     def binned(indices: Tensor, rows: int) -> Tensor:
         shape = [rows, settings.table.columns]
         return table_gradient(indices, w.indices, grad, shape, list(settings.geometry), x.grids, w.grids)
 
     zero = x.grids[0, :, ZERO].long()
-    whole = binned(x.indices.where(active, zero.byte()), settings.table.rows)
-    whole = whole.index_copy(0, zero, binned((active & (x.indices == zero)).byte(), _SMALLEST_SIDE)[1:2])
-    return whole if columns is None else whole - columns.levers[: len(whole), None] * whole.sum(0)
+    table_grad = binned(x.indices.where(active, zero.byte()), settings.table.rows)
+    table_grad = table_grad.index_copy(0, zero, binned((active & (x.indices == zero)).byte(), _SMALLEST_SIDE)[1:2])
+    return table_grad if columns is None else table_grad - columns.levers[: len(table_grad), None] * table_grad.sum(0)

@@ -1,4 +1,4 @@
-"""A built library, bound with checked types, as the backend of one device."""
+"""This module wraps a built library as the backend of one device."""
 
 import ctypes
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class NativeBackend:
     dtypes: tuple[torch.dtype, ...]
 
     def device(self) -> Any:
-        """The `Device` record for a call from this thread."""
+        """Returns the `Device` record for a call from this thread."""
         raise NotImplementedError
 
     def run(self, command: str, *arguments: Any) -> None:
@@ -43,7 +43,7 @@ class NativeBackend:
         return getattr(self.library, question)(self.device(), *arguments)
 
     def dense(self, x: Tensor) -> Tensor:
-        """`x` as NCHW or NHWC without gaps, in a type that the kernels read."""
+        """Returns `x` as NCHW or NHWC without gaps, in a type that the kernels read."""
         if x.dtype not in self.dtypes:
             x = x.float()
         if x.is_contiguous(memory_format=torch.channels_last) or x.is_contiguous():
@@ -109,7 +109,7 @@ def address(x: Tensor | None) -> int:
 
 
 def floats_of(x: Tensor | None) -> Any:
-    """The `Floats` of a dense tensor. One that is NCHW as well counts as NHWC."""
+    """Returns the `Floats` of a dense tensor. One that is NCHW as well counts as NHWC."""
     if x is None:
         return NO_FLOATS
     return structs.Floats(x.data_ptr(), DTYPES[x.dtype], x.is_contiguous(memory_format=torch.channels_last))

@@ -1,4 +1,4 @@
-"""The operands' gradients from a table with a value for each pair of indices."""
+"""This module computes the operands' gradients from a table with a value for each pair of indices."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from amnn.native.structs import TABLE_SIDE
 
 
 def _whole(values: Tensor) -> Tensor:
-    """256 x 256, so that no byte can index outside it."""
+    """Returns the table padded to 256 x 256, so that no byte can index outside it."""
     return pad(values, (0, TABLE_SIDE - values.shape[1], 0, TABLE_SIDE - values.shape[0])).contiguous()
 
 
@@ -44,7 +44,7 @@ def _input_gradient_on_gpu(
     size = (product.x.height, product.x.width)
     sides = list(zip(kernel, geometry.dilation, geometry.stride, size, product.out_size, strict=True))
     top, left = (((taps - 1) * dilation) // stride for taps, dilation, stride, _, _ in sides)
-    bottom, right = (side // stride + 2 - own for _, _, stride, side, own in sides)
+    bottom, right = (side // stride + 2 - near_side for _, _, stride, side, near_side in sides)
     planes = pad(grad.transpose(0, 1).float(), (left, right, top, bottom)).contiguous()
     region = structs.Region(crop.top, crop.left, *out.shape[1:3], top, left, *planes.shape[2:])
     operands = x, words.permute(0, 3, 2, 1, 4).contiguous(), planes, fixed, coefficients, out
@@ -63,7 +63,7 @@ def pair_input_gradient(
     geometry: Sequence[int],
     crop: Sequence[int],
 ) -> Tensor:
-    """The NHWC gradient of the padded input less a border, where `slopes` holds dT/dx for each pair."""
+    """Returns the NHWC gradient of the padded input less a border, where `slopes` holds dT/dx for each pair."""
     border = Padding(*crop)
     (images, height, width, channels) = x.shape
     shape = images, height - border.top - border.bottom, width - border.left - border.right, channels
@@ -93,7 +93,7 @@ def pair_input_gradient(
 def pair_weight_gradient(
     real: bool, x: Tensor, w: Tensor, grad: Tensor, values: Tensor, geometry: Sequence[int]
 ) -> Tensor:
-    """For each OHWI weight, the sum over its taps of `grad` times the value of their pair."""
+    """Returns, for each OHWI weight, the sum over its taps of `grad` times the value of their pair."""
     out = x.new_zeros(w.shape, dtype=torch.float32)
     if not (real and grad.numel()):
         return out

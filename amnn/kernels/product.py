@@ -1,4 +1,4 @@
-"""A table convolution on indices: its kernel and record, its integer sums and its table gradient."""
+"""This module runs a table convolution on indices: it chooses the kernel, sums the entries and bins the gradient."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -35,7 +35,7 @@ class Product(NamedTuple):
 
     @property
     def out_shape(self) -> tuple[int, int, int, int]:
-        """NCHW."""
+        """The output's shape, as NCHW."""
         return self.x.images, self.w.images, *self.out_size
 
     @property
@@ -48,7 +48,7 @@ class Product(NamedTuple):
         return Work(*pixels, groups, w.channels, w.images // groups, w.height * w.width)
 
     def record(self) -> Any:
-        """Without a kernel, which `prepare` adds."""
+        """Returns the struct for native code, without the kernel, which `prepare` adds."""
         shape = structs.Geometry(*self.x, self.w.images, self.w.height, self.w.width, *self.geometry, *self.out_size)
         return structs.Product(shape, structs.Table(0, 0, *self.table), per_kernel=self.per_kernel)
 
@@ -66,18 +66,18 @@ class Choice(NamedTuple):
 
 
 def choose(product: Product, backend: Any) -> Choice:
-    """A table's own planes do not know which row `skip_zeros` replaces."""
+    """Returns the kernel for the product. A table's own planes do not know which row `skip_zeros` replaces."""
     machine = backend.machine
-    own = NO_FACTORS if product.table.skip_zeros else product.factors
+    table_layout = NO_FACTORS if product.table.skip_zeros else product.factors
     one_hot = one_hot_layout(product.table) if machine.kind == "cuda" else NO_FACTORS
-    reads_planes = own.planes > 0 and (not one_hot.planes or own.planes <= one_hot.planes)
-    layout = own if reads_planes else one_hot
+    reads_planes = table_layout.planes > 0 and (not one_hot.planes or table_layout.planes <= one_hot.planes)
+    layout = table_layout if reads_planes else one_hot
     kernel = choose_kernel(product.work, product.per_kernel, layout, machine, product.kernel)
     return Choice(kernel, layout, reads_planes and kernel == "factored")
 
 
 def prepare(product: Product, choice: Choice) -> Any:
-    """The whole record, for a native kernel."""
+    """Returns the whole record, for a native kernel."""
     record = product.record()
     record.kernel = KERNELS.index(choice.kernel)
     record.widths = choice.layout.widths
@@ -152,7 +152,7 @@ def integer_sums(
     planes: Tensor | None = None,
     factors: FactorLayout = NO_FACTORS,
 ) -> Tensor:
-    """The sums of entries, NCHW, from padded NHWC and OHWI indices: int32, or int64 where that could overflow."""
+    """Returns the sums of entries, NCHW, from padded NHWC and OHWI indices: int32, or int64 where that could overflow."""
     layout = factors.reach, list(factors.widths)
     return table_sums(
         x, w, entries, planes, list(geometry), list(table._replace(skip_zeros=0)), *layout, kernel, channels_last
@@ -176,7 +176,7 @@ def table_gradient(
     x_grid: Tensor | None,
     w_grids: Tensor | None,
 ) -> Tensor:
-    """The gradient of a table of this shape. A missing grid counts as a scale of 1."""
+    """Returns the gradient of a table of this shape. A missing grid counts as a scale of 1."""
     out = x.new_zeros(tuple(shape), dtype=torch.float32)
     if not (real and grad.numel()):
         return out

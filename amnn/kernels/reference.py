@@ -1,4 +1,4 @@
-"""Every kernel in plain PyTorch: their specification, and the backend of any device without them.
+"""This module has every kernel in plain PyTorch. It is their specification, and the backend of devices without them.
 
 Activation indices are padded and NHWC, and weight indices OHWI.
 """
@@ -35,7 +35,7 @@ class Epilogue(NamedTuple):
 
 
 def gain_of(stretch: Tensor) -> Tensor:
-    """What a learned range is multiplied by. It is close to exp(stretch), and rounds alike on every device."""
+    """Returns what a learned range is multiplied by. It is close to exp(stretch), and rounds alike on every device."""
     return (1 + stretch).where(stretch >= 0, torch.ones_like(stretch) / (1 - stretch))
 
 
@@ -72,8 +72,8 @@ def track_range(values: Tensor, bounds: Tensor, motion: Motion) -> None:
 
 def fit_columns(entries: Tensor, table: TableFormat, x_grid: Tensor, shares: Tensor | None, out: Columns) -> None:
     assert shares is not None
-    found = table_scheme.fit(_entries(entries, table, None), table, int(x_grid[0, 0, ZERO]), shares.float())
-    for field, values in zip(out, found, strict=True):
+    fitted = table_scheme.fit(_entries(entries, table, None), table, int(x_grid[0, 0, ZERO]), shares.float())
+    for field, values in zip(out, fitted, strict=True):
         field.zero_()[: len(values)] = values
 
 
@@ -82,7 +82,10 @@ def _bit_values(device: torch.device) -> Tensor:
 
 
 def quantize(x: Tensor, padding: Padding, codes: CodeFormat, out: Operand, columns: Columns | None = None) -> None:
-    """`out` comes with its grids and scales. `clipped` gets one bit per unpadded value, eight channels to a byte."""
+    """Quantizes `x` into `out`.
+
+    `out` comes with its grids and scales. `clipped` gets one bit per unpadded value, eight channels to a byte.
+    """
     grid = Grid(*out.grids[:, :, None, None].unbind(-1))
     padded = padding.apply(divided(x.float(), out.scales))
     if columns is not None:
@@ -100,7 +103,7 @@ def quantize(x: Tensor, padding: Padding, codes: CodeFormat, out: Operand, colum
 
 
 def dequantize(operand: Operand, crop: Padding | None, levels: Tensor | None) -> Tensor:
-    """The values of the indices, NCHW and less a border. `levels` stand in for the indices."""
+    """Returns the values of the indices, NCHW and less a border. `levels` stand in for the indices."""
     grid = Grid(*operand.grids[:, :, None, None].unbind(-1))
     index = (operand.indices if levels is None else levels.float()[operand.indices.long()]).permute(0, 3, 1, 2)
     if crop is not None:
@@ -152,7 +155,10 @@ def _batches(x: Tensor, w: Tensor, out: Tensor) -> tuple[list[slice], int]:
 
 
 def _entries(table: Tensor, form: TableFormat, x_grid: Tensor | None) -> Tensor:
-    """With `skip_zeros` the row of 0.0 holds exact products, which the zero-point terms then cancel."""
+    """Returns the integer entries.
+
+    With `skip_zeros` the row of 0.0 holds exact products, which zero-point terms cancel.
+    """
     entries = (table.nan_to_num(form.low).round() if table.is_floating_point() else table).clamp(form.low, form.high)
     if form.skip_zeros and x_grid is not None:
         rows, columns = (torch.arange(size, device=table.device) for size in table.shape)
@@ -171,7 +177,7 @@ def tap_values(
     w: Tensor,
     at_zero: Tensor | None = None,
 ) -> Tensor:
-    """The value of `depth` taps with the grids `x` and `w`, from their sums of entries and of indices.
+    """Returns the value of `depth` taps with the grids `x` and `w`, from their sums of entries and of indices.
 
     Under the table scheme `w_sums` and `at_zero` are the sums of those two fields of the chosen columns, times `UNIT`.
     """
@@ -194,7 +200,7 @@ def tap_values(
 
 
 class _Sums(NamedTuple):
-    """Over some taps of each output: entries, activation indices, and the last two arguments of `tap_values`."""
+    """The sums over some taps of each output: entries, activation indices, and the last two arguments of `tap_values`."""
 
     entries: Tensor
     x: Tensor
@@ -210,7 +216,7 @@ def _sums(entries: Tensor, a: Tensor, b: Tensor, columns: Columns | None) -> _Su
 def table_conv(
     x: Tensor, w: Tensor, table: Tensor, geometry: Geometry, form: TableFormat, epilogue: Epilogue | None, out: Tensor
 ) -> None:
-    """Without an epilogue, `out` gets the integer sums."""
+    """Fills `out` with the layer's output or, without an epilogue, with the integer sums."""
     entries = _entries(table, form, epilogue.x_grid if epilogue else None)
     columns = epilogue.columns if epilogue else None
     per_kernel = epilogue is not None and epilogue.w_grids.shape[1] > 1
@@ -278,7 +284,7 @@ def table_gradient(
 def _by_tap(
     x: Tensor, w: Tensor, grad: Tensor, geometry: Geometry
 ) -> Iterator[tuple[tuple[slice, ...], int, int, Tensor, Tensor]]:
-    """Per tap: its place in `x`, row, column, the pairs' indices [N, H, W, group, output, channel] and `grad`."""
+    """Yields each tap's place in `x`, row, column, pairs' indices [N, H, W, group, output, channel] and `grad`."""
     grad = grad.permute(0, 2, 3, 1).unflatten(3, (geometry.groups, -1, 1)).float()
     for image in range(len(x)):
         for i in range(w.shape[1]):
@@ -305,6 +311,6 @@ def pair_input_gradient(
 
 
 def pair_weight_gradient(x: Tensor, w: Tensor, grad: Tensor, values: Tensor, geometry: Geometry, out: Tensor) -> None:
-    """`out` starts as zeros."""
+    """Adds the weights' gradient to `out`, which starts as zeros."""
     for _, i, j, (a, b), incoming in _by_tap(x, w, grad, geometry):
         out[:, i, j] += (incoming * values[a, b]).sum((0, 1, 2)).flatten(0, 1)

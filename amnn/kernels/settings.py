@@ -1,4 +1,4 @@
-"""What the kernels need to know about a layer, and the tensors of one call."""
+"""This module defines what the kernels need to know about a layer, and the tensors of one call."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -24,7 +24,7 @@ NARROW_DEPTH = 8192  # up to here an int32 also holds the zero-point terms
 
 
 def code_range(bits: int, signed: bool) -> tuple[int, int]:
-    """The lowest and the highest integer of this width."""
+    """Returns the lowest and the highest integer of this width."""
     lowest = -(1 << (bits - 1)) if signed else 0
     return lowest, lowest + (1 << bits) - 1
 
@@ -76,7 +76,10 @@ class TableFormat(NamedTuple):
 
 
 class FactorLayout(NamedTuple):
-    """`reach` is the largest sum of magnitudes behind one entry, and `widths` counts the planes of each byte."""
+    """The layout of a table's factors.
+
+    `reach` is the largest sum of magnitudes behind one entry, and `widths` counts the planes of each byte.
+    """
 
     reach: int = 0
     widths: tuple[int, ...] = (0,) * FACTOR_BYTES
@@ -104,7 +107,7 @@ class Settings(NamedTuple):
 
     @property
     def zero_is_exact(self) -> bool:
-        """Under the offset scheme the code of 0.0 is not worth exactly 0."""
+        """Whether the activation's code of 0.0 is worth exactly 0, which under the offset scheme it is not."""
         return self.x_codes.number_format.zero_is_exact
 
     @property
@@ -121,7 +124,7 @@ class Settings(NamedTuple):
         return self.w_codes.scheme_name == "table"
 
     def encoded(self) -> list[int]:
-        """As an operator's argument."""
+        """Returns the settings as an operator's argument."""
         records = *self.geometry, *self.padding, *self.x_codes, *self.w_codes, *self.table
         names = GRANULARITIES.index(self.granularity), KERNELS.index(self.kernel), ROWS.index(self.rows)
         return [*records, self.factors.reach, *names, *self.factors.widths]

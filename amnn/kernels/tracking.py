@@ -1,4 +1,4 @@
-"""Moving an activation range apart from a layer's forward pass, alone or together with other processes."""
+"""This module moves an activation range apart from a layer's forward pass, alone or together with other processes."""
 
 import math
 from typing import Any
@@ -42,7 +42,7 @@ def _move(x: Tensor, bounds: Tensor, shrink: Tensor, momentum: float, holds_zero
 
 
 def extremes(x: Tensor, holds_zero: bool) -> Tensor:
-    """Both are NaN if a value is not finite."""
+    """Returns the least and the greatest value. Both are NaN if a value is not finite."""
     if x.numel() == 0:
         return torch.tensor([math.inf, -math.inf], device=x.device)
     bounds, shrink = x.new_ones((2, 2), dtype=torch.float32)
@@ -62,8 +62,8 @@ def track_range(
     group = parallel_group(is_sharded)
     if group is None:
         return _move(x, bounds, shrink, momentum, holds_zero) if x.numel() else torch.cat([bounds, extremes(x, False)])
-    own = extremes(x, holds_zero)
-    joint = torch.stack([-own[0], own[1]]).nan_to_num(math.inf, math.inf, -math.inf)
+    batch_extremes = extremes(x, holds_zero)
+    joint = torch.stack([-batch_extremes[0], batch_extremes[1]]).nan_to_num(math.inf, math.inf, -math.inf)
     torch.distributed.all_reduce(joint, torch.distributed.ReduceOp.MAX, group)
     joint[0].neg_()
-    return torch.cat([_move(joint.view(1, 1, 1, 2), bounds, shrink, momentum, False)[:2], own])
+    return torch.cat([_move(joint.view(1, 1, 1, 2), bounds, shrink, momentum, False)[:2], batch_extremes])

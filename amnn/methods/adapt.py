@@ -1,4 +1,4 @@
-"""Corrects a calibrated model's layers for their multiplier's errors, in forward passes alone."""
+"""This module corrects a calibrated model's layers for their multiplier's errors, in forward passes alone."""
 
 import math
 import warnings
@@ -46,9 +46,9 @@ class _Distance(NamedTuple):
     divergence: float
 
     def is_closer_than(self, other: "_Distance") -> bool:
-        """Whether one measure is lower, and the other is no higher than rounding can make it."""
-        is_no_further = all(own <= theirs * (1 + _ROUNDING) for own, theirs in zip(self, other, strict=True))
-        return is_no_further and any(own < theirs * (1 - _ROUNDING) for own, theirs in zip(self, other, strict=True))
+        """Returns whether one measure is lower, and the other is no higher than rounding can make it."""
+        is_no_further = all(ours <= theirs * (1 + _ROUNDING) for ours, theirs in zip(self, other, strict=True))
+        return is_no_further and any(ours < theirs * (1 - _ROUNDING) for ours, theirs in zip(self, other, strict=True))
 
 
 def _compared_rows(result: Any) -> list[Tensor]:
@@ -77,14 +77,14 @@ class _Adaptation:
             with bypassed(model), observing(model, observe):
                 self.wanted_outputs.append(self._outputs(feed))
             self.wanted_moments.append(dict(moments))
-        if not any(own.outputs for own in moments.values()):
+        if not any(layer_moments.outputs for layer_moments in moments.values()):
             raise ValueError("adaptation saw no data: the batches are empty, or never reach an approximate layer")
-        for name, own in moments.items():
-            if not own.mean.isfinite().all():
+        for name, layer_moments in moments.items():
+            if not layer_moments.mean.isfinite().all():
                 raise layers[name].error("a batch gives NaN or infinite outputs, so nothing was adapted")
 
     def _outputs(self, feed: Feed) -> list[Tensor]:
-        """If the model returns no tensor, the output of its last product stands in."""
+        """Returns the model's outputs. If it returns no tensor, the output of its last product stands in."""
         last_output: list[Tensor] = []
 
         def remember(_: str, __: Observed, out: Tensor) -> None:
@@ -102,13 +102,13 @@ class _Adaptation:
         self.install(corrections)
         squared_error = divergence = 0.0
         for feed, all_wanted in zip(self.feeds, self.wanted_outputs, strict=True):
-            for found, wanted in zip(self._outputs(feed), all_wanted, strict=False):
-                if found.shape != wanted.shape:  # as a detector's may be
+            for output, wanted in zip(self._outputs(feed), all_wanted, strict=False):
+                if output.shape != wanted.shape:  # as a detector's may be
                     squared_error += 1
                     continue
-                found, wanted = (x.where(wanted.isfinite(), 0) for x in (found, wanted))
-                squared_error += float((found - wanted).square().sum() / wanted.square().sum().clamp(min=1e-30))
-                logarithms = found.log_softmax(1), wanted.log_softmax(1)
+                output, wanted = (x.where(wanted.isfinite(), 0) for x in (output, wanted))
+                squared_error += float((output - wanted).square().sum() / wanted.square().sum().clamp(min=1e-30))
+                logarithms = output.log_softmax(1), wanted.log_softmax(1)
                 divergence += float(nn.functional.kl_div(*logarithms, reduction="batchmean", log_target=True))
         return _Distance(*(math.inf if math.isnan(total) else total for total in (squared_error, divergence)))
 
@@ -156,14 +156,16 @@ class _Adaptation:
         return {name: Correction(len(nudge), nudge.device, nudge) for name, nudge in nudges.items()}
 
 
-def _correction(layer: ApproximateLayer, own: _Moments, wanted: _Moments, with_gain: bool) -> Correction:
+def _correction(layer: ApproximateLayer, present: _Moments, wanted: _Moments, with_gain: bool) -> Correction:
     """Weights with one scale for the whole tensor get one gain, so that they keep one scale."""
-    correction = Correction(len(own.mean), own.mean.device, getattr(layer.correction, "nudge", None))
+    correction = Correction(len(present.mean), present.mean.device, getattr(layer.correction, "nudge", None))
     if with_gain:
         has_one_scale = layer.quant.granularity == "tensor"
-        ratio = wanted.variance.mean() / own.variance.mean() if has_one_scale else wanted.variance / own.variance
+        ratio = (
+            wanted.variance.mean() / present.variance.mean() if has_one_scale else wanted.variance / present.variance
+        )
         correction.gain.copy_(ratio.sqrt().nan_to_num(1, 1).clamp(1 / _LARGEST_GAIN, _LARGEST_GAIN))
-    correction.shift.copy_(wanted.mean - correction.gain * own.mean)
+    correction.shift.copy_(wanted.mean - correction.gain * present.mean)
     return correction
 
 

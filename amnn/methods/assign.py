@@ -1,4 +1,4 @@
-"""`amnn.assign`."""
+"""This module holds `amnn.assign`, which chooses a multiplier for each layer within a budget."""
 
 import copy
 import math
@@ -34,7 +34,7 @@ class Assignment:
 
 
 def sensitivity(trial: Trial, multipliers: Mapping[str, BaseMultiplier], loss: Metric) -> dict[str, dict[str, float]]:
-    """The loss that each multiplier adds in each open layer, adapted, while the others are exact in 8 bits."""
+    """Returns the loss that each multiplier adds in each open layer, adapted, while the others are exact in 8 bits."""
     plain = exact(8, next(iter(multipliers.values())).signed)
     usable = {
         name: copy.deepcopy(multiplier) for name, multiplier in multipliers.items() if is_usable(multiplier, name)
@@ -52,7 +52,7 @@ def sensitivity(trial: Trial, multipliers: Mapping[str, BaseMultiplier], loss: M
 
 
 def cheapest_damage(damage: np.ndarray, costs: np.ndarray, shares: np.ndarray, budget: float) -> np.ndarray:
-    """For each layer, the position of a multiplier. Damages [layer, multiplier] are taken to add up.
+    """Returns the position of a multiplier for each layer. Damages [layer, multiplier] are taken to add up.
 
     Starting from the least damage, it makes the change with the least damage per cost saved until the costs, weighted
     by the layers' `shares` of all products, fit. A last pass spends what that has left over.
@@ -61,14 +61,20 @@ def cheapest_damage(damage: np.ndarray, costs: np.ndarray, shares: np.ndarray, b
     weighted = shares[:, None] * costs
 
     def changes(choice: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-        own = weighted[layers, choice]
-        return damage - damage[layers, choice][:, None], weighted - own[:, None], budget + 1e-12 - own.sum()
+        present_costs = weighted[layers, choice]
+        return (
+            damage - damage[layers, choice][:, None],
+            weighted - present_costs[:, None],
+            budget + 1e-12 - present_costs.sum(),
+        )
 
     choice = damage.argmin(1)
-    while (found := changes(choice))[2] < 0:
-        rates = np.where(found[1] < 0, found[0] / np.maximum(-found[1], 1e-300), np.inf)
+    harm, extra, spare = changes(choice)
+    while spare < 0:
+        rates = np.where(extra < 0, harm / np.maximum(-extra, 1e-300), np.inf)
         layer, position = np.unravel_index(rates.argmin(), rates.shape)
         choice[layer] = position
+        harm, extra, spare = changes(choice)
     while True:
         harm, extra, spare = changes(choice)
         gains = np.where(extra <= spare, harm, 0)
@@ -121,6 +127,6 @@ def assign(
     by_layer = [[damage[layer][name] for name in names] for layer in trial.open]
     choice = cheapest_damage(np.array(by_layer), prices, shares, budget)
     layers = {layer: names[position] for layer, position in zip(trial.open, choice, strict=True)}
-    own = {name: copy.deepcopy(multipliers[name]) for name in layers.values()}
-    trial.use_adapted({layer: own[name] for layer, name in layers.items()})
+    copies = {name: copy.deepcopy(multipliers[name]) for name in layers.values()}
+    trial.use_adapted({layer: copies[name] for layer, name in layers.items()})
     return Assignment(layers, float(shares @ prices[choice]), damage, trial.model, roms)

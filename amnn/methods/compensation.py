@@ -1,4 +1,4 @@
-"""Rounds a layer's weights one tap at a time, and has the later taps make up for each error.
+"""This module rounds a layer's weights one tap at a time, and has the later taps make up for each error.
 
 The method is that of GPTQ (Frantar et al., 2023), for the levels that a table offers. It pays because a layer's inputs
 are correlated, so that one tap can stand in for another.
@@ -66,7 +66,7 @@ class TapCovariance:
             self._count += taps.shape[2]
 
     def spreading(self) -> np.ndarray:
-        """[group, tap, tap]. Row i says how much each later tap gives up for an error of 1 at tap i."""
+        """Returns [group, tap, tap], in which row i says how much each later tap gives up for an error of 1 at tap i."""
         mean, squares = (total.cpu().double() / self._count for total in (self._sums, self._products))
         if not squares.isfinite().all():
             raise ValueError("a batch gives NaN or infinite inputs, so nothing was adapted")
@@ -79,7 +79,7 @@ class TapCovariance:
 
 
 def nudge_for(layer: ApproximateLayer, inputs: TapCovariance) -> Tensor:
-    """What to add to the weights. The extremes of each range stay, so the grids do."""
+    """Returns what to add to the weights. The extremes of each range stay, so the grids do."""
     call = inputs.call
     spreading = inputs.spreading()
     (_, w, columns) = layer.quantized(call)
@@ -94,7 +94,7 @@ def nudge_for(layer: ApproximateLayer, inputs: TapCovariance) -> Tensor:
         span = 2 * float(columns.half)
 
     def by_tap(values: Tensor) -> np.ndarray:
-        """[group, tap, output]."""
+        """Returns the values as [group, tap, output]."""
         return values.expand(call.weight.shape).reshape(len(spreading), -1, spreading.shape[1]).mT.cpu().numpy().copy()
 
     weight = call.weight.detach().float().contiguous()

@@ -42,7 +42,10 @@ class _ProductCounter(TorchDispatchMode):
 
 @contextmanager
 def counting_exact(model: nn.Module, counts: Counter[str]) -> Iterator[None]:
-    """By the innermost module that is running. Fused attention and recurrent layers would hide their products."""
+    """Counts the float products inside the block, by the innermost module that is running.
+
+    Fused attention and recurrent layers are turned off, since they would hide their products.
+    """
     counter = _ProductCounter(counts)
     names = {module: name for name, module in model.named_modules()}
 

@@ -1,4 +1,4 @@
-"""`amnn.report`."""
+"""This module holds `amnn.report`, which says what a model multiplies, how, and at what cost."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -35,7 +35,7 @@ class LayerReport:
 
 @dataclass
 class Report:
-    """`layers` are the approximate ones. `exact` counts the products of float convolutions and matrices."""
+    """What a model multiplies. `layers` are the approximate ones, and `exact` counts the products in float."""
 
     layers: dict[str, LayerReport] = field(default_factory=dict)
     exact: dict[str, int] = field(default_factory=dict)
@@ -95,7 +95,11 @@ class Report:
         circuits = {
             layer.multiplier.circuit_identity(): (name, layer.cost) for name, layer in reversed(self.layers.items())
         }
-        lines += [f"Multiplier of {name}: {found}" for name, found in reversed(circuits.values()) if found]
+        lines += [
+            f"Multiplier of {name}: {circuit_cost}"
+            for name, circuit_cost in reversed(circuits.values())
+            if circuit_cost
+        ]
         if self.relative_cost is not None:
             lines.append(
                 f"Weighted by products, that is {100 * self.relative_cost:.1f}% of the cost of exact multipliers of "
@@ -120,7 +124,7 @@ class Report:
 
 
 def _pair_counts(x: Tensor, w: Tensor, active: Tensor | None, call: Observed, shape: tuple[int, int]) -> Tensor:
-    """A histogram of each tap's activations, times one of the weights that they meet."""
+    """Returns a histogram of each tap's activations, times one of the weights that they meet."""
     geometry, rows = call.settings.geometry, shape[0] + 1  # the last row takes the inactive taps
     x = x.long() if active is None else x.long().where(active, shape[0])
     height, width = geometry.output_size(x.shape[1:3], w.shape[1:3])
@@ -182,7 +186,7 @@ def report(
     costs: bool | Mapping[str, Any] = False,
     forward: Forward | None = None,
 ) -> Report:
-    """What a calibrated model multiplies on this input, and how. Print the result for a table.
+    """Returns what a calibrated model multiplies on this input, and how. Print the result for a table.
 
     Args:
         example_input: a batch as for `calibrate`, like `forward`, or a tuple of the model's arguments. The model runs

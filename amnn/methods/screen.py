@@ -1,4 +1,4 @@
-"""`amnn.screen`."""
+"""This module holds `amnn.screen`, which scores one trained model with many multipliers."""
 
 import copy
 import warnings

@@ -1,4 +1,4 @@
-"""`amnn.penalty` and `amnn.freeze`, which act on a model's trainable multipliers."""
+"""This module holds `amnn.penalty` and `amnn.freeze`, which act on a model's trainable multipliers."""
 
 from typing import Any, TypeVar
 
@@ -14,12 +14,15 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def trainable_multipliers(model: nn.Module) -> list[TrainableMultiplier]:
-    """Each one once, however many layers share it."""
+    """Returns each trainable multiplier once, however many layers share it."""
     return [module for module in model.modules() if isinstance(module, TrainableMultiplier)]
 
 
 def penalty(model: nn.Module) -> Tensor:
-    """The sum of `penalty()` over the model's distinct trainable multipliers. Add a multiple of it to the loss."""
+    """Returns the sum of `penalty()` over the model's distinct trainable multipliers.
+
+    Add a multiple of it to the loss.
+    """
     terms = [multiplier.penalty() for multiplier in trainable_multipliers(model)]
     return sum(terms[1:], terms[0]) if terms else torch.zeros((), device=model_device(model))
 
@@ -30,7 +33,7 @@ def freeze(model: Model) -> Model:
     Layers that shared one go on sharing, and keep their ranges and corrections. On an error the model is unchanged.
     """
     layers = approximate_layers(model).values()
-    frozen: dict[Any, Any] = {own: own.freeze() for own in trainable_multipliers(model)}
+    frozen: dict[Any, Any] = {multiplier: multiplier.freeze() for multiplier in trainable_multipliers(model)}
     for trainable, fixed in frozen.items():
         if not isinstance(fixed, BaseMultiplier) or fixed.table_format.shape != trainable.table_format.shape:
             raise TypeError(f"{type(trainable).__name__}.freeze must return a Multiplier of the same widths")

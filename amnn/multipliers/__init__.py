@@ -1,4 +1,4 @@
-"""Multipliers: tables, families, learned tables and circuits, error metrics, cost and files."""
+"""This package holds the multipliers: tables, families, learned tables and circuits, their metrics and their files."""
 
 from amnn.hardware.cost.models import Cost, CostModel, cost
 from amnn.hardware.search.realizing import realize

@@ -1,4 +1,4 @@
-"""What fixed and learned multipliers have in common."""
+"""This module defines what fixed and learned multipliers have in common."""
 
 from os import PathLike
 from typing import Any, NamedTuple
@@ -110,16 +110,19 @@ class BaseMultiplier(FixedDtypeModule):
         return self._is_for_table_scheme or self._is_product_by_columns_only
 
     def is_exact(self) -> bool:
-        """Whether its table holds the true products."""
+        """Returns whether its table holds the true products."""
         return torch.equal(self.table.cpu().long(), torch.mul(*operand_codes(self.bits, self.signed)))
 
     def gains_from_table_scheme(self) -> bool:
-        """Whether weights should choose their columns. On a wide exact table that only takes the level 0 from them."""
+        """Returns whether weights should choose their columns.
+
+        On a wide exact table that only takes the level 0 from them.
+        """
         is_fixed = next(self.parameters(), None) is None
         return not (is_fixed and self.bits[1] >= _WIDE_WEIGHT_BITS and self.is_exact())
 
     def has_other_columns(self) -> bool:
-        """Whether its columns do not stand for their codes, so that errors against the product mean nothing."""
+        """Returns whether its columns do not stand for their codes, so that errors against the product mean nothing."""
         if not self.fraction_bits:
             return self.needs_table_scheme
         return is_product_by_columns_only(self.table >> self.fraction_bits, self.table_format)
@@ -214,16 +217,20 @@ class BaseMultiplier(FixedDtypeModule):
 
     def _check_loadable(self, state: dict[str, Tensor]) -> dict[str, Any] | None:
         """Mends what averaging has worn down, and returns the state's description, if it has one."""
-        found = [round(value) for value in state.get("format", self.format).flatten().tolist()]
-        if len(found) != 4 or found[0] > STATE_VERSION:
-            raise ValueError(f"its format is {found}, and this release reads version {STATE_VERSION}; upgrade amnn")
+        stored_format = [round(value) for value in state.get("format", self.format).flatten().tolist()]
+        if len(stored_format) != 4 or stored_format[0] > STATE_VERSION:
+            raise ValueError(
+                f"its format is {stored_format}, and this release reads version {STATE_VERSION}; upgrade amnn"
+            )
         description = unpacked(state[EXTRA_STATE]) if EXTRA_STATE in state else None
         if description is not None and "format" in state:
-            found = [STATE_VERSION, *description["signed"], description["output_bits"]]
-            state["format"] = torch.tensor(found, dtype=torch.int32, device=state["format"].device)
-        if tuple(found[1:3]) != self._signed:
-            raise ValueError(f"it has signed={tuple(map(bool, found[1:3]))}, but the model's has signed={self._signed}")
-        self._check_state(state, found[3], description)
+            stored_format = [STATE_VERSION, *description["signed"], description["output_bits"]]
+            state["format"] = torch.tensor(stored_format, dtype=torch.int32, device=state["format"].device)
+        if tuple(stored_format[1:3]) != self._signed:
+            raise ValueError(
+                f"it has signed={tuple(map(bool, stored_format[1:3]))}, but the model's has signed={self._signed}"
+            )
+        self._check_state(state, stored_format[3], description)
         return description
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -290,5 +297,5 @@ class BaseMultiplier(FixedDtypeModule):
         return f"{x} x {w} -> {self.output_bits} bits"
 
 
-def _same(own: Tensor, other: Tensor) -> bool:
-    return own.shape == other.shape and torch.allclose(own, other.to(own), rtol=0, atol=0, equal_nan=True)
+def _same(present: Tensor, other: Tensor) -> bool:
+    return present.shape == other.shape and torch.allclose(present, other.to(present), rtol=0, atol=0, equal_nan=True)

@@ -1,4 +1,4 @@
-"""A multiplier whose structure is trained."""
+"""This module holds a multiplier whose structure is trained."""
 
 from typing import Any
 
@@ -59,7 +59,7 @@ class LearnedCircuit(TrainableMultiplier):
         self.note_start()
 
     def gates(self) -> Tensor:
-        """From 0 (shut) to 1, [activation bit, weight bit]."""
+        """Returns the gates as [activation bit, weight bit], each from 0 (shut) to 1."""
         return 1 - straight_through(self.cuts, self.cuts.clamp(min=0)).minimum(self._full) / self._full
 
     def _area(self, gates: Tensor, constant_bits: Tensor | int) -> Tensor:
@@ -67,11 +67,11 @@ class LearnedCircuit(TrainableMultiplier):
         return _PER_PRODUCT * gates.sum() + _PER_COLUMN * columns + _PER_CONSTANT_BIT * constant_bits
 
     def area(self) -> Tensor:
-        """A differentiable estimate, in transistors."""
+        """Returns a differentiable estimate of the area, in transistors."""
         return self._area(self.gates(), self.constant.clamp(0, 1))
 
     def penalty(self) -> Tensor:
-        """By how much the estimate exceeds the budget, as a share of the budget."""
+        """Returns by how much the estimate exceeds the budget, as a share of the budget."""
         return (self.area() / self.budget - 1).relu()
 
     def _integers(self) -> tuple[Tensor, Tensor]:
@@ -80,7 +80,10 @@ class LearnedCircuit(TrainableMultiplier):
         return weights, straight_through(self.constant, self.constant.round().clamp(0, self._headroom))
 
     def _rows(self, weights: Tensor) -> Tensor:
-        """What each activation bit adds, [bit, weight index]. Sums stay clear of autocast and TF32, unlike products."""
+        """Returns what each activation bit adds, [bit, weight index].
+
+        Sums stay clear of autocast and TF32, unlike products.
+        """
         return (weights[:, None] * self._w_bits).sum(2)
 
     def _table_of(self, weights: Tensor, constant: Tensor | int) -> Tensor:
@@ -91,7 +94,7 @@ class LearnedCircuit(TrainableMultiplier):
 
     @torch.no_grad()
     def _planes(self) -> Tensor:
-        """A plane for each activation bit and one for the constant, each in two bytes."""
+        """Returns a plane for each activation bit and one for the constant, each in two bytes."""
         weights, constant = self._integers()
         rows = self._rows(weights)
         # Negated, because 128 is no int8 and -128 is.

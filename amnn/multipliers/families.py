@@ -1,4 +1,4 @@
-"""Multipliers that follow from a published definition.
+"""This module holds multipliers that follow from a published definition.
 
 Array multipliers drop partial products; signed ones give the sign bit a negative weight. DRUM, Mitchell's and
 Kulkarni's are defined on magnitudes, so their signed forms multiply magnitudes and restore the sign.
@@ -64,7 +64,7 @@ def _array(bits: tuple[int, int], signed: SignedLike, keep: Callable[[int, int],
 
 @family
 def exact(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
-    """The true product."""
+    """Returns the multiplier that gives the true product."""
     return Multiplier(torch.mul(*operand_codes(checked_bits(bits), checked_signed(signed))), signed)
 
 
@@ -76,7 +76,10 @@ def truncated(bits: BitsLike = 8, columns: int = 8, signed: SignedLike = False) 
 
 @family
 def broken_array(bits: BitsLike = 8, rows: int = 0, columns: int = 0, signed: SignedLike = False) -> Multiplier:
-    """Mahdiani et al., 2010: drops the partial products x_i * w_j with j < `rows` or i + j < `columns`."""
+    """Returns the multiplier of Mahdiani et al.
+
+    (2010), without the products x_i * w_j with j < `rows` or i + j < `columns`.
+    """
     widths = checked_bits(bits)
     _check("rows", rows, 0, widths[1])
     _check("columns", columns, 0, sum(widths))
@@ -94,7 +97,7 @@ def perforated(bits: BitsLike = 8, rows: int = 2, first: int = 0, signed: Signed
 
 @family
 def inverting(bits: BitsLike = (4, 2)) -> Multiplier:
-    """The weight's top bit inverts every bit of the activation, and its other bits multiply that, unsigned.
+    """Returns a multiplier in which the weight's top bit inverts the activation, and its other bits multiply that.
 
     Under the `table` scheme that is a signed weight, since the constant of the ones' complement goes into the bias.
     """
@@ -115,7 +118,10 @@ def _on_magnitudes(
     statements: str | None,
     width: int,
 ) -> Multiplier:
-    """`statements` are Verilog that drives `p`, of `width` bits, from the magnitudes `x` and `w`."""
+    """Returns a multiplier that works on magnitudes.
+
+    `statements` are Verilog that drives `p`, of `width` bits, from the magnitudes `x` and `w`.
+    """
     signs = checked_signed(signed)
     x, w = operand_codes(bits, signs)
     table = function(x.abs(), w.abs()) * torch.where((x < 0) ^ (w < 0), -1, 1)
@@ -148,7 +154,7 @@ def _leading_one_wire(name: str, bits: int, skipped: int = 0) -> str:
 
 @family
 def drum(bits: BitsLike = 8, kept: int = 4, signed: SignedLike = False) -> Multiplier:
-    """Hashemi et al., 2015: multiplies the `kept` bits from each leading one on, the last set if any were cut."""
+    """Returns DRUM (Hashemi et al., 2015). It multiplies `kept` leading bits, the last set if any were cut."""
     widths = checked_bits(bits)
     _check("kept", kept, 2, max(widths))
 
@@ -166,7 +172,7 @@ def drum(bits: BitsLike = 8, kept: int = 4, signed: SignedLike = False) -> Multi
 
 @family
 def mitchell(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
-    """Mitchell, 1962: adds logarithms that are linear between powers of two."""
+    """Returns the multiplier of Mitchell (1962), which adds logarithms that are linear between powers of two."""
     widths = checked_bits(bits)
     point = max(widths) - 1
 
@@ -191,7 +197,7 @@ def mitchell(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
 
 @family
 def kulkarni(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
-    """Kulkarni et al., 2011: built of 2 x 2-bit blocks that give 7 for 3 * 3."""
+    """Returns the multiplier of Kulkarni et al. (2011), which is built of 2 x 2-bit blocks that give 7 for 3 * 3."""
     widths = checked_bits(bits)
     blocks = [(i, j) for i in range(0, widths[0], 2) for j in range(0, widths[1], 2)]
 
@@ -210,7 +216,10 @@ def kulkarni(bits: BitsLike = 8, signed: SignedLike = False) -> Multiplier:
 
 @family
 def finer(start: BaseMultiplier, bits: int) -> Multiplier:
-    """The same table with more output bits below its own. Only the table scheme makes up for its larger scale."""
+    """Returns the same table with more output bits below its own.
+
+    Only the table scheme makes up for its larger scale.
+    """
     _check("bits", bits, 0, MAX_OUTPUT_BITS - start.output_bits)
     multiplier = Multiplier(start.table << bits, start.signed, output_bits=start.output_bits + bits)
     multiplier._is_for_table_scheme = True
@@ -220,7 +229,7 @@ def finer(start: BaseMultiplier, bits: int) -> Multiplier:
 
 @family
 def sign_magnitude(unsigned: BaseMultiplier) -> Multiplier:
-    """A signed multiplier, one bit wider, that passes magnitudes through `unsigned` and restores the sign.
+    """Returns a signed multiplier, one bit wider, that passes magnitudes through `unsigned` and restores the sign.
 
     The most negative code has no magnitude in so few bits, and counts as the next one. An 8-bit operand stays 8 bits
     wide, so it uses the core's magnitudes up to 128.
@@ -233,7 +242,7 @@ def sign_magnitude(unsigned: BaseMultiplier) -> Multiplier:
     body = unsigned.stored().body or verilog.partial_products(table.numpy(), width)
     if body is not None:
         lines = [
-            f"wire [{n - 1}:0] m{p} = " + f"{m}[{n}] ? {{{n}{{1'b1}}}} : " * (n < MAX_BITS) + f"{m};"
+            f"wire [{n - 1}:0] m{p} = " + (f"{m}[{n}] ? {{{n}{{1'b1}}}} : " if n < MAX_BITS else "") + f"{m};"
             for p, m, n in zip("ab", "xw", bits, strict=True)
         ]
         inner = re.sub(r"(?<!')\b(?!wire\b|assign\b)[a-z]\w*", r"m\g<0>", body)

@@ -1,4 +1,4 @@
-"""A table whose entries are trained."""
+"""This module holds a table whose entries are trained."""
 
 from typing import Any
 
@@ -48,7 +48,10 @@ class LearnedMultiplier(TrainableMultiplier):
         self.note_start()
 
     def penalty(self) -> Tensor:
-        """The mean squared distance from the start, in units of the output range. Add a multiple of it to the loss."""
+        """Returns the mean squared distance from the start, in units of the output range.
+
+        Add a multiple of it to the loss.
+        """
         return ((self.entries - self._start) / 2**self._output_bits).square().mean()
 
     def forward(self) -> Tensor:

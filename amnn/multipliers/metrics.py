@@ -1,4 +1,4 @@
-"""Error metrics of a table, as EvoApproxLib defines them."""
+"""This module measures a table's errors, as EvoApproxLib defines them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +27,7 @@ def table_rank(table: Tensor) -> int:
 
 
 def checked_weights(weights: Any, shape: torch.Size) -> Tensor:
-    """How often each pair occurs, in float64. None stands for equally often."""
+    """Returns how often each pair occurs, in float64. None stands for equally often."""
     share = (torch.ones(shape) if weights is None else torch.as_tensor(weights)).detach().cpu().double()
     if share.shape != shape:
         raise ValueError(f"weights must have the table's shape {tuple(shape)}, not {tuple(share.shape)}")
@@ -37,7 +37,7 @@ def checked_weights(weights: Any, shape: torch.Size) -> Tensor:
 
 
 def measure(table: Tensor, exact: Tensor, output_bits: int, weights: Any = None, fraction_bits: int = 0) -> Metrics:
-    """`weights` says how often each pair occurs; pairs that never do are left out, of `wce` too."""
+    """Returns a table's metrics. `weights` says how often each pair occurs, and pairs that never do are left out."""
     error = table.cpu().double() / 2**fraction_bits - exact
     share = checked_weights(weights, error.shape)
 

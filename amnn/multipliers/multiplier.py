@@ -1,4 +1,4 @@
-"""The fixed multiplier."""
+"""This module holds the fixed multiplier."""
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
@@ -92,7 +92,7 @@ class Multiplier(BaseMultiplier):
             ties: values for its inputs besides the operands and the clock, such as {"mode": 1}.
             output: the name of the port, the column or the array that holds the product.
         """
-        paths = [Path(each) for each in ([path] if isinstance(path, str | PathLike) else path)]
+        paths = [Path(file) for file in ([path] if isinstance(path, str | PathLike) else path)]
         if not paths:
             raise ValueError("the list of files is empty")
         hints = files.Hints(None, top, parameters or {}, ties or {}, output)
@@ -105,9 +105,13 @@ class Multiplier(BaseMultiplier):
         return self._table
 
     def for_kernels(self, device: torch.device) -> KernelTable:
-        """A fixed table may serve models on several devices."""
-        own = KernelTable(self._table, self._planes, self._current)
-        return own if self._table.device == device else KernelTable(*[x if x is None else x.to(device) for x in own])  # type: ignore[arg-type]
+        """Returns its tensors on this device, since a fixed table may serve models on several."""
+        tensors = KernelTable(self._table, self._planes, self._current)
+        return (
+            tensors
+            if self._table.device == device
+            else KernelTable(*[x if x is None else x.to(device) for x in tensors])
+        )  # type: ignore[arg-type]
 
     def _state_changed(self) -> None:
         """Plans anew. A CUDA graph that captured the old factors gets the new ones if they fit, and NaN if not."""

@@ -1,4 +1,4 @@
-"""What makes an array a table: its shape, its entries and their width."""
+"""This module checks what makes an array a table: its shape, its entries and their width."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ SignedLike = bool | Sequence[bool]
 
 
 class Signedness(NamedTuple):
-    """Per operand. The pair is true if the product is signed."""
+    """Whether each operand is signed. The pair is true if the product is signed."""
 
     activation: bool
     weight: bool
@@ -55,7 +55,7 @@ def bits_of_shape(shape: Sequence[int]) -> tuple[int, int]:
 
 
 def operand_codes(bits: Sequence[int], signed: Sequence[bool]) -> tuple[Tensor, Tensor]:
-    """The activation and the weight of every entry, as int64 tensors of the table's shape."""
+    """Returns the activation and the weight of every entry, as int64 tensors of the table's shape."""
     x, w = (torch.arange(1 << n, device="cpu") + code_range(n, s)[0] for n, s in zip(bits, signed, strict=True))
     rows, columns = torch.meshgrid(x, w, indexing="ij")
     return rows.clone(), columns.clone()
@@ -65,10 +65,10 @@ def tabulated(function: Callable[[Any, Any], Any], bits: Sequence[int], signed: 
     """Integers come first, since `x >>= 1` and `(x > 0) + (w > 0)` mean something else for tensors."""
     x, w = operand_codes(bits, signed)
     try:
-        whole = np.asarray(function(x.clone(), w.clone()))
+        all_products = np.asarray(function(x.clone(), w.clone()))
         refusal = None
     except Exception as error:  # a model for integers can refuse tensors in any way
-        whole = None
+        all_products = None
         refusal = error
     values = []
     try:
@@ -80,9 +80,9 @@ def tabulated(function: Callable[[Any, Any], Any], bits: Sequence[int], signed: 
             raise ValueError(
                 f"the function fails for {pair}, with {error!r}, and for tensors, with {refusal!r}"
             ) from error
-        return whole
+        return all_products
     table = np.reshape(values, x.shape)
-    if whole is not None and not np.array_equal(whole, table):
+    if all_products is not None and not np.array_equal(all_products, table):
         warnings.warn(
             "the function gives tensors another result than integers; the table is for integers", stacklevel=3
         )
@@ -90,14 +90,14 @@ def tabulated(function: Callable[[Any, Any], Any], bits: Sequence[int], signed: 
 
 
 def bit_values(bits: int, signed: bool) -> Tensor:
-    """[index, bit]: 0 or 1, and -1 for a set sign bit, so that code = sum of value * 2^bit."""
+    """Returns [index, bit], with 0 or 1, and -1 for a set sign bit, so that a code is the sum of value * 2^bit."""
     values = (torch.arange(1 << bits)[:, None] + code_range(bits, signed)[0]) >> torch.arange(bits) & 1
     values[:, -1] *= -1 if signed else 1
     return values
 
 
 def integer_entries(table: Any) -> Tensor:
-    """A checked int32 copy on the CPU."""
+    """Returns a checked int32 copy on the CPU."""
     if isinstance(table, Tensor):
         table = table.detach().cpu()
         table = (table.double() if table.is_floating_point() else table).numpy()
@@ -109,19 +109,19 @@ def integer_entries(table: Any) -> Tensor:
         raise ValueError(f"a table holds integers of at most {MAX_OUTPUT_BITS} bits, not values of type {array.dtype}")
     bits_of_shape(array.shape)
     values = array.astype(np.float64)
-    for problem, found in (
+    for problem, has_problem in (
         ("is not finite", ~np.isfinite(values)),
         ("is not an integer", values != np.rint(values)),
         (f"does not fit {MAX_OUTPUT_BITS} bits", np.abs(values) >= 1 << MAX_OUTPUT_BITS),
     ):
-        if found.any():
-            row, column = np.argwhere(found)[0]
+        if has_problem.any():
+            row, column = np.argwhere(has_problem)[0]
             raise ValueError(f"the table's entry [{row}, {column}] = {array[row, column]} {problem}")
     return torch.from_numpy(np.ascontiguousarray(values, dtype=np.int32))
 
 
 def checked_output_bits(table: Tensor, signed: Signedness, output_bits: int | None) -> int:
-    """`output_bits`, or by default the sum of the operands' widths, and more if the entries need it."""
+    """Returns `output_bits`, or by default the sum of the operands' widths, and more if the entries need it."""
     if output_bits is not None and not (isinstance(output_bits, Integral) and 1 <= output_bits <= MAX_OUTPUT_BITS):
         raise ValueError(f"output_bits must be an integer from 1 to {MAX_OUTPUT_BITS}, not {output_bits!r}")
     least = int(table.min())

@@ -1,4 +1,4 @@
-"""The base of multipliers that are trained, and what makes a shared one build its table once for all its layers."""
+"""This module holds the base of trained multipliers, and has a shared one build its table once for all layers."""
 
 import threading
 import warnings
@@ -17,7 +17,7 @@ _EXACT_BITS = {torch.bfloat16: 8, torch.float16: 11}  # of the integers that the
 
 
 def straight_through(value: Tensor, used: Tensor) -> Tensor:
-    """`used`, with the gradient of `value`."""
+    """Returns `used`, with the gradient of `value`."""
     return used.detach() + (value - value.detach())
 
 
@@ -78,15 +78,15 @@ class TrainableMultiplier(BaseMultiplier):
         super().__init__(widths, checked_signed(signed), output_bits or sum(widths))
 
     def forward(self) -> Tensor:
-        """The float table T[activation, weight], with both operands in ascending order."""
+        """Returns the float table T[activation, weight], with both operands in ascending order."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(), which returns its table")
 
     def penalty(self) -> Tensor:
-        """What `amnn.penalty` adds up, such as an estimate of the area."""
+        """Returns what `amnn.penalty` adds up, such as an estimate of the area."""
         return self.format.new_zeros((), dtype=torch.float32)
 
     def freeze(self) -> Multiplier:
-        """The fixed multiplier that training has led to. By default that is the current table."""
+        """Returns the fixed multiplier that training has led to. By default that is the current table."""
         return self._fixed(self.table)
 
     def _fixed(self, table: Tensor) -> Multiplier:
@@ -134,9 +134,9 @@ class TrainableMultiplier(BaseMultiplier):
         with torch.autocast(kind if kind != "meta" else "cpu", enabled=False):
             entries = self()
         if not isinstance(entries, Tensor) or entries.shape != self.table_format.shape:
-            found = tuple(entries.shape) if isinstance(entries, Tensor) else type(entries).__name__
+            returned = tuple(entries.shape) if isinstance(entries, Tensor) else type(entries).__name__
             raise ValueError(
-                f"{type(self).__name__}.forward must return a table {self.table_format.shape}, not {found}"
+                f"{type(self).__name__}.forward must return a table {self.table_format.shape}, not {returned}"
             )
         if self.output_bits > _EXACT_BITS.get(entries.dtype, MAX_OUTPUT_BITS):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Builds the kernels in csrc/ into a shared library, on first use.
+"""This module builds the kernels in csrc/ into a shared library, on first use.
 
 The kernels include no torch header, so one build serves every torch version. A library's name holds a hash of its
 sources, compiler and flags. It is built in a folder of its own and then renamed, so a killed build leaves nothing
@@ -69,14 +69,17 @@ def cpu_recipe(isa: str) -> Recipe:
 
 
 def gates_recipe(isa: str) -> Recipe:
-    """The gate-level simulation and search. Their vectors have one width, so every instruction set agrees."""
+    """Returns the recipe of the gate-level simulation and search.
+
+    Their vectors have one width, so every instruction set agrees.
+    """
     isa = "portable" if isa == "portable" else "avx2"
     sources = sorted(shipped_folder("csrc").glob("gates/*.cpp"))
     return Recipe(f"gates-{isa}", host_compiler(), [*_CPU_FLAGS, *_ISA_FLAGS[isa]], sources, structs.GATES)
 
 
 def cuda_compilers() -> list[Path]:
-    """Every nvcc: that of CUDA_HOME, of the path, of the usual folder, and of NVIDIA's wheels."""
+    """Returns every nvcc: that of CUDA_HOME, of the path, of the usual folder, and of NVIDIA's wheels."""
     wheels = getattr(find_spec("nvidia"), "submodule_search_locations", None) or []
     candidates: list[Any] = [
         *([Path(home, "bin", "nvcc")] if (home := os.environ.get("CUDA_HOME")) else []),
@@ -89,7 +92,7 @@ def cuda_compilers() -> list[Path]:
 
 
 def cuda_recipe(compiler: Path, major: int, minor: int, norms: bool = False) -> Recipe:
-    """The `norms` and the padding are a library of their own, which only their users wait for."""
+    """Returns the recipe for a card. The `norms` are a library of their own, which only their users wait for."""
     card = "90a" if (major, minor) == (9, 0) else f"{major}{minor}"  # with Hopper's own instructions
     target = f"-gencode=arch=compute_{card},code=sm_{card}"
     flags = ["-O3", "-std=c++17", "-fmad=false", "-lineinfo", target, "-Xcompiler=" + ",".join(_HOST_FLAGS)]
@@ -99,7 +102,7 @@ def cuda_recipe(compiler: Path, major: int, minor: int, norms: bool = False) -> 
     folder = shipped_folder("csrc") / "cuda"
     sources = [folder / "errors.cu", *folder.glob("fused/*.cu")] if norms else folder.glob("*.cu")
     return Recipe(
-        f"sm{major}{minor}{'-norms' * norms}",
+        f"sm{major}{minor}-norms" if norms else f"sm{major}{minor}",
         [str(compiler)],
         flags,
         sorted(sources),
@@ -147,7 +150,7 @@ def _run_ninja(recipe: Recipe, folder: Path) -> Path:
 
 
 def build(recipe: Recipe) -> Path:
-    """The path of the finished library."""
+    """Builds the library, unless that has been done, and returns its path."""
     try:
         cache = cache_folder()
         library = cache / f"{recipe.name}-{_fingerprint(recipe)}.so"

@@ -1,4 +1,4 @@
-"""Every use of torch's private interfaces. tests/native/test_internals.py checks each of them."""
+"""This module makes every use of torch's private interfaces. tests/native/test_internals.py checks each of them."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -21,12 +21,15 @@ _PLAIN = frozenset([Tensor, nn.Parameter, type(None), bool, int, float, str, lis
 
 
 def are_plain_types(values: Iterable[Any]) -> bool:
-    """Whether no tensor among them is of a subclass."""
+    """Returns whether no tensor among them is of a subclass."""
     return _PLAIN.issuperset(map(type, values))
 
 
 def is_plain(x: Tensor, *others: Any) -> bool:
-    """Whether kernels may run on these at once. What traces, transforms or subclasses tensors must see operators."""
+    """Returns whether kernels may run on these at once.
+
+    What traces, transforms or subclasses tensors must see operators.
+    """
     return not (
         torch.compiler.is_compiling()
         or type(x) not in _PLAIN
@@ -39,7 +42,7 @@ def is_plain(x: Tensor, *others: Any) -> bool:
 
 
 def holds_data(x: Tensor) -> bool:
-    """Whether a tensor has values that can be read now and kept, unlike one that is being traced or transformed."""
+    """Returns whether a tensor's values can be read now and kept, unlike those of one that is being traced."""
     return not (
         torch.compiler.is_compiling()
         or type(x) not in _PLAIN
@@ -49,7 +52,7 @@ def holds_data(x: Tensor) -> bool:
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python checks, for arguments of which `is_plain` holds."""
+    """Returns `function.apply` without its Python checks, for arguments of which `is_plain` holds."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
@@ -58,7 +61,7 @@ def current_gpu() -> int:
 
 
 def current_stream(gpu: int) -> int:
-    """The address of the CUDA stream."""
+    """Returns the address of the CUDA stream."""
     return torch._C._cuda_getCurrentRawStream(gpu)
 
 
@@ -67,7 +70,7 @@ def is_in_backward() -> bool:
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Whether either version of FSDP manages the module."""
+    """Returns whether either version of FSDP manages the module."""
     return "_is_fsdp_managed_module" in module.__dict__
 
 
@@ -108,7 +111,10 @@ def base_of(x: Tensor) -> Tensor:
 
 
 def collects_gradient(x: Tensor) -> bool:
-    """Whether it is a leaf that needs one. `is_leaf` alone raises for a `no_grad` view whose base has changed."""
+    """Returns whether it is a leaf that needs one.
+
+    `is_leaf` alone raises for a `no_grad` view whose base has changed.
+    """
     return x.requires_grad and not (x._base is not None and x._base.requires_grad) and x.is_leaf
 
 

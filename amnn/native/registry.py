@@ -1,4 +1,4 @@
-"""Registers functions as the operators `torch.ops.amnn.*`, which only tracing needs to go through."""
+"""This module registers functions as the operators `torch.ops.amnn.*`, which only tracing needs to go through."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
@@ -12,11 +12,11 @@ LIBRARY = torch.library.Library("amnn", "FRAGMENT")
 
 
 def _check_devices(name: str, arguments: Sequence[Any]) -> None:
-    """A kernel that is given an address on another device would end the process."""
+    """Refuses tensors on different devices, since a kernel that is given an address on another would end the process."""
     devices = {argument.device for argument in arguments if isinstance(argument, torch.Tensor)}
     if len(devices) > 1:
-        found = " and some on the device ".join(sorted(map(str, devices)))
-        raise ValueError(f"some tensors of {name} are on the device {found}; move the model and its input to one")
+        places = " and some on the device ".join(sorted(map(str, devices)))
+        raise ValueError(f"some tensors of {name} are on the device {places}; move the model and its input to one")
 
 
 def operator(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

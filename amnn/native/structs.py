@@ -1,4 +1,7 @@
-"""The structs of csrc/ and the signatures of its functions. Loading a library compares the structs with its own."""
+"""This module mirrors the structs of csrc/ and the signatures of its functions.
+
+Loading a library compares the structs with its own.
+"""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -15,7 +18,7 @@ MAX_CHOICES = 4080
 
 
 def _struct(name: str, *runs: tuple[str, Any]) -> Any:
-    """Each run names some fields of one type."""
+    """Returns a struct. Each run names some fields of one type."""
     fields = [(field, kind) for names, kind in runs for field in names.split()]
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
@@ -114,7 +117,7 @@ class Interface(NamedTuple):
     questions: dict[str, Sequence[Any]]  # these return a number
 
     def layouts(self) -> Iterator[tuple[str, str, tuple[int, int, int]]]:
-        """Each struct and field: its name, its line in fields.h, and the `FieldLayout` that the C side must have."""
+        """Yields each struct's and field's name, its line in fields.h, and the `FieldLayout` that the C side must have."""
         kinds = {c_void_p: 1, c_float: 2, c_double: 2}
         for struct in self.structs:
             name = struct.__name__

@@ -1,4 +1,4 @@
-"""What every module that multiplies through a table holds and does."""
+"""This module defines what every module that multiplies through a table holds and does."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -49,7 +49,7 @@ class Observed(NamedTuple):
 
 
 def _with_divided_rows(call: Observed) -> Observed:
-    """What hooks see under token ranges: a product with one range, whose rows are then multiplied by their scales."""
+    """Returns what hooks see under token ranges: a product with one range, whose rows are scaled afterwards."""
     scales = scales_of(call.x, call.settings)
     return call._replace(x=divided(call.x, scales), settings=call.settings._replace(rows="none"), scales=scales)
 
@@ -178,16 +178,19 @@ class ApproximateLayer(nn.Module):
         self.weight_range.note_float_weights(self._main_parameter())
 
     def is_retrained(self) -> bool:
-        """Whether its weights have been trained since it got its multiplier."""
+        """Returns whether its weights have been trained since it got its multiplier."""
         return self.weight_range.differs_from_float_weights(self._main_parameter())
 
     def is_calibrated(self) -> bool:
-        """Whether calibration or training has given it a range. That with which token ranges start does not count."""
+        """Returns whether calibration or training has given it a range.
+
+        That with which token ranges start does not count.
+        """
         ranges = self.activation_range
         return bool(ranges.extremes.any()) if ranges.per_row else ranges.is_set()
 
     def has_folded_norm(self) -> bool:
-        """Whether a BatchNorm is part of its weight and bias."""
+        """Returns whether a BatchNorm is part of its weight and bias."""
         return False
 
     def gradient_description(self) -> Any:
@@ -214,12 +217,12 @@ class ApproximateLayer(nn.Module):
         self.configure(**options, device=self.activation_range.bounds.device)
 
     def set_correction(self, correction: Correction | None) -> None:
-        """None leaves no trace among the submodules."""
+        """Sets the correction. None leaves no trace among the submodules."""
         self._modules.pop("correction", None)
         self.correction = correction
 
     def set_equalizer(self, equalizer: Equalizer | None) -> None:
-        """None leaves no trace among the submodules."""
+        """Sets the equalizer. None leaves no trace among the submodules."""
         self._modules.pop("equalizer", None)
         self.equalizer = equalizer
 
@@ -230,23 +233,23 @@ class ApproximateLayer(nn.Module):
         return handle
 
     def outputs(self) -> int:
-        """Their number, or 0 if it changes from call to call."""
+        """Returns the number of its outputs, or 0 if that changes from call to call."""
         return 0
 
     def weight_rows(self) -> int:
-        """How many ranges the weight has, if an output's kernels count as one."""
+        """Returns how many ranges the weight has, if an output's kernels count as one."""
         return min(self.outputs(), 1) if self.quant.granularity == "tensor" else self.outputs()
 
     def sliding(self) -> Sequence[Any]:
-        """The fields of `Sliding`."""
+        """Returns the fields of `Sliding`."""
         return Sliding()
 
     def own_parameters(self) -> tuple[Tensor, Tensor | None] | None:
-        """The OIHW weight and the bias, unless only a call tells what they are."""
+        """Returns the OIHW weight and the bias, unless only a call tells what they are."""
         return None
 
     def after_product(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """For the export: the settings and arrays of what else the layer does."""
+        """Returns the settings and arrays of what else the layer does, for the export."""
         return {}, {}
 
     def error(self, cause: object) -> ValueError:
@@ -281,7 +284,10 @@ class ApproximateLayer(nn.Module):
         return self.prepared(Observed(x, weight, bias, None, None, settings))
 
     def _agree_with_other_ranks(self) -> None:
-        """FSDP leaves buffers alone, so ranks that were calibrated on different batches would differ for good."""
+        """Takes the first rank's calibration.
+
+        FSDP leaves buffers alone, so ranks that were calibrated on different batches would differ for good.
+        """
         modules = [self.activation_range, self.weight_range, self.equalizer, self.correction]
         for buffer in (buffer for module in modules if module is not None for buffer in module.buffers()):
             torch.distributed.broadcast(buffer, 0)
@@ -298,7 +304,7 @@ class ApproximateLayer(nn.Module):
         return Inputs(*trained, x.bounds, w.bounds, w.shares, table.planes, table.check, call.active), x.motion
 
     def quantized(self, call: Observed) -> Quantized:
-        """The operands of a call under the present ranges, which stay as they are."""
+        """Returns the operands of a call under the present ranges, which stay as they are."""
         return quantized(self._inputs(call, moves=False)[0], call.settings)
 
     def product(
@@ -310,7 +316,7 @@ class ApproximateLayer(nn.Module):
         sliding: Sequence[Any] | None = None,
         active: Tensor | None = None,
     ) -> Tensor:
-        """The convolution of an NCHW input with an OIHW weight."""
+        """Returns the convolution of an NCHW input with an OIHW weight."""
         given_x = x
         sliding = sliding or self.sliding()
         try:
@@ -369,9 +375,9 @@ class ApproximateLayer(nn.Module):
         metadata, *_, errors = arguments
         self.expect_state(errors)
         earlier_ranges = self.asked_quant.ranges if self.asked_quant.ranges == "token" else "moving"
-        found = layer_state.differences(self, state_dict, prefix, earlier_ranges)
-        if found:
-            raise RuntimeError(f"cannot load the layer {prefix[:-1]!r}: {'; '.join(found)}")
+        conflicts = layer_state.differences(self, state_dict, prefix, earlier_ranges)
+        if conflicts:
+            raise RuntimeError(f"cannot load the layer {prefix[:-1]!r}: {'; '.join(conflicts)}")
         if metadata.get("assign_to_params_buffers"):
             leave_meta(self)
         if layer_state.is_earlier_state(state_dict, prefix):
@@ -384,7 +390,7 @@ class ApproximateLayer(nn.Module):
         return None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has no product hooks, and is not bypassed."""
+        """Returns the state of a copy, which has no product hooks and is not bypassed."""
         fresh = {"_hooks": OrderedDict(), "is_bypassed": False, "_load_errors": None, "_pickled": PICKLE_VERSION}
         return {**super().__getstate__(), **fresh}
 
@@ -399,7 +405,7 @@ class ApproximateLayer(nn.Module):
 
 
 def approximate_layers(model: nn.Module) -> dict[str, ApproximateLayer]:
-    """By name; an error if there is none."""
+    """Returns the model's approximate layers by name, and raises an error if there is none."""
     layers = {name: module for name, module in model.named_modules() if isinstance(module, ApproximateLayer)}
     if not layers:
         raise ValueError("the model has no approximate layers; call amnn.convert(model, multiplier) first")

@@ -1,4 +1,4 @@
-"""What `convert` makes of attention blocks that multiply without calling a submodule."""
+"""This module holds what `convert` makes of attention blocks that multiply without calling a submodule."""
 
 import math
 from dataclasses import replace
@@ -50,7 +50,10 @@ class AMProduct(ApproximateLayer):
         return as_matrices(self.product(x, weight, None, None, sliding, active), len(rows))
 
     def _settled_quant(self) -> QuantConfig:
-        """A choice of column for each key and value costs hardware, so only a table that needs it gets it."""
+        """Returns its options with the open choices made.
+
+        A choice of column for each key and value costs hardware, so only a table that needs it gets it.
+        """
         return self.asked_quant.uniform().settled(self.multiplier.needs_table_scheme, self.usual_ranges)
 
     def use_quant(self, quant: QuantConfig) -> None:
@@ -91,7 +94,7 @@ class AMProjection(ApproximateLayer):
 
 
 class AttentionBlock(nn.Module):
-    """`convert` adds the submodules named in `PRODUCTS` and `PROJECTIONS`; a missing one is exact."""
+    """A block to which `convert` adds the submodules named in `PRODUCTS` and `PROJECTIONS`. A missing one is exact."""
 
     PRODUCTS = ("scores", "mix")
     PROJECTIONS: tuple[str, ...] = ()
@@ -100,7 +103,7 @@ class AttentionBlock(nn.Module):
         return [getattr(self, name, exact_product) for name in self.PRODUCTS]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        """A float checkpoint has no keys for the added submodules."""
+        """Completes a float checkpoint, which has no keys for the added submodules."""
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         if any(key.startswith(prefix) for key in state_dict):
             for name in (*self.PRODUCTS, *self.PROJECTIONS):
@@ -110,7 +113,7 @@ class AttentionBlock(nn.Module):
 
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:
-    """In `nn.MultiheadAttention`, true means masked."""
+    """Returns the mask as a term to add. In `nn.MultiheadAttention`, true means masked."""
     return like.new_zeros(mask.shape).masked_fill(mask, -math.inf) if mask.dtype == torch.bool else mask
 
 
@@ -161,7 +164,7 @@ class AMMultiheadAttention(AttentionBlock, nn.MultiheadAttention):
 
         q, k, v = (x.unflatten(2, (self.num_heads, -1)).transpose(1, 2) for x in (q, k, v))
         products = self._products()
-        options = (mask, self.dropout * self.training, is_causal and attn_mask is None)
+        options = (mask, self.dropout if self.training else 0.0, is_causal and attn_mask is None)
         suits_flash = q.is_cuda and q.dtype.itemsize == 2 and mask is None and not need_weights
         if suits_flash and all(product is exact_product for product in products):
             out = F.scaled_dot_product_attention(q, k, v, *options)
@@ -177,18 +180,18 @@ class AMMultiheadAttention(AttentionBlock, nn.MultiheadAttention):
 
 
 class WindowAttention(AttentionBlock):
-    """torchvision's `ShiftedWindowAttention`, and its second version, which compares by cosine.
+    """The replacement of torchvision's `ShiftedWindowAttention`, and its second version, which compares by cosine.
 
     It masks with -100, which cannot be told from a bias while it runs. This class knows which taps are masked.
     """
 
     def _windows(self: Any, x: Tensor) -> Tensor:
-        """[B, H, W, C] as [B, window, position, C]."""
+        """Returns [B, H, W, C] as [B, window, position, C]."""
         x = x.unflatten(2, (-1, self.window_size[1])).unflatten(1, (-1, self.window_size[0]))
         return x.transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
     def _same_side(self, size: torch.Size, shifts: list[int], device: torch.device) -> Tensor:
-        """Per window, which positions were neighbours before the cyclic shift joined the image's ends."""
+        """Returns which positions of each window were neighbours before the cyclic shift joined the image's ends."""
         rows, columns = (torch.arange(n, device=device) >= n - shift for n, shift in zip(size, shifts, strict=True))
         sides = self._windows((2 * rows[:, None] + columns)[None, :, :, None])[0]
         return (sides == sides.mT)[:, None]
@@ -199,7 +202,7 @@ class WindowAttention(AttentionBlock):
         x = F.pad(x, (0, 0, 0, -width % window[1], 0, -height % window[0]))
         size = x.shape[1:3]
         shifts = [
-            shift if side < whole else 0 for shift, side, whole in zip(self.shift_size, window, size, strict=True)
+            shift if side < extent else 0 for shift, side, extent in zip(self.shift_size, window, size, strict=True)
         ]
         x = self._windows(x.roll([-shift for shift in shifts], (1, 2)))
 
@@ -212,7 +215,8 @@ class WindowAttention(AttentionBlock):
         scale = self.logit_scale.clamp(max=math.log(100)).exp() if cosine else None
         q, k = (F.normalize(q, dim=-1), F.normalize(k, dim=-1)) if cosine else (q, k)
         mask = self._same_side(size, shifts, x.device) if any(shifts) else None
-        options = mask, self.attention_dropout * self.training, False, scale, self.get_relative_position_bias()
+        dropout = self.attention_dropout if self.training else 0.0
+        options = mask, dropout, False, scale, self.get_relative_position_bias()
         out = attend(q, k, v, self._products(), *options)[0]
 
         out = F.dropout(self.proj(out.transpose(2, 3).flatten(3)), self.dropout, self.training)
@@ -235,7 +239,7 @@ _BLOCKS: dict[str, type[AttentionBlock]] = {
 
 
 def known_block(module: nn.Module) -> tuple[type[nn.Module], type[AttentionBlock]] | None:
-    """The attention class that the module derives from, and its replacement."""
+    """Returns the attention class that the module derives from, and its replacement."""
     for base in type(module).__mro__:
         name = f"{base.__module__}.{base.__name__}"
         if name in _BLOCKS:

@@ -1,4 +1,4 @@
-"""What `amnn.adapt` leaves in a layer."""
+"""This module holds what `amnn.adapt` leaves in a layer."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from amnn.quantization.state import FixedDtypeModule
 
 
 class Correction(FixedDtypeModule):
-    """Each output becomes `gain * output + shift`. They go into the weights' scales and the bias.
+    """A correction that makes each output `gain * output + shift`. Both go into the weights' scales and the bias.
 
     A `nudge` is added to the weights first, and so decides their codes.
     """

@@ -1,4 +1,4 @@
-"""How an approximate layer describes its conversion in a state_dict, and how it takes a state."""
+"""This module defines how an approximate layer describes its conversion in a state_dict, and how it takes a state."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -53,12 +53,12 @@ def stored_conversion(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]
 
 
 def is_earlier_state(state_dict: dict[str, Any], prefix: str) -> bool:
-    """Whether the layer was saved by a release whose states did not describe themselves."""
+    """Returns whether the layer was saved by a release whose states did not describe themselves."""
     return f"{prefix}activation_range.bounds" in state_dict and prefix + EXTRA_STATE not in state_dict
 
 
-def _difference(name: str, stored: Any, own: Any) -> str:
-    return f"the state has {name}={stored!r}, but the model has {name}={own!r}"
+def _difference(name: str, stored: Any, present: Any) -> str:
+    return f"the state has {name}={stored!r}, but the model has {name}={present!r}"
 
 
 def differences(layer: "ApproximateLayer", state_dict: dict[str, Any], prefix: str, earlier_ranges: str) -> list[str]:
@@ -69,22 +69,22 @@ def differences(layer: "ApproximateLayer", state_dict: dict[str, Any], prefix: s
     if is_earlier_state(state_dict, prefix):
         shown = migrations.earlier_layer_options(state_dict, prefix, earlier_ranges)
         asked = layer.asked_quant
-        found = []
+        conflicts = []
         if asked.ranges not in (None, shown["ranges"]):
-            found.append(_difference("ranges", shown["ranges"], asked.ranges))
+            conflicts.append(_difference("ranges", shown["ranges"], asked.ranges))
         was_uniform = layer.export_kind == "attention"
         if asked.weight_scheme and not was_uniform and (asked.weight_scheme == "table") != shown["has_table_scheme"]:
             stored_scheme = "table" if shown["has_table_scheme"] else "uniform"
-            found.append(_difference("the weight's scheme", stored_scheme, asked.weight_scheme))
-        return found
+            conflicts.append(_difference("the weight's scheme", stored_scheme, asked.weight_scheme))
+        return conflicts
     try:
         stored = stored_conversion(state_dict, prefix)
     except ValueError as error:
         return [str(error)]
     if stored is None:
         return []
-    own = conversion_of(layer)
-    return [_difference(name, stored[name], own[name]) for name in _COMPARED if stored[name] != own[name]]
+    present = conversion_of(layer)
+    return [_difference(name, stored[name], present[name]) for name in _COMPARED if stored[name] != present[name]]
 
 
 def follow_earlier_state(

@@ -1,4 +1,4 @@
-"""Drop-in replacements for torch's convolution and linear layers."""
+"""This module holds drop-in replacements for torch's convolution and linear layers."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from amnn.quantization.config import QuantConfig
 
 
 def sliding_of(*arguments: Any) -> tuple[Any, ...]:
-    """The fields of `Sliding` as a value that can be hashed."""
+    """Returns the fields of `Sliding` as a value that can be hashed."""
     return tuple(tuple(x) if type(x) is list else x for x in arguments) if list in map(type, arguments) else arguments
 
 
@@ -23,18 +23,18 @@ class WeightedLayer(ApproximateLayer):
     bias: Any  # a tensor or None, which torch's own layers declare in different ways
 
     def as_image(self, input: Tensor) -> Tensor:
-        """The layer's input as NCHW."""
+        """Returns the layer's input as NCHW."""
         raise NotImplementedError
 
     def as_kernel(self, weight: Tensor) -> Tensor:
-        """The layer's weight as OIHW."""
+        """Returns the layer's weight as OIHW."""
         return weight if weight.dim() == 4 else weight[:, :, None, None]
 
     def own_parameters(self) -> tuple[Tensor, Tensor | None] | None:
         return self.as_kernel(self.weight), self.bias
 
     def kernel_for(self, input: Tensor) -> str:
-        """The kernel that a call with this input would run. Setting the attribute `kernel` forces one."""
+        """Returns the kernel that a call with this input would run. Setting the attribute `kernel` forces one."""
         weight = self.as_kernel(self.weight)
         return kernel_of(self.as_image(input), weight, self.settings_for(weight))
 
@@ -109,7 +109,7 @@ class AMConv2d(WeightedLayer, nn.Conv2d):
         return input if input.dim() == 4 else input[None]
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
-        """`residual`, of the output's shape, is added in the same pass as the bias."""
+        """Returns the convolution. `residual`, of the output's shape, is added in the same pass as the bias."""
         return self._conv_forward(input, self.weight, self.bias, residual)
 
 

@@ -1,4 +1,4 @@
-"""What `convert` makes of `Conv1d`, `ConvTranspose2d` and the linear layer that Hugging Face calls `Conv1D`."""
+"""This module holds what `convert` makes of `Conv1d`, `ConvTranspose2d` and Hugging Face's linear `Conv1D`."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from amnn.nn.layers import WeightedLayer
 
 
 def sliding_1d(stride: Any, padding: Any, dilation: Any, groups: int, mode: str) -> tuple[Any, ...]:
-    """That of a convolution over images of one row."""
+    """Returns the fields of `Sliding` for a convolution over images of one row."""
 
     def pair(first: int, value: Any) -> Any:
         return value if isinstance(value, str) else (first, value if isinstance(value, int) else value[0])
@@ -73,13 +73,14 @@ class AMConvTranspose2d(WeightedLayer, nn.ConvTranspose2d):
         stride = self.stride
         dilation = self.dilation
         taps = self.product(x, self.as_kernel(self.weight), None).flatten(2)
-        whole = [
+        unpadded_size = [
             (n - 1) * s + d * (k - 1) + 1 for n, s, d, k in zip(x.shape[2:], stride, dilation, kernel, strict=True)
         ]
         (top, left) = self.padding
         extra = self._output_padding(input, output_size, stride, self.padding, kernel, 2, dilation)
         out = F.pad(
-            F.fold(taps, tuple(whole), kernel, dilation, 0, stride), (-left, extra[1] - left, -top, extra[0] - top)
+            F.fold(taps, tuple(unpadded_size), kernel, dilation, 0, stride),
+            (-left, extra[1] - left, -top, extra[0] - top),
         )
         out = out if self.bias is None else out + self.bias[:, None, None].to(out.dtype)
         return out if input.dim() == 4 else out[0]

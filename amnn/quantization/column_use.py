@@ -1,4 +1,7 @@
-"""How well a table's columns serve the weights under the table scheme. `shares` are those of its rows."""
+"""This module measures how well a table's columns serve the weights under the table scheme.
+
+`shares` are those of its rows.
+"""
 
 import torch
 from torch import Tensor
@@ -38,7 +41,7 @@ def column_noise(table: Tensor, table_format: TableFormat, shares: Tensor) -> fl
 
 
 def is_product_by_columns_only(table: Tensor, table_format: TableFormat) -> bool:
-    """Whether a uniform grid of weights would ruin a layer that the table scheme would serve."""
+    """Returns whether a uniform grid of weights would ruin a layer that the table scheme would serve."""
     with torch.device("cpu"):
         codes = torch.arange(table_format.columns, dtype=torch.float64) + table_format.w_lowest
         uniform_error = float((_slopes(table) - codes).square().mean() / codes.var(correction=0))

@@ -1,4 +1,4 @@
-"""The user's choices about quantization."""
+"""This module holds the user's choices about quantization."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ def _format_names() -> list[str]:
 
 
 def operand_pair(name: str, value: Any) -> tuple[Any, Any]:
-    """One value for both operands, or an (activation, weight) pair."""
+    """Returns one value for both operands, or an (activation, weight) pair."""
     if isinstance(value, str) or not isinstance(value, Sequence):
         return value, value
     if len(value) != 2:
@@ -97,7 +97,7 @@ def _code_format(lowest: int, count: int, scheme: str | None) -> CodeFormat:
 
 
 def code_formats(quant: QuantConfig, table: TableFormat) -> tuple[CodeFormat, CodeFormat]:
-    """The formats of the activation and the weight."""
+    """Returns the formats of the activation and the weight."""
     activation, weight = operand_pair("scheme", quant.scheme)
     if weight == "symmetric" and not table.w_lowest:
         raise ValueError(
@@ -108,5 +108,8 @@ def code_formats(quant: QuantConfig, table: TableFormat) -> tuple[CodeFormat, Co
 
 
 def weight_granularity(quant: QuantConfig, shape: Sequence[int]) -> str:
-    """A scale for a kernel of one tap would hold the whole weight and bypass the multiplier."""
+    """Returns the weight's granularity.
+
+    A scale for a kernel of one tap would hold the whole weight and bypass the table.
+    """
     return "channel" if quant.granularity == "kernel" and shape[2] * shape[3] == 1 else quant.granularity

@@ -1,4 +1,4 @@
-"""Evens out a layer's input channels before they are quantized, and has the weights and the bias undo that."""
+"""This module evens out a layer's input channels before they are quantized. The weights and the bias undo that."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""What a layer asks of the two modules that decide its operands' ranges."""
+"""This module defines what a layer asks of the two modules that decide its operands' ranges."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The range of a layer's activations: calibrated, moving in training, still in eval."""
+"""This module holds the range of a layer's activations: calibrated, moving in training, still in eval."""
 
 import math
 from collections import deque
@@ -79,7 +79,7 @@ class ActivationRange(Quantizer):
         return super().train(mode)
 
     def still(self, x: Tensor) -> Range:
-        """The range as it is."""
+        """Returns the range as it is."""
         if not self.is_set():
             raise ValueError(
                 "the activation range is unknown: call amnn.calibrate(model, batches), "
@@ -88,7 +88,10 @@ class ActivationRange(Quantizer):
         return Range(x, self.bounds, self.stretch)
 
     def range_of(self, values: Tensor, settings: Settings, quant: QuantConfig, is_sharded: bool = False) -> Range:
-        """In training the range moves first. Under FSDP, which `is_sharded` says, all ranks move theirs together."""
+        """Returns the range, which in training moves first.
+
+        Under FSDP, which `is_sharded` says, all ranks move together.
+        """
         state: Any = self._buffers  # several times as fast as attributes
         bounds = state["bounds"]
         shrink = state["shrink"]
@@ -109,7 +112,7 @@ class ActivationRange(Quantizer):
         return Range(values, seen, stretch)
 
     def _recall(self, x: Tensor, holds_zero: bool) -> Tensor:
-        """A forward during backward is activation checkpointing's repeat: it gets the bounds of the first run.
+        """Returns the first run's bounds to activation checkpointing, which repeats a forward during the backward pass.
 
         That run is the latest one whose input had the same extremes.
         """
@@ -118,7 +121,7 @@ class ActivationRange(Quantizer):
         return calls.index_select(0, distance.argmin(0, keepdim=True))[0]
 
     def graph_key(self) -> tuple[Any, ...]:
-        """What a CUDA graph of this module depends on, besides its tensors."""
+        """Returns what a CUDA graph of this module depends on, besides its tensors."""
         return (self._known_set or (self.training and self.stretch is None),)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:

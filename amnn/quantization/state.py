@@ -1,4 +1,4 @@
-"""A base for modules whose tensors are exact state, not weights."""
+"""This module holds a base for modules whose tensors are exact state, not weights."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ class FixedDtypeModule(nn.Module):
     _constants: tuple[str, ...] = ()
 
     def register_constant(self, name: str, value: Tensor | None, persistent: bool = False) -> None:
-        """A buffer that `buffers()` does not list, since weight averaging would round it."""
+        """Registers a buffer that `buffers()` does not list, since weight averaging would round it."""
         self.register_buffer(name, value, persistent)
         vars(self)[name] = self._buffers.pop(name)
         self._constants = (*self._constants, name)
@@ -60,9 +60,9 @@ class FixedDtypeModule(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         with self._constants_as_buffers():
             # With `assign=True`, the module would adopt a checkpoint's casts.
-            for name, own in self._own().items():
+            for name, present in self._own().items():
                 if isinstance(state_dict.get(prefix + name), Tensor):
-                    state_dict[prefix + name] = state_dict[prefix + name].to(own.dtype)
+                    state_dict[prefix + name] = state_dict[prefix + name].to(present.dtype)
             super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 

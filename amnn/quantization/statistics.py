@@ -1,4 +1,4 @@
-"""From observed activations to a range: by their extremes, a percentile or the least squared error."""
+"""This module turns observed activations into a range: by their extremes, a percentile or the least squared error."""
 
 import math
 from statistics import median_low
@@ -19,7 +19,7 @@ _CANDIDATES = 100
 
 
 def _rounded(values: Tensor, ranges: Tensor, codes: CodeFormat) -> tuple[Tensor, Tensor]:
-    """The indices of the values and what those are worth, [range, value]."""
+    """Returns the indices of the values and what those are worth, [range, value]."""
     grids = torch.empty(len(ranges), 1, 4, dtype=torch.float32)
     reference.fit_grids(ranges.flatten(), codes, grids)
     scale, zero, _, zero_value = grids.double().unbind(-1)
@@ -56,7 +56,7 @@ class Statistics:
     def __init__(self, histogram: bool) -> None:
         self.extremes: list[tuple[float, float]] = []
         self._counts = torch.zeros(_BINS, dtype=torch.float64) if histogram else None
-        self._float_counts = torch.zeros(_FLOAT_BINS * histogram, dtype=torch.float64)
+        self._float_counts = torch.zeros(_FLOAT_BINS if histogram else 0, dtype=torch.float64)
         self._start = self._width = 0.0
         self._zeros = 0
 
@@ -94,17 +94,17 @@ class Statistics:
         return counts
 
     def _distribution(self) -> tuple[Tensor, Tensor]:
-        """Ascending values and how often each occurred."""
+        """Returns ascending values and how often each occurred."""
         assert self._counts is not None
         centres = (torch.arange(_FLOAT_BINS) << 16 | 0x8000).int().view(torch.float32).double()
         by_size = self._float_counts.view(2, -1).sum(0).cumsum(0)
         if centres[int((by_size < 0.95 * by_size[-1]).sum())] < _LEAST_BINS * self._width:
-            found = self._float_counts
+            bin_counts = self._float_counts
         else:
             centres = self._start + (torch.arange(_BINS, dtype=torch.float64) + 0.5) * self._width
-            found = self._counts
+            bin_counts = self._counts
         values, order = torch.cat([centres, centres.new_zeros(1)]).sort()
-        counts = torch.cat([found, centres.new_tensor([self._zeros])])[order]
+        counts = torch.cat([bin_counts, centres.new_tensor([self._zeros])])[order]
         return values[counts > 0], counts[counts > 0]
 
     def _percentile(self, percentile: float) -> tuple[float, float]:
@@ -128,14 +128,14 @@ class Statistics:
         return (best[0].item(), best[1].item()) if best[0] < best[1] else (low, high)
 
     def shares(self, bounds: tuple[float, float], codes: CodeFormat) -> Tensor:
-        """Of each index, with this range."""
+        """Returns the share of each index under this range."""
         values, counts = self._distribution()
         return index_shares(values, counts, bounds, codes)
 
     def choose(
         self, method: str, percentile: float, codes: CodeFormat
     ) -> tuple[tuple[float, float], tuple[float, float]]:
-        """The bounds, and their ratio to a typical batch's extremes where they clip."""
+        """Returns the bounds, and their ratio to a typical batch's extremes where they clip."""
         lows, highs = zip(*self.extremes, strict=True)
         low = min(lows)
         high = max(highs)

@@ -1,4 +1,4 @@
-"""The range of a layer's weights."""
+"""This module holds the range of a layer's weights."""
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ _ROUNDING = 2**-8  # a cast to half precision changes weights by less than this 
 
 
 def typical_shares(codes: CodeFormat) -> Tensor:
-    """Of each index after a ReLU: half of the values are zero, and the others fall off exponentially."""
+    """Returns each index's share after a ReLU: half of the values are zero, and the others fall off exponentially."""
     x = torch.arange(codes.lowest, codes.highest + 1, dtype=torch.float64, device="cpu")
     return (-x.abs() / (_TYPICAL_ACTIVATION * codes.highest)).softmax(0) / 2 + (x == 0) / 2
 
@@ -49,7 +49,7 @@ class WeightRange(Quantizer):
             self.set_shares(None)
 
     def set_shares(self, shares: Tensor | None) -> None:
-        """None stands for typical ones."""
+        """Sets the shares of the activation's indices. None stands for typical ones."""
         if self.shares is not None and self._shares_for is not None:
             shares = typical_shares(CodeFormat(*self._shares_for)) if shares is None else shares
             self.shares.copy_(torch.nn.functional.pad(shares, (0, TABLE_SIDE - len(shares))))
@@ -85,7 +85,7 @@ class WeightRange(Quantizer):
             self.float_sample.zero_()
 
     def differs_from_float_weights(self, weight: Tensor | None) -> bool:
-        """Whether the weights have been trained since `note_float_weights` saw them."""
+        """Returns whether the weights have been trained since `note_float_weights` saw them."""
         if weight is None or not holds_data(weight) or not self.float_sample.any():
             return False
         change = _sample_of(weight).to(self.float_sample.device) - self.float_sample

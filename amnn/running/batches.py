@@ -1,4 +1,4 @@
-"""How a batch reaches a model. `calibrate`, `adapt`, `report`, `export`, `screen` and `integerize` all ask here."""
+"""This module decides how a batch reaches a model, for every function of amnn that takes batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -22,7 +22,7 @@ def structure(value: Any) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key!r}: {structure(item)}" for key, item in list(value.items())[:8]) + "}"
     if isinstance(value, tuple | list):
-        items = ", ".join([*map(structure, value[:4]), *["..."] * (len(value) > 4)])
+        items = ", ".join([*map(structure, value[:4]), *(["..."] if len(value) > 4 else [])])
         return f"[{items}]" if isinstance(value, list) else f"({items})"
     return type(value).__name__
 
@@ -68,7 +68,7 @@ def _of_input(x: Any) -> list[Feed]:
 
 
 def _readings(batch: Any) -> list[Feed]:
-    """The likeliest first."""
+    """Returns the ways to pass a batch, the likeliest first."""
     if not (isinstance(batch, tuple | list) and batch):
         return _of_input(batch)
     if len(batch) == 2 and not (isinstance(batch[1], Tensor) and batch[1].is_floating_point() and batch[1].dim() == 3):
@@ -77,7 +77,10 @@ def _readings(batch: Any) -> list[Feed]:
 
 
 def _first_that_runs(model: nn.Module, readings: list[Feed]) -> int:
-    """If none does, the first one gives the error later."""
+    """Returns the position of the first reading that the model takes.
+
+    If none runs, the first one gives the error later.
+    """
     for number, reading in enumerate(readings if len(readings) > 1 else ()):
         try:
             with in_float(model), evaluating(model):
@@ -89,7 +92,10 @@ def _first_that_runs(model: nn.Module, readings: list[Feed]) -> int:
 
 
 def each_feed(model: nn.Module, batches: Iterable[Any], forward: Forward | None = None) -> Iterator[Feed]:
-    """A tensor or a mapping is one batch. Among several readings of a batch, a trial run decides."""
+    """Yields each batch with the way to pass it.
+
+    A tensor or a mapping is one batch. Among several readings of a batch, a trial run decides.
+    """
     chosen: dict[tuple[Any, ...], int] = {}
     for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
         if isinstance(batch, Feed) or forward is not None:
@@ -103,7 +109,10 @@ def each_feed(model: nn.Module, batches: Iterable[Any], forward: Forward | None 
 
 
 def example_feed(model: nn.Module, example: Any, forward: Forward | None = None) -> Feed:
-    """An example is a batch, but a tuple counts as the model's arguments if the model takes it so."""
+    """Returns an example as a feed.
+
+    It is a batch, but a tuple counts as the model's arguments if the model takes it so.
+    """
     if isinstance(example, Feed) or forward is not None:
         return next(each_feed(model, [example], forward))
     readings = [Feed(example, _spread if isinstance(example, tuple) else whole)]

@@ -1,4 +1,4 @@
-"""`amnn.graphed`."""
+"""This module holds `amnn.graphed`, which replays a function from a CUDA graph."""
 
 import gc
 import traceback
@@ -31,9 +31,9 @@ class CaptureError(RuntimeError):
 
 def _module_key(module: Any) -> tuple[Any, ...]:
     tensors = [*module._parameters.values(), *module._buffers.values()]
-    own = module.graph_key() if hasattr(type(module), "graph_key") else ()
+    extra_key = module.graph_key() if hasattr(type(module), "graph_key") else ()
     addresses = [None if x is None else (x.data_ptr(), x.requires_grad) for x in tensors]
-    return module.training, *module._modules.values(), *addresses, *own
+    return module.training, *module._modules.values(), *addresses, *extra_key
 
 
 def _argument_key(value: Any) -> Any:
@@ -49,7 +49,7 @@ def _argument_key(value: Any) -> Any:
 
 
 def _leaves() -> list[Tensor]:
-    """Every tensor on a GPU that a backward pass could give a `.grad`, whether or not a module holds it."""
+    """Returns every tensor on a GPU that a backward pass could give a `.grad`, whether or not a module holds it."""
     tensors = (value for value in gc.get_objects() if type(value) in (Tensor, nn.Parameter))
     return [x for x in tensors if x.is_cuda and collects_gradient(x)]
 
@@ -71,7 +71,7 @@ class _Watched:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Compiled code runs uncompiled here, so that its modules show."""
+        """Notes what the block uses. Compiled code runs uncompiled here, so that its modules show."""
         with (
             torch.compiler.set_stance("force_eager"),
             nn.modules.module.register_module_forward_pre_hook(self._saw_module),
@@ -106,9 +106,9 @@ class _Graph(NamedTuple):
     grads: list[tuple[Tensor, Tensor | None]]  # what each leaf's gradient is afterwards
 
     def replay(self, arguments: list[Any]) -> Any:
-        for own, given in zip(self.arguments, arguments, strict=True):
-            if isinstance(own, Tensor):
-                own.copy_(given)
+        for captured, given in zip(self.arguments, arguments, strict=True):
+            if isinstance(captured, Tensor):
+                captured.copy_(given)
         for leaf, grad in self.sums:
             if leaf.grad is not grad and leaf.grad is not None:
                 grad.copy_(leaf.grad)
@@ -148,7 +148,7 @@ def _refusing_to_wait() -> Iterator[None]:
 
 @contextmanager
 def _keeping_garbage() -> Iterator[None]:
-    """Collecting an older graph would spoil the capture."""
+    """Stops the garbage collector, since collecting an older graph would spoil the capture."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:
@@ -176,7 +176,10 @@ class _Replayer:
             torch.clear_autocast_cache()
 
     def _warm_up(self, key: Any, arguments: list[Any], structure: Any, stream: torch.cuda.Stream) -> Any:
-        """The first call of its kind is watched. It also counts for the state that it leaves to the next one."""
+        """Runs the function for real.
+
+        The first call of its kind is watched. It also counts for the state that it leaves to the next one.
+        """
         (signature, _) = key
         is_new = key not in self._calls
         self._novelties = self._novelties + 1 if is_new else 0
@@ -200,9 +203,9 @@ class _Replayer:
         return result
 
     def _capture(self, arguments: list[Any], structure: Any, stream: torch.cuda.Stream) -> _Graph:
-        """Nothing runs, so gradients are left as they were."""
+        """Captures a graph. Nothing runs, so gradients are left as they were."""
         gc.collect()
-        own = [x.clone() if isinstance(x, Tensor) else x for x in arguments]
+        captured = [x.clone() if isinstance(x, Tensor) else x for x in arguments]
         graph = torch.cuda.CUDAGraph()
         before = {x: x.grad for x in _leaves()}
         versions = {x: version_of(grad) for x, grad in before.items() if grad is not None}
@@ -212,7 +215,7 @@ class _Replayer:
                 torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
                 _refusing_to_wait(),
             ):
-                result = self._call(own, structure)
+                result = self._call(captured, structure)
             after = {x: x.grad for x in before}
         except torch.OutOfMemoryError:
             raise
@@ -224,7 +227,7 @@ class _Replayer:
         sums = [(x, g) for x, g in after.items() if g is not None and g is before[x] and version_of(g) != versions[x]]
         grads = [*sums, *((x, grad) for x, grad in after.items() if grad is not before[x])]
         self._watched.leaves.update((x, None) for x, _ in grads)
-        return _Graph(graph, own, result, sums, grads)
+        return _Graph(graph, captured, result, sums, grads)
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
         arguments, structure = tree_flatten((positional, named))

@@ -1,4 +1,4 @@
-"""Running a model to look at it, without changing it."""
+"""This module runs a model to look at it, without changing it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -14,7 +14,7 @@ from amnn.nn.approximate import ApproximateLayer, Observed, approximate_layers
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients; afterwards every module is in the mode it had."""
+    """Gives the block eval mode without gradients. Afterwards every module is in the mode that it had."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -33,7 +33,7 @@ def model_device(model: nn.Module) -> torch.device:
 
 @contextmanager
 def in_float(model: nn.Module) -> Iterator[None]:
-    """`amnn.bypassed`, for a model that may have no approximate layer."""
+    """Does what `amnn.bypassed` does, for a model that may have no approximate layer."""
     before = {layer: layer.is_bypassed for layer in model.modules() if isinstance(layer, ApproximateLayer)}
     try:
         for layer in before:

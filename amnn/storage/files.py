@@ -1,4 +1,4 @@
-"""Safe reading and writing of files."""
+"""This module reads and writes files safely."""
 
 import csv
 import hashlib
@@ -19,13 +19,13 @@ import numpy as np
 DAMAGED_ARRAY = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, TokenError, NotImplementedError, MemoryError)
 
 
-def check_version(found: object, newest: int, subject: object = "the file") -> None:
-    if found not in range(1, newest + 1):
-        raise ValueError(f"{subject} has format version {found}, and this release reads up to {newest}; upgrade amnn")
+def check_version(version: object, newest: int, subject: object = "the file") -> None:
+    if version not in range(1, newest + 1):
+        raise ValueError(f"{subject} has format version {version}, and this release reads up to {newest}; upgrade amnn")
 
 
 def fingerprint(*values: Any) -> str:
-    """Of arrays and plain values."""
+    """Returns a short digest of arrays and plain values."""
     digest = hashlib.sha256()
     for value in values:
         if isinstance(value, np.ndarray):
@@ -38,7 +38,7 @@ def fingerprint(*values: Any) -> str:
 
 
 def is_hidden(relative: Path) -> bool:
-    """Whether an operating system, an archiver or an editor left it there."""
+    """Returns whether an operating system, an archiver or an editor left it there."""
     return any(part.startswith(".") or part in ("__MACOSX", "@eaDir") for part in relative.parts)
 
 
@@ -62,7 +62,7 @@ def write_json(path: Path, contents: Any) -> None:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+    """Writes a CSV file. Text that a spreadsheet would take for a formula gets an apostrophe in front."""
 
     def cell(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
@@ -72,7 +72,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
 
 
 def read_arrays(path: Path, max_bytes: int | None = None) -> dict[str, np.ndarray]:
-    """The arrays of an .npz file. Nothing is unpickled."""
+    """Returns the arrays of an .npz file. Nothing is unpickled."""
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:

@@ -1,4 +1,4 @@
-"""Everything that opens what earlier releases stored.
+"""This module holds everything that opens what earlier releases stored.
 
 Version 1 of each format is that of commit 253ba8c. Version 2 of exports, checkpoints, states and pickled layers is that
 of commit 444894a. The functions here work on plain dictionaries, before the stored object is built from them.
@@ -124,7 +124,7 @@ def upgrade_pickled_step(state: dict[str, Any]) -> str | None:
 
 
 def is_token_range(bounds: Tensor) -> bool:
-    """Whether an earlier release could have stored these bounds under token ranges."""
+    """Returns whether an earlier release could have stored these bounds under token ranges."""
     return bounds.tolist() in ([-1, 1], [0, 1], [-1, 0])
 
 

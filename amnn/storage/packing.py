@@ -1,4 +1,4 @@
-"""Plain values as a tensor, so that a module can describe itself in a `state_dict` and in safetensors."""
+"""This module packs plain values into a tensor, so that a module can describe itself in a `state_dict`."""
 
 import json
 import zlib

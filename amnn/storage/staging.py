@@ -1,4 +1,4 @@
-"""Replaces some files of a folder all together, or not at all."""
+"""This module replaces some files of a folder all together, or not at all."""
 
 import shutil
 import tempfile
@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """A live writer holds the lock in its own folder."""
+    """Removes what dead writers have left. A live writer holds the lock in its own folder."""
     for partial in folder.glob(".partial-*/"):
         with suppress(Timeout, OSError), FileLock(partial / "lock", timeout=0):
             shutil.rmtree(partial, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""`python -m amnn.training` is `amnn-train`."""
+"""This module makes `python -m amnn.training` run `amnn-train`."""
 
 from amnn.training.app import main
 

@@ -1,4 +1,4 @@
-"""The command line."""
+"""This module is the command line of amnn-train, amnn-screen and amnn-front."""
 
 import argparse
 import os
@@ -39,7 +39,7 @@ _UNQUOTED_NAME = re.compile(
 
 
 def _sweep_job(work: Callable[[Any], Any], schema: type[Config], raw: DictConfig) -> None:
-    """A failure is recorded, and the sweep goes on."""
+    """Runs one job of a sweep. A failure is recorded, and the sweep goes on."""
     folder = HydraConfig.get().runtime.output_dir
     failure = None
     try:

@@ -1,4 +1,4 @@
-"""The schema of a run's configuration. configs/train.yaml holds the defaults."""
+"""This module holds the schema of a run's configuration. configs/train.yaml holds the defaults."""
 
 import warnings
 from collections.abc import Mapping
@@ -154,7 +154,7 @@ _AT_LEAST = {
 
 
 def _settle_learning(config: Config) -> None:
-    """A multiplier that the user chose is held fixed, unless it is trainable or a circuit is to be searched for it."""
+    """Holds a multiplier that the user chose fixed, unless it is trainable or a circuit is to be searched for it."""
     retrain = config.retrain
     if retrain.learn_overrides is None:
         config.left_open.append("retrain.learn_overrides")
@@ -198,7 +198,7 @@ def validated(raw: DictConfig, schema: type[Config] = Config) -> Any:
 
 
 def _factory_of(key: str, target: Target) -> partial[Any]:
-    """A `_target_`, with the arguments that the configuration gives it."""
+    """Returns a `_target_`, with the arguments that the configuration gives it."""
     if not isinstance(target, dict) or "_target_" not in target:
         raise ValueError(f"{key} needs a _target_, but is {target!r}")
     try:

@@ -1,4 +1,4 @@
-"""The `_target_`s of configs/data."""
+"""This module holds the `_target_`s of configs/data."""
 
 import warnings
 from collections.abc import Sequence
@@ -39,7 +39,10 @@ def _held_out(count: int, share: float) -> tuple[Tensor, Tensor]:
 def _statistics(
     mean: Channels, std: Channels, usual: Sequence[Any], white: float, axes: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """The given ones, or else the usual ones. Both are shares of `white`; `axes` follow that of the channels."""
+    """Returns the given mean and deviation, or else the usual ones, as shares of `white`.
+
+    `axes` follow the channels.
+    """
     values = [
         torch.as_tensor(u if given is None else given).flatten() for given, u in zip((mean, std), usual, strict=True)
     ]
@@ -51,7 +54,10 @@ def _statistics(
 
 
 def _usual_statistics(x: np.ndarray) -> Sequence[Any]:
-    """ImageNet's for 8-bit colour, and the data's own for other whole-number images. Anything else stays as it is."""
+    """Returns ImageNet's statistics for 8-bit colour, and the data's own for other whole-number images.
+
+    Others get none.
+    """
     if x.ndim != 4 or x.dtype.name not in _WHITE:
         channels = x.shape[3 if x.ndim == 4 else 1]
         return np.zeros(channels), np.ones(channels)
@@ -95,7 +101,7 @@ def _labels(y: np.ndarray, name: str, count: int, first: int) -> np.ndarray:
 
 
 def _class_count(labels: np.ndarray, first_label: int | None) -> int:
-    """The labels have had `first_label` taken off."""
+    """Returns the number of classes, from labels that have had `first_label` taken off."""
     if labels.min() == 1 and first_label is None:
         raise ValueError(
             "the labels start at 1. If they count from 1, pass data.first_label=1; "
@@ -180,7 +186,7 @@ def _loaded(train: Any, test: Any, validation: float, *reading: Any) -> tuple[Lo
 def from_folder(
     path: str, device: torch.device, size: int, validation: float, workers: int, mean: Channels, std: Channels
 ) -> Data:
-    """`path` holds train/ and test/ (or val/), each with a folder per class."""
+    """Reads the images under `path`, which holds train/ and test/ (or val/), each with a folder per class."""
     root = Path(path)
     test_folder = root / "test" if (root / "test").is_dir() else root / "val"
     if not ((root / "train").is_dir() and test_folder.is_dir()):
@@ -229,7 +235,7 @@ def from_datasets(
     classes: int | None,
     first_label: int | None = None,
 ) -> Data:
-    """The user's own torch Datasets of (input, label). The model gets their inputs as they are."""
+    """Serves the user's own torch Datasets of (input, label). The model gets their inputs as they are."""
     train = _indexable(train, "train")
     test = _indexable(test, "test")
     if classes is None:

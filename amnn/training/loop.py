@@ -1,4 +1,4 @@
-"""Training and evaluation loops."""
+"""This module runs a run's epochs, with their evaluations and checkpoints."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,12 +27,12 @@ _REPORT_STEPS = 50  # reading the loss waits for the device
 
 
 def phases(config: Config) -> list[str]:
-    """All that a run may have, in order."""
+    """Returns all the phases that a run may have, in order."""
     return ["pretrain", "circuit", *(f"table{number + 1}" for number in range(config.realize.rounds)), "retrain"]
 
 
 def mean_loss(model: nn.Module, data: Data, split: Split, batch_size: int) -> float:
-    """The cross-entropy."""
+    """Returns the mean cross-entropy."""
     total = torch.zeros((), device=data.mean.device)
     with evaluating(model):
         for images, labels in split.batches(in_order(split, batch_size)):
@@ -41,7 +41,7 @@ def mean_loss(model: nn.Module, data: Data, split: Split, batch_size: int) -> fl
 
 
 def accuracy(model: nn.Module, data: Data, split: Split, batch_size: int) -> float:
-    """In percent. Ranks take turns with the batches, so each image counts once."""
+    """Returns the accuracy in percent. Ranks take turns with the batches, so each image counts once."""
     correct = torch.zeros((), device=data.mean.device)
     with evaluating(model):
         for images, labels in split.batches(in_order(split, batch_size)[ranks.own() :: ranks.count()]):
@@ -53,7 +53,7 @@ def accuracy(model: nn.Module, data: Data, split: Split, batch_size: int) -> flo
 
 
 def distinct_multipliers(model: nn.Module) -> dict[str, BaseMultiplier]:
-    """Each under the name of the first layer that uses it."""
+    """Returns each multiplier under the name of the first layer that uses it."""
     modules = model.named_modules()
     return {name.removesuffix(".multiplier"): module for name, module in modules if isinstance(module, BaseMultiplier)}
 
@@ -106,7 +106,11 @@ class Trainer:
         ranks.agree_on_buffers(model)
         random = ranks.gathered(checkpoints.random_state(self._device))
         self.save(
-            "last.pt", model, **vars(progress), optimizers=[each.state_dict() for each in optimizers], random=random
+            "last.pt",
+            model,
+            **vars(progress),
+            optimizers=[optimizer.state_dict() for optimizer in optimizers],
+            random=random,
         )
 
     def _start(self, phase: str, model: nn.Module, optimizers: Sequence[Optimizer]) -> Progress:
@@ -150,7 +154,10 @@ class Trainer:
         progress.best = checkpoints.snapshot(model)
 
     def _beats_start(self, model: nn.Module, loss: Loss, score: float, progress: Progress) -> bool:
-        """Accuracy on a small validation set is noisy, so it counts alone only if it is two standard errors higher."""
+        """Returns whether the model is better than it was before retraining.
+
+        Accuracy on a small validation set is noisy, so it counts alone only if it is two standard errors higher.
+        """
         if progress.start_loss == math.inf:
             return True
         standard_error = math.sqrt(
@@ -180,7 +187,7 @@ class Trainer:
         epochs: int,
         schedule: str,
     ) -> None:
-        """With `keep=best`, leaves the model at the epoch with the best validation accuracy."""
+        """Trains for one phase. With `keep=best`, the model is left at the epoch with the best validation accuracy."""
         config = self.config
         progress = self._start(phase, model, optimizers)
         if phase == "retrain" and config.keep == "best" and epochs and not progress.step:

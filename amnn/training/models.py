@@ -1,4 +1,4 @@
-"""The `_target_`s of configs/model."""
+"""This module holds the `_target_`s of configs/model."""
 
 import torchvision
 from torch import Tensor, nn
@@ -55,7 +55,7 @@ def resnet20(channels: int, classes: int) -> nn.Module:
 
 
 def resnet18(channels: int, classes: int) -> nn.Module:
-    """torchvision's, with a 3x3 stem and no max-pool, for small images."""
+    """Returns torchvision's ResNet-18 with a 3x3 stem and no max-pool, for small images."""
     model = torchvision.models.resnet18(num_classes=classes)
     model.conv1 = nn.Conv2d(channels, 64, 3, 1, 1, bias=False)
     model.maxpool = nn.Identity()
@@ -67,7 +67,10 @@ def _as_colour(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
 
 
 def from_torchvision(channels: int, classes: int, name: str, pretrained: bool = False) -> nn.Module:
-    """A pretrained model keeps every weight but those of a classifier for another number of classes."""
+    """Returns a model of torchvision.
+
+    A pretrained one keeps every weight but a classifier for another number of classes.
+    """
     if name not in torchvision.models.list_models(torchvision.models):
         raise ValueError(f"torchvision has no classification model {name!r}; see torchvision.models.list_models()")
     if channels not in (1, 3):

@@ -1,4 +1,4 @@
-"""What a run tells its user: the console, train.log and TensorBoard."""
+"""This module writes what a run tells its user: the console, train.log and TensorBoard."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from amnn.multipliers.tables import operand_codes
 
 
 def error_heat_map(multiplier: BaseMultiplier) -> Tensor:
-    """An RGB image [3, 256, 256] of the table less the exact product: red above, blue below, rows activations."""
+    """Returns the table less the exact product as an RGB image: red above, blue below, and a row per activation."""
     error = (multiplier.table.cpu() - torch.mul(*operand_codes(multiplier.bits, multiplier.signed))).float()
     error = error / error.abs().max().clamp(min=1)
     image = torch.stack([1 + error.clamp(max=0), 1 - error.abs(), 1 - error.clamp(min=0)])
@@ -20,7 +20,7 @@ def error_heat_map(multiplier: BaseMultiplier) -> Tensor:
 
 
 class Monitor:
-    """Without a folder it is silent, as all ranks but the first are."""
+    """A run's log. Without a folder it is silent, as all ranks but the first are."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder

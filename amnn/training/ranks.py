@@ -1,4 +1,7 @@
-"""The processes of a run under `torchrun`. Without it there is one, and all of this does nothing."""
+"""This module joins the processes of a run under `torchrun`.
+
+Without that there is one, and all of this does nothing.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -35,7 +38,7 @@ def joined(device: torch.device) -> Iterator[None]:
 
 
 def gathered(value: Any) -> list[Any]:
-    """Every rank's value, in rank order."""
+    """Returns every rank's value, in rank order."""
     values = [value] * count()
     if are_joined():
         dist.all_gather_object(values, value)
@@ -56,13 +59,13 @@ def failing_together() -> Iterator[None]:
         yield
     except (ValueError, OSError, ImportError) as error:
         failure = error
-    for found in (failure, *gathered(failure)):
-        if found is not None:
-            raise found
+    for rank_failure in (failure, *gathered(failure)):
+        if rank_failure is not None:
+            raise rank_failure
 
 
 def share_of(batches: Sequence[Tensor]) -> list[Tensor]:
-    """This rank's part of each batch."""
+    """Returns this rank's part of each batch."""
     return [positions[own() :: count()] for positions in batches]
 
 
@@ -73,6 +76,9 @@ def parallel(model: nn.Module) -> nn.Module:
 
 
 def agree_on_buffers(model: nn.Module) -> None:
-    """DDP sends the first rank's BatchNorm statistics before each forward pass, but not after the last one."""
+    """Gives all ranks the first one's buffers.
+
+    DDP sends the first rank's BatchNorm statistics before each forward pass, but not after the last one.
+    """
     for buffer in model.buffers() if are_joined() else ():
         dist.broadcast(buffer, 0)

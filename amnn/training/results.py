@@ -1,4 +1,4 @@
-"""The end of a run: the export, its check, metrics.json and the summary."""
+"""This module describes the end of a run, in metrics.json and in a summary."""
 
 import json
 from dataclasses import asdict
@@ -33,7 +33,7 @@ def errors_of(multiplier: BaseMultiplier) -> dict[str, Any]:
 def describe_tables(
     model: nn.Module, starts: dict[str, tuple[Tensor, bool]], products: Report, manifest: Path
 ) -> dict[str, dict[str, Any]]:
-    """`starts` holds each table as it was at first, and whether it was to be learned."""
+    """Returns each table's entry in metrics.json. `starts` has each as it began, and whether it was to be learned."""
     costs = {name: asdict(layer.cost) for name, layer in products.layers.items() if layer.cost}
     exported = json.loads(manifest.read_text(encoding="utf-8"))
     circuits = {table["file"]: table.get("verilog") for table in exported["tables"]}

@@ -1,4 +1,4 @@
-"""One run: float model, conversion, calibration, retraining, export, and a check of the export."""
+"""This module performs one run: float model, conversion, calibration, retraining, export, and a check of the export."""
 
 import copy
 import math
@@ -48,8 +48,10 @@ def _baseline(hardware: Hardware) -> Any:
 
 
 def _integerized(model: nn.Module, config: Config, batches: Iterable[Tensor]) -> IntegerModel:
-    own = config.hardware
-    return integerize(model, batches, activation_bits=own.activation_bits, accumulator_bits=own.accumulator_bits)
+    hardware = config.hardware
+    return integerize(
+        model, batches, activation_bits=hardware.activation_bits, accumulator_bits=hardware.accumulator_bits
+    )
 
 
 def _rehearse(model: nn.Module, config: Config, data: Data) -> None:
@@ -121,7 +123,7 @@ class _Run:
         config = self.config
         options = self.config.realize
         self.trainer.monitor.say(f"searching for {len(files)} circuit(s) within {options.area_um2:.3g} µm²")
-        found = circuits_for(
+        circuits = circuits_for(
             self.model,
             names,
             next(setup.calibration_inputs(config, self.data, 1)),
@@ -133,7 +135,7 @@ class _Run:
             effort=options.effort,
             time_limit=options.time_limit or math.inf,
         )
-        for circuit, file in zip(found, files, strict=True):
+        for circuit, file in zip(circuits, files, strict=True):
             circuit.save(file)
 
     def realize(self, ahead: list[str], epochs: int) -> int:

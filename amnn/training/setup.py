@@ -1,4 +1,4 @@
-"""From a configuration to the objects of a run."""
+"""This module builds the objects of a run from its configuration."""
 
 import copy
 import os
@@ -50,7 +50,7 @@ def check_bf16(config: Config, device: torch.device) -> None:
 
 
 def _built_model(target: Target, data: Data) -> Any:
-    """A factory gets the data's `channels` and `classes` if it takes them."""
+    """Returns the configured model. A factory gets the data's `channels` and `classes` if it takes them."""
     sizes = {"channels": len(data.mean), "classes": data.classes}
     parameters = parameters_of("model", target)
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -66,15 +66,16 @@ def _check_scores(model: nn.Module, data: Data) -> None:
             scores = logits(model(example))
     except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
         batch = f"{example.dtype} of shape {[*example.shape]}"
-        batch += " (for an .npz of grey images, pass data.images=true)" * (example.dim() == 3)
+        if example.dim() == 3:
+            batch += " (for an .npz of grey images, pass data.images=true)"
         raise ValueError(f"the model cannot run on this data, of which two inputs are {batch}: {error}") from error
     if not isinstance(scores, Tensor) or scores.dim() != 2 or scores.shape[1] < data.classes:
-        found = f"the shape {[*scores.shape]}" if isinstance(scores, Tensor) else type(scores).__name__
-        raise ValueError(f"the model must give a score for each of {data.classes} classes, but gives {found}")
+        returned = f"the shape {[*scores.shape]}" if isinstance(scores, Tensor) else type(scores).__name__
+        raise ValueError(f"the model must give a score for each of {data.classes} classes, but gives {returned}")
 
 
 def float_model(config: Config, data: Data) -> nn.Module:
-    """Also settles `data.layout`: channels last, unless the model cannot run that way, as with most uses of `view`."""
+    """Returns the float model, and makes `data.layout` channels last unless the model cannot run that way."""
     options = dict(config.model)
     weights = options.pop("weights", None)
     model = _built_model(options, data)
@@ -94,13 +95,13 @@ def float_model(config: Config, data: Data) -> nn.Module:
 
 
 def comes_with_weights(config: Config) -> bool:
-    """By the keys that amnn, timm and Hugging Face have for that."""
+    """Returns whether the model has weights, by the keys that amnn, timm and Hugging Face have for that."""
     keys = "weights", "pretrained", "checkpoint_path", "pretrained_model_name_or_path"
     return any(config.model.get(key) for key in keys)
 
 
 def is_circuit(multiplier: nn.Module) -> bool:
-    """Whether it is trained and then frozen, so that the weights can be retrained for its discrete result."""
+    """Returns whether it is trained and then frozen, so that the weights can be retrained for its discrete result."""
     return isinstance(multiplier, TrainableMultiplier) and not isinstance(multiplier, LearnedMultiplier)
 
 
@@ -113,7 +114,7 @@ def quantization(config: Config) -> QuantConfig:
 
 
 def uses_table_scheme(config: Config) -> bool:
-    """Whether the configuration names the table scheme, or leaves the recipe free to choose it."""
+    """Returns whether the configuration names the table scheme, or leaves the recipe free to choose it."""
     quant = quantization(config)
     is_left_open = quant.weight_scheme is None and not quant.skip_zeros and config.convert.gradient == "ste"
     return is_left_open or quant.weight_scheme == "table"

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C. They end a run at once, except in training, which first saves a checkpoint."""
+"""This module handles SIGTERM and Ctrl-C, which end a run at once or, in training, after a checkpoint."""
 
 import signal
 import threading
@@ -11,7 +11,10 @@ _defers = False
 
 
 class Interrupted(BaseException):
-    """Like KeyboardInterrupt it is no Exception, so that nothing takes it for an error."""
+    """The end of a run by a signal.
+
+    Like KeyboardInterrupt it is no Exception, so that nothing takes it for an error.
+    """
 
     def __init__(self, number: int) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}; run again with resume=true to continue")
@@ -19,7 +22,7 @@ class Interrupted(BaseException):
 
 
 def received() -> int:
-    """The number of the signal that asked the run to stop, or 0."""
+    """Returns the number of the signal that asked the run to stop, or 0."""
     return _received
 
 
@@ -45,7 +48,7 @@ def handled() -> Iterator[None]:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Inside, a signal only shows in `received`."""
+    """Makes a signal inside the block only show in `received`."""
     global _defers
     _defers = True
     try:
@@ -57,5 +60,5 @@ def deferred() -> Iterator[None]:
 
 
 def leave_to_parent(_: int) -> None:
-    """For data workers, which get the terminal's Ctrl-C too."""
+    """Makes a data worker ignore the terminal's Ctrl-C, which its parent handles."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)

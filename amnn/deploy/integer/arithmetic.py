@@ -1,4 +1,4 @@
-"""Builds the integer steps, and runs each one on the calibration batches as soon as it exists.
+"""This module builds the integer steps, and runs each one on the calibration batches as soon as it exists.
 
 Scales, BatchNorms and ReLUs add no step. They wait in a `Value` until something needs plain integers, and then all go
 into one requantization.
@@ -30,7 +30,10 @@ _ROOMY_BITS = 30  # sums get fraction bits as long as they stay this narrow
 
 
 class Value(NamedTuple):
-    """It is worth `clamp(scale * integers + offset, low, high)`. Scale and offset broadcast over the batch."""
+    """A step's result, worth `clamp(scale * integers + offset, low, high)`.
+
+    Scale and offset broadcast over the batch.
+    """
 
     step: int
     scale: Tensor
@@ -51,7 +54,7 @@ class Precision(NamedTuple):
     splits_tails: bool = False  # whether a function's straight ends are computed apart from its table
 
 
-class Grid(NamedTuple):
+class IntegerGrid(NamedTuple):
     """A code from `low` to `high` is worth `scale * (code - zero_point) + offset`."""
 
     scale: float
@@ -96,7 +99,7 @@ class Arithmetic:
         return inputs[0]._replace(step=step)
 
     def wraps(self, name: str) -> bool:
-        """Whether this layer's sums on the batches overflow the accumulator that the user asked for."""
+        """Returns whether this layer's sums on the batches overflow the accumulator that the user asked for."""
         return self._accumulator_bits is not None and self.narrowest[name] > self._accumulator_bits
 
     def width_of(self, value: Value) -> int:
@@ -108,16 +111,16 @@ class Arithmetic:
         return torch.addcmul(value.offset, self.data[value.step][batch], value.scale).clamp(value.low, value.high)
 
     def reach(self, value: Value) -> float:
-        """Its largest magnitude on the batches."""
+        """Returns the value's largest magnitude on the batches."""
         ends = (torch.stack(torch.addcmul(value.offset, x, value.scale).aminmax()) for x in self.data[value.step])
         return max(float(pair.clamp(value.low, value.high).abs().max()) for pair in ends) or 1.0
 
-    def grid_for(self, *values: Value, bits: int | None = None, headroom: float = _HEADROOM) -> Grid:
+    def grid_for(self, *values: Value, bits: int | None = None, headroom: float = _HEADROOM) -> IntegerGrid:
         highest = (1 << (bits or self.precision.bits) - 1) - 1
-        return Grid(headroom * max(map(self.reach, values)) / highest, -highest, highest)
+        return IntegerGrid(headroom * max(map(self.reach, values)) / highest, -highest, highest)
 
-    def on_grid(self, value: Value, grid: Grid) -> Value:
-        """The codes. Only those of a grid without zero point or offset are worth what the result says."""
+    def on_grid(self, value: Value, grid: IntegerGrid) -> Value:
+        """Returns the codes. Only those of a grid without zero point or offset are worth what the result says."""
         if value.step < 0:
             return plain(self.add(Quantize, -1, **grid._asdict()), grid.scale)
         low, high = (
@@ -152,7 +155,7 @@ class Arithmetic:
         return value
 
     def together(self, *values: Value) -> list[Value]:
-        """On one grid."""
+        """Returns the values on one common grid."""
         values = tuple(self.settled(value) if value.step < 0 else value for value in values)
         grid = self.grid_for(*values)
         return [self.on_grid(value, grid) for value in values]
@@ -183,7 +186,7 @@ class Arithmetic:
         codes = call.settings.x_codes
         padding = call.settings.padding
         zero = (0, activation["offset"]) if activation["scheme"] == "offset" else (activation["zero_point"], 0.0)
-        step = self.on_grid(value, Grid(activation["scale"], codes.lowest, codes.highest, *zero)).step
+        step = self.on_grid(value, IntegerGrid(activation["scale"], codes.lowest, codes.highest, *zero)).step
         offset = torch.tensor(activation["offset"], dtype=torch.float64)
         self.last_layer_input = plain(step, activation["scale"])._replace(offset=offset)
         sides = {"before": [0, 0, padding.top, padding.left], "after": [0, 0, padding.bottom, padding.right]}

@@ -1,4 +1,4 @@
-"""Compares the integer steps with the model, operation by operation, as they are built.
+"""This module compares the integer steps with the model, operation by operation, as they are built.
 
 Beside each integer value runs a float one, which torch's own operation computes. Both start afresh from each layer's
 integer result, so a difference between them comes from the few steps since then.
@@ -59,17 +59,17 @@ class Checker:
         wanted = self.floats[node] = self._by_torch(node)
         if not isinstance(result, Value):
             return True
-        found = self._steps.floats(result)
-        if found.shape != wanted.shape:
+        integer_result = self._steps.floats(result)
+        if integer_result.shape != wanted.shape:
             raise ValueError(f"{operation(node)} has no integer form for a tensor of this shape")
-        return bool(_size(found - wanted) <= _WRONG * _size(wanted))
+        return bool(_size(integer_result - wanted) <= _WRONG * _size(wanted))
 
     def restart(self, node: fx.Node, result: Value) -> None:
         """Takes the integer value for the float one."""
         self.floats[node] = self._steps.floats(result)
 
     def reaches_layer(self, source: fx.Node, value: Value, layer: ApproximateLayer) -> bool:
-        """Whether the value that went into the layer that has just been built was precise enough for its codes."""
+        """Returns whether the value that went into the layer that has just been built was precise enough for its codes."""
         assert self._steps.last_layer_input is not None
         errors = self._steps.floats(value) - self.floats[source]
         if layer.equalizer is not None:
@@ -91,7 +91,7 @@ class Checker:
             )
 
     def reaches_output(self, source: fx.Node, value: Value) -> bool:
-        """Whether each channel of an output is precise enough."""
+        """Returns whether each channel of an output is precise enough."""
         wanted = self.floats[source]
         dims = [dim for dim in range(wanted.dim()) if dim != 1]
         sizes = _size(wanted, dims)

@@ -1,4 +1,4 @@
-"""The integer form of an elementwise function, such as SiLU or tanh: a table, which covers just where it bends."""
+"""This module turns an elementwise function, such as SiLU, into a table that covers just where it bends."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from amnn.deploy.integer.arithmetic import Arithmetic, Grid, Value, plain
+from amnn.deploy.integer.arithmetic import Arithmetic, IntegerGrid, Value, plain
 from amnn.deploy.integer.steps import Add, Lookup
 
 Function = Callable[[Tensor], Tensor]
@@ -18,7 +18,7 @@ _STRAIGHT = 2.0**-20  # a function is straight where it is closer to a line than
 
 
 class _End(NamedTuple):
-    """From `start` outwards, the function is a line with this slope."""
+    """One end of a function, which from `start` outwards is a line with this slope."""
 
     start: float
     slope: float
@@ -48,7 +48,7 @@ def tabulated(steps: Arithmetic, x: Value, function: Function) -> Value:
         x = steps.settled(x)  # it is read more than once
 
     scale = (upper.start - lower.start) / ((1 << precision.table_bits) - 3)
-    grid = Grid(scale, math.floor(lower.start / scale), math.ceil(upper.start / scale))
+    grid = IntegerGrid(scale, math.floor(lower.start / scale), math.ceil(upper.start / scale))
     values = function(torch.arange(grid.low, grid.high + 1, dtype=torch.float64) * scale)
     entry_scale = float(values.abs().max()) / ((1 << precision.bits - 1) - 1) or 1.0
     codes = plain(steps.on_grid(x, grid).step, entry_scale)

@@ -1,4 +1,4 @@
-"""Turns a converted model into one that computes in integers only."""
+"""This module turns a converted model into one that computes in integers only."""
 
 import copy
 import warnings
@@ -50,15 +50,18 @@ def _failure(place: str, cause: object) -> ValueError:
 
 
 def _check_batch_size(model: nn.Module, graph: Traced, images: Tensor) -> None:
-    """The graph is that of a batch of `IMAGES`, so the model must treat an image alike in any other batch."""
+    """Refuses a model whose result for an image depends on the batch.
+
+    The graph is that of a batch of `IMAGES`, so the model must treat an image alike in any other batch.
+    """
     images = images[torch.arange(2 * IMAGES) % len(images)]
     with evaluating(model), in_float(model):
         together, *apart = (tree_flatten(model(x))[0] for x in (images, *images.split(IMAGES)))
-    for whole, *parts in zip(together, *apart, strict=True):
-        if not isinstance(whole, Tensor):
-            raise _failure("", f"it returns {whole!r:.40} beside its tensors")
+    for at_once, *parts in zip(together, *apart, strict=True):
+        if not isinstance(at_once, Tensor):
+            raise _failure("", f"it returns {at_once!r:.40} beside its tensors")
         joined = torch.cat([torch.atleast_1d(part) for part in parts]).double()
-        if joined.shape != whole.shape or (joined - whole).norm() > 1e-2 * joined.norm():
+        if joined.shape != at_once.shape or (joined - at_once).norm() > 1e-2 * joined.norm():
             node = batch_dependent_node(graph, traced(model, images, 2 * IMAGES))
             subject = "its result" if node is None else operation(node)
             raise _failure("" if node is None else place(node), f"{subject} depends on the rest of the batch")
@@ -154,14 +157,14 @@ def _is_value(candidate: Any) -> bool:
 
 def _since_last_layers(node: fx.Node, graph_nodes: set[fx.Node]) -> set[fx.Node]:
     """Returns the node and all that lead to it, back to the approximate layers."""
-    found = set()
+    visited = set()
     waiting = [node]
     while waiting:
         node = waiting.pop()
-        if node not in found and node in graph_nodes:
-            found.add(node)
+        if node not in visited and node in graph_nodes:
+            visited.add(node)
             waiting += sources(node)[1:] if operation(node) == "marked_layer" else sources(node)
-    return found
+    return visited
 
 
 @torch.no_grad()

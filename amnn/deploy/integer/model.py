@@ -41,7 +41,7 @@ class IntegerModel(nn.Module):
         self._keeps_all = False
 
     def with_every_value(self) -> "IntegerModel":
-        """A view whose result is a dictionary of every step's."""
+        """Returns a view whose result is a dictionary of every step's."""
         view = copy.copy(self)
         view._keeps_all = True
         return view

@@ -1,4 +1,7 @@
-"""The integer form of each of torch's operations. A rule gets the node's arguments, with a `Value` for each tensor."""
+"""This module holds the integer form of each of torch's operations.
+
+A rule gets the node's arguments, with a `Value` for each tensor.
+"""
 
 import inspect
 import math
@@ -36,7 +39,7 @@ def _pair(value: Sequence[int], axes: int, neutral: int) -> list[int]:
 
 
 class Rules:
-    """For one node."""
+    """The rules, as they apply to one node of the graph."""
 
     def __init__(self, steps: Arithmetic, node: fx.Node) -> None:
         self.steps = steps
@@ -44,7 +47,7 @@ class Rules:
 
     @property
     def shape(self) -> list[int]:
-        """Of the result."""
+        """The shape of the node's result."""
         result = self.node.meta["val"]
         return list((result if isinstance(result, Tensor) else result[0]).shape)
 
@@ -127,7 +130,10 @@ class Rules:
         dilation: Any = (1,),
         ceil_mode: bool = False,
     ) -> Value:
-        """The step takes images, so other tensors are reshaped for it."""
+        """Adds a maximum pooling.
+
+        The step takes images, so other tensors are reshaped for it.
+        """
         axes = self._pooled_axes()
         kernel, stride, dilation = (_pair(values, len(axes), 1) for values in (kernel, stride or kernel, dilation))
         padding = _pair(padding, len(axes), 0)
@@ -193,7 +199,10 @@ class Rules:
         return self.reshape(self._pooled(*self._sums(x, windows)))
 
     def upsample(self, x: Value, *arguments: Any) -> Value:
-        """torch's own function, applied to the positions, says which one each output repeats."""
+        """Adds a nearest upsampling.
+
+        torch's own function, applied to the positions, says which one each output repeats.
+        """
         assert callable(self.node.target)
         sizes = self.input_shape[2:]
         positions = torch.arange(math.prod(sizes), dtype=torch.float32).view(1, 1, *sizes)
@@ -211,7 +220,7 @@ class Rules:
 
     def pad(self, x: Value, sides: Sequence[int], mode: str = "constant", value: float | None = None) -> Value:
         before, after = (
-            [0] * (len(self.shape) - len(own)) + own[::-1] for own in (list(sides[::2]), list(sides[1::2]))
+            [0] * (len(self.shape) - len(sizes)) + sizes[::-1] for sizes in (list(sides[::2]), list(sides[1::2]))
         )
         if mode != "constant" and (any(before[:2] + after[:2]) or len(self.shape) not in (3, 4)):
             raise ValueError(f"{mode} padding has an integer form only along the one or two axes after the channels")
@@ -235,15 +244,20 @@ class Rules:
         return [self.slice(x, dim, start, end) for start, end in pairwise(ends.tolist())]
 
     def reshape(self, x: Value, *_: Any) -> Value:
-        """Where only sizes of 1 come or go, each channel's scale can go on waiting."""
+        """Adds a reshape.
+
+        Where only sizes of 1 come or go, each channel's scale can go on waiting.
+        """
         before = self.input_shape
         after = self.shape
         if not after or after[0] % IMAGES:
             raise ValueError("a reshape that merges the images of a batch has no integer form")
         stays = before[0] == after[0] and math.prod(after[1:]) == x.scale.numel() >= x.offset.numel()
         if stays and x.step >= 0:
-            own = x._replace(scale=x.scale.reshape(after[1:]), offset=x.offset.expand_as(x.scale).reshape(after[1:]))
-            return own._replace(step=self.steps.add(Reshape, x.step, shape=[-1, *after[1:]]))
+            reshaped = x._replace(
+                scale=x.scale.reshape(after[1:]), offset=x.offset.expand_as(x.scale).reshape(after[1:])
+            )
+            return reshaped._replace(step=self.steps.add(Reshape, x.step, shape=[-1, *after[1:]]))
         return self.steps.moved(Reshape, self.steps.settled(x), shape=[-1, *after[1:]])
 
     def permute(self, x: Value, order: Sequence[int]) -> Value:
@@ -298,9 +312,9 @@ def applied(steps: Arithmetic, node: fx.Node, arguments: Any, options: Any) -> A
     ):
         rule = Rules.lookup if sum(isinstance(x, Value) for x in arguments) == 1 else None
     if rule is None:
-        advice = "; convert this layer too, for instance to exact(8) with overrides=" * (
-            name in _FLOAT_PRODUCTS.split()
-        )
+        advice = ""
+        if name in _FLOAT_PRODUCTS.split():
+            advice = "; convert this layer too, for instance to exact(8) with overrides="
         raise ValueError(f"{name} has no integer form{advice}")
     rules = Rules(steps, node)
     try:

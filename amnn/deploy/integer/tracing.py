@@ -1,4 +1,4 @@
-"""A model's graph, from `torch.export`, in which each approximate product is a single node."""
+"""This module holds a model's graph, from `torch.export`, in which each approximate product is a single node."""
 
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ class Traced(NamedTuple):
     result: Any  # what the model returns, with each tensor's position among the graph's outputs in its place
 
     def needed(self) -> list[fx.Node]:
-        """The nodes between the input and the outputs, in order. A layer's float product is not among them."""
+        """Returns the nodes between the input and the outputs, in order. A layer's float product is not among them."""
         varying: dict[fx.Node, None] = {}
         for node in self.module.graph.nodes:
             if node.op == "placeholder" or any(source in varying for source in sources(node)):
@@ -50,7 +50,7 @@ def operation(node: fx.Node) -> str:
 
 
 def place(node: fx.Node) -> str:
-    """The name of the innermost module."""
+    """Returns the name of the innermost module."""
     return [("", ""), *(node.meta.get("nn_module_stack") or {}).values()][-1][0]
 
 
@@ -83,7 +83,7 @@ def batch_dependent_node(graph: Traced, larger: Traced) -> fx.Node | None:
     for node, twin in zip(graph.needed(), larger.needed(), strict=False):
         if operation(node) != operation(twin):
             return node
-        results = [tree_flatten(each.meta.get("val"))[0] for each in (node, twin)]
+        results = [tree_flatten(version.meta.get("val"))[0] for version in (node, twin)]
         for result, twin_result in zip(*results, strict=False):
             if isinstance(result, Tensor) and (
                 result.shape[1:] != twin_result.shape[1:] or result.shape == twin_result.shape
@@ -91,8 +91,8 @@ def batch_dependent_node(graph: Traced, larger: Traced) -> fx.Node | None:
                 return node
         if not any(word in operation(node) for word in ("view", "reshape", "slice", "marked_layer", "output")):
             constants = [
-                [value for value in tree_flatten((each.args, each.kwargs))[0] if not isinstance(value, fx.Node)]
-                for each in (node, twin)
+                [value for value in tree_flatten((version.args, version.kwargs))[0] if not isinstance(value, fx.Node)]
+                for version in (node, twin)
             ]
             if constants[0] != constants[1]:
                 return node

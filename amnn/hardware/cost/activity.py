@@ -1,4 +1,4 @@
-"""Counts the transitions of every net, glitches included, while operands follow one another."""
+"""This module counts the transitions of every net, glitches included, while operands follow one another."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,10 @@ def ticks(node: Node) -> int:
 
 
 def simulated(circuit: Timed, stimulus: np.ndarray) -> Activity:
-    """`stimulus` is [step, input], of zeros and ones. A pulse that is shorter than a cell's delay does not pass it."""
+    """Simulates the circuit, and returns how often each net changes.
+
+    `stimulus` is [step, input], of zeros and ones. A pulse that is shorter than a cell's delay does not pass it.
+    """
     nets = ["0", "1", *circuit.mapped.inputs, *(node.net for node in circuit.nodes)]
     nodes = circuit.nodes
     number = {net: position for position, net in enumerate(nets)}
@@ -42,7 +45,7 @@ def simulated(circuit: Timed, stimulus: np.ndarray) -> Activity:
 
 
 def energy(circuit: Timed, stimulus: np.ndarray) -> float:
-    """In fJ, for one change of the operands."""
+    """Returns the energy of one change of the operands, in fJ."""
     transitions, idle = simulated(circuit, stimulus)
     inside = sum(node.energy * transitions[node.net] + node.idle_energy * idle[node.net] for node in circuit.nodes)
-    return inside + sum(each * transitions[net] for net, each in circuit.charging.items())
+    return inside + sum(per_transition * transitions[net] for net, per_transition in circuit.charging.items())

@@ -1,4 +1,4 @@
-"""A cell library in µm², ps, fF and fJ, and the small one that amnn uses unless it is given another."""
+"""This module holds a cell library in µm², ps, fF and fJ, and the small one that amnn uses unless it is given another."""
 
 import csv
 import re
@@ -79,7 +79,7 @@ class Library:
 
 
 def truth_of(function: str, inputs: Sequence[str]) -> int:
-    """Of a function as Liberty writes it. A KeyError names what is no input."""
+    """Returns the truth table of a function as Liberty writes it. A KeyError names what is no input."""
     size = 1 << len(inputs)
     tokens = ["", *reversed(re.findall(r"[\w\[\].]+|\S", function))]
     values = {name: sum((p >> i & 1) << p for p in range(size)) for i, name in enumerate(inputs)}
@@ -131,7 +131,7 @@ def _line(base: str, per_slew: str = "0", per_load: str = "0") -> Figure:
 
 @cache
 def default_library() -> Library:
-    """From cells.csv, whose opening comment says where its figures come from."""
+    """Returns the library in cells.csv, whose opening comment says where its figures come from."""
     lines = Path(__file__).with_name("cells.csv").read_text(encoding="utf-8").splitlines()
     cells: dict[str, Cell] = {}
     for row in csv.DictReader(line for line in lines if not line.startswith("#")):

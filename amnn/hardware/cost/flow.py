@@ -1,4 +1,4 @@
-"""The one flow that gives every circuit its area, delay and energy, alone and as a lane of a dot product."""
+"""This module gives every circuit its area, delay and energy, alone and as a lane of a dot product."""
 
 import copy
 from functools import cached_property, lru_cache
@@ -18,7 +18,7 @@ _LANE_TRIES = 3  # of a multiplier's mappings, for which the adders are mapped t
 
 
 class Figures(NamedTuple):
-    """In µm², ps and fJ. Area and energy are for one product."""
+    """A circuit's figures in µm², ps and fJ. Area and energy are for one product."""
 
     area: float
     delay: float
@@ -26,13 +26,19 @@ class Figures(NamedTuple):
 
 
 def stimulus(shares: np.ndarray, steps: int, lanes: int = 1) -> np.ndarray:
-    """[step, input] bits of pairs that are drawn independently. `shares` is by the operands' bit patterns."""
+    """Returns the bits [step, input] of pairs that are drawn independently.
+
+    `shares` is by the operands' bit patterns.
+    """
     drawn = np.random.RandomState(0).choice(shares.size, (steps, lanes), p=shares.flatten() / shares.sum())
     return (drawn[..., None] >> np.arange(shares.size.bit_length() - 1) & 1).reshape(steps, -1)
 
 
 def _without_last_inverters(multiplier: Mapped, inverter: Cell) -> tuple[Mapped, list[int]]:
-    """And for each output whether it is now inverted. The adders take either polarity."""
+    """Returns the multiplier without its last inverters, and which outputs are now inverted.
+
+    Adders take either polarity.
+    """
     (source,) = inverter.inputs
     (result,) = inverter.outputs
     before = {nets[result]: nets[source] for cell, nets in multiplier.cells if cell is inverter}
@@ -44,7 +50,7 @@ def _without_last_inverters(multiplier: Mapped, inverter: Cell) -> tuple[Mapped,
 
 
 def _joined(multiplier: Mapped, adders: Mapped) -> Mapped:
-    """`LANES` copies of the multiplier, in front of the adders."""
+    """Returns `LANES` copies of the multiplier, in front of the adders."""
 
     def in_lane(lane: int, net: str) -> str:
         return net if net in "01" else f"lane{lane}_{net}"
@@ -63,7 +69,7 @@ def _joined(multiplier: Mapped, adders: Mapped) -> Mapped:
 
 @lru_cache(maxsize=256)
 def _adders(inverted: tuple[int | None, ...], signed: bool, library: Library, time_limit: float) -> Mapped:
-    """For products whose bits are plain (0), inverted (1) or constant (None)."""
+    """Returns the adders for products whose bits are plain (0), inverted (1) or constant (None)."""
     wires = Logic(len(inverted))
     wires.outputs = [0 if flip is None else bit ^ flip for bit, flip in zip(wires.inputs, inverted, strict=True)]
     return mappings(dot_product(wires, signed), library, time_limit, restructure=False)[0]
@@ -91,15 +97,15 @@ class Circuit:
     def _lane(self) -> tuple[Mapped, Mapped]:
         """The multiplier and the adders. The product may reach them inverted, if that is smaller."""
         inverted = copy.copy(self._logic)
-        found = []
+        candidates = []
         inverted.outputs = [literal ^ 1 for literal in inverted.outputs]
         forms = self._mappings, [] if self._is_large else mappings(inverted, self._library, self._time_limit)
-        for flip, whole in ((flip, whole) for flip, form in enumerate(forms) for whole in form):
-            multiplier, flips = _without_last_inverters(whole, self._library.inverter)
-            bits = (None if net in "01" else own ^ flip for net, own in zip(multiplier.outputs, flips, strict=True))
-            found.append((multiplier, tuple(bits)))
-        smallest = sorted(found, key=lambda pair: round(pair[0].area, 9))[:_LANE_TRIES]
-        lanes = [(own, _adders(bits, self._signed, self._library, self._time_limit)) for own, bits in smallest]
+        for flip, mapping in ((flip, mapping) for flip, form in enumerate(forms) for mapping in form):
+            multiplier, flips = _without_last_inverters(mapping, self._library.inverter)
+            bits = (None if net in "01" else part ^ flip for net, part in zip(multiplier.outputs, flips, strict=True))
+            candidates.append((multiplier, tuple(bits)))
+        smallest = sorted(candidates, key=lambda pair: round(pair[0].area, 9))[:_LANE_TRIES]
+        lanes = [(part, _adders(bits, self._signed, self._library, self._time_limit)) for part, bits in smallest]
         return min(lanes, key=lambda parts: round(parts[0].area + parts[1].area / LANES, 9))
 
     @property
@@ -112,20 +118,24 @@ class Circuit:
 
     @cached_property
     def timed(self) -> tuple[Timed, Timed]:
-        """Alone, and the dot product. For a large circuit that is the adders alone, which are then simulated apart."""
+        """The timed multiplier and the timed dot product. For a large circuit the second is the adders alone."""
         return timed(self.alone, self._library), timed(
             self._lane[1] if self._is_large else _joined(*self._lane), self._library
         )
 
     def figures(self, shares: np.ndarray) -> tuple[Figures, Figures]:
-        """Alone, and as a lane, whose delay is that of the whole dot product."""
+        """Returns the figures of the multiplier alone and of a lane, whose delay is that of the whole dot product."""
         (alone, lanes) = self.timed
         steps = _PRODUCTS // LANES
-        own = Figures(
+        multiplier_figures = Figures(
             self.alone.area, alone.delay, energy(alone, stimulus(shares, steps if self._is_large else _PRODUCTS))
         )
         if not self._is_large:
-            return own, Figures(self.lane_area, lanes.delay, energy(lanes, stimulus(shares, steps, LANES)) / LANES)
+            return multiplier_figures, Figures(
+                self.lane_area, lanes.delay, energy(lanes, stimulus(shares, steps, LANES)) / LANES
+            )
         words = np.bincount(self._logic.words(), shares.flatten(), 1 << len(self._logic.outputs))
         adding = energy(lanes, stimulus(words, steps, LANES)) / LANES
-        return own, Figures(self.lane_area, own.delay + lanes.delay, own.energy + adding)
+        return multiplier_figures, Figures(
+            self.lane_area, multiplier_figures.delay + lanes.delay, multiplier_figures.energy + adding
+        )

@@ -1,4 +1,4 @@
-"""Reads the combinational cells of Liberty files."""
+"""This module reads the combinational cells of Liberty files."""
 
 import re
 from collections.abc import Iterator
@@ -81,7 +81,7 @@ def _numbers(rows: list[str]) -> np.ndarray:
 
 
 class _Reader:
-    """For one library group, whose units and templates it knows."""
+    """The reader of one library group, whose units and templates it knows."""
 
     def __init__(self, library: _Group) -> None:
         self.library = library
@@ -96,11 +96,15 @@ class _Reader:
         self.volts = self.volt * float(units["nom_voltage"] or 0)
 
     def _lookup(self, table: _Group, unit: float) -> Lookup:
-        own = {**self.templates.get("".join(table.names), {}), **table.values}
-        axes = {"capacitance" in own[f"variable_{n}"]: _numbers(own[f"index_{n}"]) for n in "12" if f"index_{n}" in own}
+        attributes = {**self.templates.get("".join(table.names), {}), **table.values}
+        axes = {
+            "capacitance" in attributes[f"variable_{n}"]: _numbers(attributes[f"index_{n}"])
+            for n in "12"
+            if f"index_{n}" in attributes
+        }
         slews, loads = (axes.get(is_load, np.zeros(1)) for is_load in (False, True))
         order: Any = "F" if next(iter(axes), False) else "C"
-        values = unit * _numbers(own["values"]).reshape(len(slews), len(loads), order=order)
+        values = unit * _numbers(attributes["values"]).reshape(len(slews), len(loads), order=order)
         return Lookup((self.ps * slews).tolist(), (self.ff * loads).tolist(), values.tolist())
 
     def _energies(self, pin: _Group, grounds: set[str]) -> list[Figure]:
@@ -127,7 +131,7 @@ class _Reader:
         return Input((rise, fall), self._energies(pin, grounds))
 
     def _cell(self, cell: _Group) -> Cell | None:
-        """None unless it is plain logic that synthesis may use."""
+        """Returns the cell, or None unless it is plain logic that synthesis may use."""
         pins = {name: pin for pin in cell.all("pin") for name in pin.names}
         inputs, outputs = (
             {n: p for n, p in pins.items() if p.values.get("direction") == d} for d in ("input", "output")

@@ -76,7 +76,7 @@ def circuit_of(multiplier: BaseMultiplier, library: cells.Library, time_limit: f
 
 
 def pair_shares(multiplier: BaseMultiplier, weights: Any) -> np.ndarray:
-    """By the operands' bit patterns."""
+    """Returns how often each pair occurs, by the operands' bit patterns."""
     stored = multiplier.stored()
     return by_pattern(stored._replace(table=checked_weights(weights, stored.table.shape)))
 
@@ -91,5 +91,5 @@ def lane_area(multiplier: BaseMultiplier, liberty: Liberty = None, time_limit: f
 
 
 def is_rom(multiplier: BaseMultiplier) -> bool:
-    """Whether the multiplier is a bare table, whose cost is that of a ROM."""
+    """Returns whether the multiplier is a bare table, whose cost is that of a ROM."""
     return is_bare_table(multiplier.stored())

@@ -1,4 +1,4 @@
-"""Maps `Logic` to a library's cells, or to an FPGA's lookup tables, for the least area."""
+"""This module maps `Logic` to a library's cells, or to an FPGA's lookup tables, for the least area."""
 
 from collections.abc import Iterator
 from graphlib import TopologicalSorter
@@ -26,7 +26,7 @@ class Placed(NamedTuple):
 
 
 class Mapped(NamedTuple):
-    """`cells` are in order. An output is a net, "0" or "1"."""
+    """A circuit of a library's cells, which are in order. An output is a net, "0" or "1"."""
 
     inputs: list[str]
     cells: list[Placed]
@@ -97,13 +97,13 @@ def _results(logic: Logic, recipes: list[str], inputs: dict[str, str], time_limi
 
 
 def mappings(logic: Logic, library: Library, time_limit: float, restructure: bool = True) -> list[Mapped]:
-    """Each recipe's result, the smallest first. ABC's `emap` finds full and half adders."""
+    """Returns each recipe's result, the smallest first. ABC's `emap` finds full and half adders."""
     recipes = [f"{recipe}; emap -a" for recipe in (_RECIPES if restructure else _RECIPES[:1])]
-    found = (_read(text, library) for text in _results(logic, recipes, {"cells.genlib": _genlib(library)}, time_limit))
-    return sorted(found, key=lambda result: round(result.area, 9))
+    mapped = (_read(text, library) for text in _results(logic, recipes, {"cells.genlib": _genlib(library)}, time_limit))
+    return sorted(mapped, key=lambda result: round(result.area, 9))
 
 
 def lut_count(logic: Logic, time_limit: float) -> int:
-    """Of six-input lookup tables. Constants, wires and inverters take none."""
+    """Returns the number of six-input lookup tables that the logic takes. Constants, wires and inverters take none."""
     texts = _results(logic, list(_LUT_RECIPES), {}, time_limit)
     return min(sum(kind == ".names" and len(words) > 2 for kind, *words in _statements(text)) for text in texts)

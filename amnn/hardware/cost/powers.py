@@ -1,4 +1,4 @@
-"""Files of the user's own power figures."""
+"""This module reads files of the user's own power figures."""
 
 import math
 import re
@@ -17,13 +17,13 @@ _GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}")  # 1,250 is a little over one, or o
 
 
 def key_of(name: str) -> str:
-    """What a row and a multiplier have in common: the file's name, without its suffix."""
+    """Returns what a row and a multiplier have in common: the file's name, without its suffix."""
     name = unicodedata.normalize("NFKC", name).strip()
     return name.rpartition(".")[0] if Path(name).suffix.lower() in SUFFIXES else name
 
 
 def _columns(header: list[str], rows: list[Row]) -> tuple[int, int]:
-    """Of the name and the figure."""
+    """Returns the positions of the columns with the name and with the figure."""
     powers = [i for i, cell in enumerate(header) if _POWER.search(cell)]
     totals = [i for i in powers if re.search(r"total|^(power|pwr)\W*(\(.*\)|\[.*])?$", header[i], re.IGNORECASE)]
     if len(powers) > 1 and len(powers := totals or powers) > 1:
@@ -68,7 +68,7 @@ def _figures(rows: list[Row]) -> dict[str, float]:
 
 
 def read_powers(path: Path, needs_exact: bool = True) -> dict[str, float]:
-    """By `key_of` the name. From the columns that a header calls name and power, or else from the first two."""
+    """Returns each figure by its `key_of`, from the columns that a header calls name and power, or else the first two."""
     try:
         powers = _figures(split_rows(limited_text(path), aligned=True))
         if needs_exact and not powers.get("exact"):
@@ -79,7 +79,7 @@ def read_powers(path: Path, needs_exact: bool = True) -> dict[str, float]:
 
 
 def matched(path: Path, names: Iterable[str]) -> dict[str, float]:
-    """Each multiplier's figure. A warning lists the multipliers and the rows that have no partner."""
+    """Returns each multiplier's figure. A warning lists the multipliers and the rows that have no partner."""
     powers = read_powers(path, needs_exact=False)
     names = list(names)
     keys = {name: key_of(name) if key_of(name) in powers else key_of(Path(name).name) for name in names}

@@ -1,4 +1,4 @@
-"""Static timing of mapped cells, and what each transition costs. Wires have no load or delay."""
+"""This module times mapped cells statically, and finds what each transition costs. Wires have no load or delay."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class Timed(NamedTuple):
 
 
 def surroundings(library: Library) -> tuple[float, float]:
-    """The transition time of the inputs, and the load on each output, which is one inverter."""
+    """Returns the transition time of the inputs, and the load on each output, which is one inverter."""
     (pin,) = library.inverter.inputs.values()
     (output,) = library.inverter.outputs.values()
     slew = 0.0
@@ -69,7 +69,8 @@ def timed(mapped: Mapped, library: Library) -> Timed:
                 delay = arc.delay(*point)
                 arrival[arc.edge] = max(arrival[arc.edge], arrivals[nets[arc.pin]][arc.cause] + delay)
                 slew[arc.edge] = max(slew[arc.edge], arc.slew(*point))
-                delays += [delay] * (arc.pin in cell.inputs)
+                if arc.pin in cell.inputs:
+                    delays.append(delay)
             energy = _mean(output.energies, typical, fmean(loads[net]))
             nodes.append(Node(net, inputs, output.truth, fmean(delays), energy, idle))
     charging = {net: fmean(load) * library.volts**2 / 2 for net, load in loads.items()}

@@ -1,4 +1,4 @@
-"""Runs the chains of csrc/gates/search.cpp, whose opening comment describes their circuits of full adders."""
+"""This module runs the chains of csrc/gates/search.cpp, whose opening comment describes their circuits of full adders."""
 
 import time
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _MAJORITIES = {
 
 
 class Adders(Logic):
-    """Mapped cells as full adders. Sums and carries of the same signals share one."""
+    """A circuit of mapped cells as full adders. Sums and carries of the same signals share one."""
 
     def __init__(self, mapped: Mapped) -> None:
         super().__init__(len(mapped.inputs))
@@ -48,13 +48,19 @@ class Adders(Logic):
         self.outputs = [literals[net] for net in mapped.outputs]
 
     def _factored(self, truth: int, inputs: Sequence[int]) -> int:
-        """A compound cell, such as AOI22, as an AND of two parts with inputs of their own. Others stay whole."""
+        """Returns a compound cell, such as AOI22, as an AND of two parts with inputs of their own.
+
+        Others stay whole.
+        """
         patterns = range(1 << len(inputs))
         for flip, mask in product((0, 1), range(1, len(patterns) // 2)):
             ones = [pattern for pattern in patterns if truth >> pattern & 1 != flip]
-            left, right = ({pattern & own for pattern in ones} for own in (mask, ~mask))
+            left, right = ({pattern & part_mask for pattern in ones} for part_mask in (mask, ~mask))
             if len(left) * len(right) == len(ones):
-                parts = (sum((p & own in side) << p for p in patterns) for own, side in ((mask, left), (~mask, right)))
+                parts = (
+                    sum((p & part_mask in side) << p for p in patterns)
+                    for part_mask, side in ((mask, left), (~mask, right))
+                )
                 return self.both(*(self.function(part, inputs) for part in parts)) ^ flip
         return self.function(truth, inputs)
 
@@ -63,16 +69,16 @@ class Adders(Logic):
 
     def _sum(self, inputs: Sequence[int]) -> int:
         for flips in product((0, 1), repeat=3):
-            own = self.nodes.get(tuple(sorted(bit ^ flip for bit, flip in zip(inputs, flips, strict=True))))
-            if own:
-                return own ^ sum(flips) & 1
+            existing = self.nodes.get(tuple(sorted(bit ^ flip for bit, flip in zip(inputs, flips, strict=True))))
+            if existing:
+                return existing ^ sum(flips) & 1
         return self._node(inputs)
 
     def _add(self, gate: Gate) -> int:
         return self._node([gate.a, gate.b, 0]) + 2 if gate.operator == "&" else self._sum([gate.a, gate.b, 0])
 
     def area(self, lane: bool) -> float:
-        """As the search estimates it."""
+        """Returns the circuit's area as the search estimates it."""
         job = Search(inputs=len(self.inputs), outputs=len(self.outputs), output_area=_LANE_AREA * lane)
         genes = self.genes()
         area = np.zeros(1, np.float32)
@@ -81,12 +87,14 @@ class Adders(Logic):
         return float(area[0])
 
     def genes(self) -> np.ndarray:
-        """With an unused adder before each one, and some more at the end, for the search to connect."""
+        """Returns the genes, with an unused adder before each one and some more at the end, for the search to connect."""
         first = 2 * (1 + len(self.inputs))
 
         def moved(literals: Any) -> np.ndarray:
-            own = np.array(literals, np.int64)
-            return np.where(own < first, own, own + 4 * ((own - first) // 4 + 1))
+            literal_array = np.array(literals, np.int64)
+            return np.where(
+                literal_array < first, literal_array, literal_array + 4 * ((literal_array - first) // 4 + 1)
+            )
 
         rows = np.pad(moved(list(self.nodes)).reshape(-1, 3), ((0, 4), (3, 0)))
         return np.concatenate([rows.flatten(), moved(self.outputs)]).astype(np.uint16)
@@ -99,7 +107,7 @@ class Candidate(NamedTuple):
     outputs: int
 
     def logic(self, inputs: int, flips: int = 0) -> Logic:
-        """`flips` has a bit for each input that arrives inverted."""
+        """Returns the circuit as logic. `flips` has a bit for each input that arrives inverted."""
         logic = Logic(inputs)
         signals = [0, *(literal ^ flips >> i & 1 for i, literal in enumerate(logic.inputs))]
         for node in self.genes[: -self.outputs].reshape(-1, 3).tolist():
@@ -124,7 +132,7 @@ class Chain:
         self._job.temperature = temperature
 
     def run(self) -> list[Candidate]:
-        """The best circuit that it saw for each area."""
+        """Runs the chain, and returns the best circuit that it saw for each area."""
         gates_library.run("search", self._job)
         rows = zip(self._errors.tolist(), self._areas.tolist(), self._best, strict=True)
         return [Candidate(*row, self._job.outputs) for row in rows if row[0] < np.inf]
@@ -145,23 +153,23 @@ def _run(chains: Sequence[Chain], bar: Any, end: float) -> list[Candidate]:
 
 def _front(candidates: list[Candidate]) -> list[Candidate]:
     front: list[Candidate] = []
-    for found in sorted(candidates, key=lambda candidate: (candidate.error, candidate.area)):
-        if not front or found.area < front[-1].area:
-            front.append(found)
+    for contender in sorted(candidates, key=lambda candidate: (candidate.error, candidate.area)):
+        if not front or contender.area < front[-1].area:
+            front.append(contender)
     return front
 
 
 def anneal(
     goal: Any, starts: Sequence[Adders], lane: bool, budget: float, steps: int, seed: int, time_limit: float
 ) -> tuple[list[Candidate], bool]:
-    """The circuits that no smaller one equals, best first, and whether all `steps` were taken.
+    """Returns the circuits that no smaller one equals, best first, and whether all `steps` were taken.
 
     After the first round, half of the chains go on from the best circuits so far.
     """
-    each = max(1, steps // (_CHAINS * _ROUNDS))
+    steps_per_round = max(1, steps // (_CHAINS * _ROUNDS))
     end = time.monotonic() + time_limit
     front = list[Candidate]()
-    job = Search(goal, steps=each, inputs=len(starts[0].inputs), outputs=len(starts[0].outputs), bins=_BINS)
+    job = Search(goal, steps=steps_per_round, inputs=len(starts[0].inputs), outputs=len(starts[0].outputs), bins=_BINS)
     job.budget = budget
     job.bin_area = budget / _BINS_IN_BUDGET
     job.output_area = _LANE_AREA * lane
@@ -174,6 +182,6 @@ def anneal(
                 for n, genes in enumerate(best + fresh)
             ]
             front = _front(front + _run(chains, bar, end))
-            if any(chain.done[0] < each for chain in chains):
+            if any(chain.done[0] < steps_per_round for chain in chains):
                 return front, False
     return front, True

@@ -1,4 +1,4 @@
-"""What the gate search minimises, in the layout that csrc/gates/records.h describes.
+"""This module defines what the gate search minimises, in the layout that csrc/gates/records.h describes.
 
 Plainly, that is the mean squared difference from the target.
 
@@ -22,7 +22,10 @@ _RAREST = 1e-3  # as a share of a uniform weight: a pair that was not seen may s
 
 
 class Goal:
-    """`target` and `weights` are by the operands' bit patterns, and `activations` holds each row's value."""
+    """The error that a search minimises.
+
+    `target` and `weights` are by the operands' bit patterns, and `activations` holds each row's value.
+    """
 
     def __init__(self, target: np.ndarray, weights: np.ndarray, activations: np.ndarray, free_columns: bool) -> None:
         self.target = target.astype(np.float64)
@@ -36,7 +39,10 @@ class Goal:
         self.levers = centred / np.sqrt(self.rows @ centred**2)
 
     def dual(self, table: np.ndarray) -> np.ndarray:
-        """Its sum of products with another table is the two tables' inner product. Tables may be stacked in front."""
+        """Returns the table whose sum of products with another is the two tables' inner product.
+
+        Tables may be stacked.
+        """
         if not self.free_columns:
             return self.shares * (table - (self.shares * table).sum((-2, -1), keepdims=True))
         levels = ((self.rows * self.levers) @ table)[..., None, :]
@@ -60,7 +66,7 @@ class Goal:
         return 10.0 if self.free_columns else 0.9 * self.square(self.target) + 1e-9
 
     def record(self, bit_values: list[int]) -> Any:
-        """It keeps its arrays alive."""
+        """Returns the struct for the native search, which keeps its arrays alive."""
         extra = -len(self.target) % _ROW_MULTIPLE
 
         def by_pair(table: np.ndarray) -> np.ndarray:

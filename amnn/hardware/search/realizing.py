@@ -1,4 +1,4 @@
-"""`amnn.multipliers.realize`."""
+"""This module holds `amnn.multipliers.realize`, which turns a table into a circuit within a budget."""
 
 import copy
 import math
@@ -54,22 +54,28 @@ class _Search:
         return words - (words >> (self.width - 1) << self.width) * self.signed
 
     def multiplier(self, logic: Logic) -> Multiplier:
-        """Under free columns, output bits that never change are left out."""
+        """Returns the circuit as a multiplier. Under free columns, output bits that never change are left out."""
         target = self.target
         outputs = logic.outputs
         if self.goal.free_columns:
             logic = copy.copy(logic)
             used = [i for i, bit in enumerate(outputs) if bit > 1] or [0]
-            logic.outputs = [bit * (bit > 1) for bit in outputs[used[0] : used[-1] + 1]] + [0] * bool(target.signed)
-        halves = [side // 2 * signed for side, signed in zip(self.goal.target.shape, target.signed, strict=True)]
-        found = Multiplier(np.roll(self.table(logic), halves, (0, 1)), target.signed, output_bits=len(logic.outputs))
-        found._body = logic.body(target.bits[1])
-        found._origin = f"circuit for {target.label}"
-        found._is_for_table_scheme = self.goal.free_columns or target.needs_table_scheme
-        return found
+            logic.outputs = [bit if bit > 1 else 0 for bit in outputs[used[0] : used[-1] + 1]]
+            if target.signed:
+                logic.outputs.append(0)
+        halves = [
+            side // 2 if signed else 0 for side, signed in zip(self.goal.target.shape, target.signed, strict=True)
+        ]
+        multiplier = Multiplier(
+            np.roll(self.table(logic), halves, (0, 1)), target.signed, output_bits=len(logic.outputs)
+        )
+        multiplier._body = logic.body(target.bits[1])
+        multiplier._origin = f"circuit for {target.label}"
+        multiplier._is_for_table_scheme = self.goal.free_columns or target.needs_table_scheme
+        return multiplier
 
     def area(self, multiplier: BaseMultiplier) -> float:
-        """As `cost` finds it."""
+        """Returns the circuit's area as `cost` finds it."""
         circuit = circuit_of(multiplier, self.library, yosys.TIME_LIMIT)
         return circuit.lane_area if self.lane else circuit.alone.area
 
@@ -80,13 +86,13 @@ class _Search:
         return Adders(self._mapped(logic))
 
     def own_budget(self, budget: float) -> float:
-        """The search has areas of its own, which the exact multiplier relates to the library's."""
+        """Returns the budget in the search's own areas, which the exact multiplier relates to the library's."""
         known = exact(tuple(min(bits, 4) for bits in self.target.bits))
         graph = self._adders(logic_of(known, yosys.TIME_LIMIT))
         return budget * graph.area(self.lane) / self.area(known)
 
     def _fitting(self, known: BaseMultiplier) -> Logic | None:
-        """Its netlist with this search's outputs, if it is one that can be searched."""
+        """Returns the multiplier's netlist with this search's outputs, if it is one that can be searched."""
         logic = copy.copy(logic_of(known, yosys.TIME_LIMIT))
         if len(logic.gates()) > LARGE:
             return None
@@ -98,7 +104,7 @@ class _Search:
         return logic
 
     def starts(self, known: BaseMultiplier, budget: float) -> list[Adders]:
-        """For each size the closest of the sums and shifters, in both encodings of a weight, and the known netlist."""
+        """Returns the closest sum or shifter of each size, in both encodings of a weight, and the known netlist."""
 
         @cache
         def adders(build: _Builder) -> Adders:
@@ -111,17 +117,17 @@ class _Search:
 
         kinds = product((starts.sums, starts.shifters), (False, True))
         series = [*filter(None, ([*kind(self.goal, inverting, self.width)] for kind, inverting in kinds))]
-        found = []
+        chosen_starts = []
         for size in _START_SIZES if series else ():
             fitted = [largest(builders, size * budget) for builders in series]
-            found.append(adders(min(fitted, key=lambda build: self.goal.error(self.table(build())))))
+            chosen_starts.append(adders(min(fitted, key=lambda build: self.goal.error(self.table(build())))))
         logic = self._fitting(known)
-        if logic and ((own := self._adders(logic)).area(self.lane) <= 2 * budget or not found):
-            found.insert(0, own)
-        return found
+        if logic and ((own := self._adders(logic)).area(self.lane) <= 2 * budget or not chosen_starts):
+            chosen_starts.insert(0, own)
+        return chosen_starts
 
     def _encoded(self, candidate: Candidate) -> Logic:
-        """Under free columns a weight's bit may be stored inverted, where that saves inverters."""
+        """Returns the circuit with a weight's bits stored inverted where, under free columns, that saves inverters."""
         inputs = self.goal.inputs
         flips = 0
 
@@ -134,22 +140,27 @@ class _Search:
         return candidate.logic(inputs, flips)
 
     def unchanged(self, start: Adders) -> Candidate:
-        """The front may have dropped a start for a circuit that only the search's own areas find as small."""
-        own = Candidate(0, start.area(self.lane), start.genes(), len(start.outputs))
-        return own._replace(error=self.goal.error(self.table(own.logic(len(start.inputs)))))
+        """Returns the starts as they are.
+
+        The front may have dropped a start for a circuit that only the search's own areas find as small.
+        """
+        candidate = Candidate(0, start.area(self.lane), start.genes(), len(start.outputs))
+        return candidate._replace(error=self.goal.error(self.table(candidate.logic(len(start.inputs)))))
 
     def within(self, candidates: list[Candidate], budget: float) -> tuple[Multiplier | None, float]:
-        """The best one that the real flow finds within the budget, and its area or else the least that was found."""
+        """Returns the best circuit that really fits the budget, and its area or else the least that was found."""
         ratio, smallest, tries = 0.0, math.inf, 0  # the least real area for the search's own
-        useful = sorted((own for own in candidates if own.error < self.goal.useless), key=lambda own: own.error)
-        least = min((own.area for own in useful), default=0)
+        useful = sorted(
+            (circuit for circuit in candidates if circuit.error < self.goal.useless), key=lambda circuit: circuit.error
+        )
+        least = min((circuit.area for circuit in useful), default=0)
         for candidate in useful:
             if candidate.area * ratio > (1.04 - 0.01 * tries) * budget and candidate.area > least:
                 continue
-            found = self.multiplier(self._encoded(candidate))
-            area = self.area(found)
+            multiplier = self.multiplier(self._encoded(candidate))
+            area = self.area(multiplier)
             if area <= budget:
-                return found, area
+                return multiplier, area
             ratio = min(ratio or math.inf, area / candidate.area)
             smallest = min(smallest, area)
             tries = tries + 1
@@ -201,12 +212,12 @@ def realize(
     budget = search.own_budget(area_um2)
     begins = search.starts(start or multiplier, budget)
     front, finished = anneal(search.record, begins, lane, budget, steps, seed, time_limit) if begins else ([], True)
-    found, smallest = search.within([*front, *map(search.unchanged, begins)], area_um2)
-    if found is not None:
-        checked_verilog(found.stored(), "circuit")
+    best_circuit, smallest = search.within([*front, *map(search.unchanged, begins)], area_um2)
+    if best_circuit is not None:
+        checked_verilog(best_circuit.stored(), "circuit")
         if not finished:
             warnings.warn(f"the search ran out of its {time_limit:g} s; this is the best circuit so far", stacklevel=2)
-        return found
+        return best_circuit
     seen = f"; the smallest that does takes {smallest:.3g} µm²" if smallest < math.inf else ""
     raise NoCircuit(
         f"found no circuit within {area_um2:g} µm²{' as a lane' * lane} that follows {multiplier.label}{seen}. "

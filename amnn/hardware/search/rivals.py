@@ -1,4 +1,4 @@
-"""The hand-made multipliers that a learned circuit has to beat, ranked without any training."""
+"""This module holds the hand-made multipliers that a learned circuit has to beat, ranked without any training."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -24,7 +24,8 @@ class Rival(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.family} {self.bits[0]}x{self.bits[1]}" + f"-{self.columns}" * bool(self.columns)
+        name = f"{self.family} {self.bits[0]}x{self.bits[1]}"
+        return f"{name}-{self.columns}" if self.columns else name
 
     @property
     def options(self) -> dict[str, Any]:
@@ -32,7 +33,7 @@ class Rival(NamedTuple):
 
     @property
     def partial_products(self) -> int:
-        rows = self.bits[1] - (self.family == "inverting")
+        rows = self.bits[1] - 1 if self.family == "inverting" else self.bits[1]
         return sum(i + j >= self.columns for i in range(self.bits[0]) for j in range(rows))
 
     def multiplier(self) -> Multiplier:
@@ -41,7 +42,7 @@ class Rival(NamedTuple):
 
 @cache
 def noise(rival: Rival) -> float:
-    """The share of error in a layer's output, for typical activations and their rounding."""
+    """Returns the share of error in a layer's output, for typical activations and their rounding."""
     multiplier = rival.multiplier()
     shares = typical_shares(code_formats(QuantConfig(), multiplier.table_format)[0])
     rounding = _TWO_BIT_NOISE * _NOISE_PER_BIT ** (rival.bits[0] - 2)
@@ -49,7 +50,7 @@ def noise(rival: Rival) -> float:
 
 
 def within(family: str, share: float, liberty: Liberty) -> Iterator[Rival]:
-    """The family's members that take at most this share of exact 8x8's lane area, with the least noise first."""
+    """Returns the family's members that take at most this share of exact 8x8's lane area, with the least noise first."""
     widths = [(x, w) for x in range(MIN_BITS, MAX_BITS + 1) for w in range(MIN_BITS, x + 1)]
     members = [Rival(family, b, c) for b in widths for c in (range(1, b[0]) if family == "truncated" else [0])]
     limit = share * lane_area(families.exact(), liberty)

@@ -1,4 +1,4 @@
-"""Where the gate search begins: fitted sums of partial products, and shifters, which need no adders."""
+"""This module makes the starts of the gate search: fitted sums of partial products, and shifters, which need no adders."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,7 +13,7 @@ _SCALES = 2 ** (np.arange(8) / 8)
 
 
 def _terms(logic: Logic, weight_bits: int, inverting: bool, free_columns: bool) -> list[int]:
-    """With `inverting`, the weight's top bit inverts the activation."""
+    """Returns the partial products. With `inverting`, the weight's top bit inverts the activation."""
     w = logic.inputs[:weight_bits]
     x = logic.inputs[weight_bits:]
     singles = [] if free_columns else logic.inputs
@@ -78,7 +78,7 @@ def sums(goal: Goal, inverting: bool, output_bits: int) -> Iterator[Callable[[],
 
 
 def shifters(goal: Goal, inverting: bool, output_bits: int) -> Iterator[Callable[[], Logic]]:
-    """For free columns: builders of circuits in which each bit of the weight selects a shift, with ever fewer outputs.
+    """Returns builders of circuits in which each bit of the weight selects a shift, with ever fewer outputs.
 
     Shifts that are selected together are ANDed. Such a column is noisy, but its level is small, so the largest weights
     do not choose it. With `inverting`, the weight's top bit inverts the product.

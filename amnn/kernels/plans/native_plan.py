@@ -1,4 +1,4 @@
-"""A plan on the kernels. Each of its passes is one call into csrc/passes.h."""
+"""This module holds a plan on the kernels. Each of its passes is one call into csrc/passes.h."""
 
 from functools import cached_property, lru_cache
 from typing import Any
@@ -28,7 +28,7 @@ class NativePlan(Plan):
 
     @cached_property
     def _forward_bytes(self) -> int:
-        """Also adds the kernel to the record, which a plan that only quantizes never needs."""
+        """Returns the workspace's size, and adds the kernel to the struct. Quantizing alone needs neither."""
         self._record.product = prepare(self.product, self.choice)
         return self.backend.ask("forward_bytes", self._record, True)
 
@@ -110,15 +110,15 @@ class NativePlan(Plan):
             x_values, w_values = (None if values is None else values.to(dtype) for values in (x_values, w_values))
         return Started(x_values, w_values, table_grad)
 
-    def _operand_gradient(self, own: Unfinished, kept: list[Any]) -> tuple[Any, Tensor | None, Tensor | None]:
-        """The record, the gradient as the kernels change it, and the stretch's. `kept` keeps copies alive."""
-        if own.grad is None:
+    def _operand_gradient(self, operand: Unfinished, kept: list[Any]) -> tuple[Any, Tensor | None, Tensor | None]:
+        """Returns the record, the gradient as the kernels change it, and the stretch's. `kept` keeps copies alive."""
+        if operand.grad is None:
             return _NO_GRADIENT, None, None
-        grad = self.backend.dense(own.grad)
-        if own.stretch is None or own.values is None:
+        grad = self.backend.dense(operand.grad)
+        if operand.stretch is None or operand.values is None:
             return structs.OperandGradient(floats_of(grad)), grad, None
-        values = self.backend.dense(own.values)
-        (stretch,) = as_float32((own.stretch,))
+        values = self.backend.dense(operand.values)
+        (stretch,) = as_float32((operand.stretch,))
         kept += values, stretch
         out = torch.empty_like(stretch) if grad.numel() else torch.zeros_like(stretch)
         return (
@@ -140,7 +140,7 @@ class NativePlan(Plan):
 
 
 def _whole_levels(levels: Tensor | None) -> Tensor | None:
-    """So that no byte can index outside them."""
+    """Returns the levels padded to 256, so that no byte can index outside them."""
     return None if levels is None else torch.nn.functional.pad(levels.float(), (0, TABLE_SIDE - len(levels)))
 
 

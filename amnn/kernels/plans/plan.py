@@ -1,4 +1,4 @@
-"""One plan for each layer shape, on every device: its checks, its saved bytes and its kernel, worked out once.
+"""This module works out a plan once for each layer shape: its checks, its saved bytes and its kernel.
 
 A plan has a forward pass, and the two halves of a backward pass that come before and after torch's float convolution.
 """
@@ -56,7 +56,7 @@ class Unfinished(NamedTuple):
 
 
 def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> Tensor:
-    """Giving the strides takes half the time of giving a memory format."""
+    """Returns an empty tensor. Giving the strides takes half the time of giving a memory format."""
     _, channels, height, width = shape
     strides = (
         (channels * height * width, 1, width * channels, channels)
@@ -125,7 +125,7 @@ class Plan:
         return self.multiply(inputs, motion, output, saved)
 
     def skipped_values(self, saved: Tensor) -> Tensor:
-        """The padded input's values where they have the code of 0.0, and 0 elsewhere."""
+        """Returns the padded input's values where they have the code of 0.0, and 0 elsewhere."""
         x = self.layout.x.within(saved)
         return token_scales.scaled(
             (x.indices == x.grids[0, 0, ZERO]).permute(0, 3, 1, 2) * x.grids[0, 0, ZERO_VALUE], x.scales
@@ -139,7 +139,7 @@ class Plan:
         return torch.conv2d(skipped, w, None, geometry.stride, 0, geometry.dilation, geometry.groups)
 
     def quantize(self, inputs: Inputs, motion: Motion | None, saved: Tensor) -> None:
-        """The forward pass, up to the product."""
+        """Runs the forward pass, up to the product."""
         x = self.layout.x.within(saved)
         w = self.layout.w.within(saved)
         settings = self.settings
@@ -157,7 +157,7 @@ class Plan:
         reference.quantize(inputs.weight, self.layout.w.padding, settings.w_codes, w, columns)
 
     def multiply(self, inputs: Inputs, motion: Motion | None, output: Output, saved: Tensor) -> Tensor:
-        """The forward pass of a layer whose taps all count."""
+        """Runs the forward pass of a layer whose taps all count."""
         self.quantize(inputs, motion, saved)
         x = self.layout.x.within(saved)
         w = self.layout.w.within(saved)

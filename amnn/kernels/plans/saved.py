@@ -1,4 +1,4 @@
-"""The one buffer of bytes in which a layer keeps its quantized operands for the backward pass."""
+"""This module lays out the one buffer of bytes in which a layer keeps its quantized operands for the backward pass."""
 
 import ctypes
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _ALIGNMENT = 256
 
 
 class Operand(NamedTuple):
-    """Padded NHWC indices, a bit for each unpadded value that was clipped, and the grids.
+    """A quantized operand: padded NHWC indices, a bit for each unpadded value that was clipped, and the grids.
 
     Under token ranges, `scales` is NCHW with one channel for each group, or with one value for each image.
     """

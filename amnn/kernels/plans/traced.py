@@ -1,4 +1,7 @@
-"""A plan's passes as operators, for whatever traces or transforms a model. Each operator runs the real plan."""
+"""This module holds a plan's passes as operators, for whatever traces or transforms a model.
+
+Each operator runs the real plan.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +25,7 @@ def _plan(real: bool, like: Tensor, x_shape: Sequence[int], w_shape: Sequence[in
 
 
 def _or_empty(tensors: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
-    """An operator cannot return None."""
+    """Returns the tensor, or an empty one for None, which an operator cannot return."""
     return tuple(like.new_empty(0) if tensor is None else tensor for tensor in tensors)
 
 
@@ -32,7 +35,7 @@ def _or_empty(tensors: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, .
     + "SymInt[] settings, ScalarType dtype, bool channels_last, bool straight_through) -> (Tensor, Tensor)"
 )
 def layer_forward(real: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
-    """The output and the saved bytes. `straight_through` says that an exported program may differentiate it."""
+    """Returns the output and the saved bytes. `straight_through` says that an exported program may differentiate it."""
     *tensors, settings, dtype, channels_last, _ = arguments
     inputs = Inputs(*tensors)
     output = Output(dtype, channels_last)
@@ -71,7 +74,10 @@ def finish_backward(real: bool, saved: Tensor, *arguments: Any) -> tuple[Tensor,
     if real:
         operands = Unfinished(x_grad, x, x_stretch), Unfinished(w_grad, weight, w_stretch)
         return _or_empty(_plan(real, saved, *shapes).finish_backward(saved, *operands), saved)
-    grads = [None if own is None else own.new_empty(own.shape, dtype=torch.float32) for own in (x_stretch, w_stretch)]
+    grads = [
+        None if stretch is None else stretch.new_empty(stretch.shape, dtype=torch.float32)
+        for stretch in (x_stretch, w_stretch)
+    ]
     return _or_empty(grads, saved)
 
 

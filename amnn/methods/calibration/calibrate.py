@@ -1,4 +1,4 @@
-"""Sets a converted model's ranges from what the float model computes on some batches."""
+"""This module sets a converted model's ranges from what the float model computes on some batches."""
 
 import copy
 import warnings
@@ -23,7 +23,7 @@ from amnn.running.modes import bypassed, evaluating, observing
 
 
 def _is_measured(layer: ApproximateLayer, call: Observed) -> bool:
-    """Whether a sample of windows can stand for the layer: its weights stay, and no scale spans several windows."""
+    """Returns whether sampled windows can stand for the layer: its weights stay, and no scale spans windows."""
     is_one_window = call.x.shape[2:] == (1, 1) and not any(call.settings.padding.sides)
     return layer.export_kind != "attention" and (is_one_window or not layer.activation_range.per_row)
 

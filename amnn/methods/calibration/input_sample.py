@@ -1,4 +1,4 @@
-"""A small, weighted sample of the windows that a layer multiplies, on which its output error can be measured."""
+"""This module keeps a weighted sample of the windows that a layer multiplies, to measure its error on."""
 
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class _Reservoir:
         self.windows = self.peaks = self.priorities = torch.empty(0)
 
     def add(self, all_windows: Tensor, peaks: Tensor, priorities: Tensor) -> None:
-        """`all_windows` is a view [N, H, W, ...], and the other two are flat."""
+        """Offers a call's windows. `all_windows` is a view [N, H, W, ...], and the other two are flat."""
         best = priorities.topk(min(self.size + 1, len(priorities))).indices
         new = all_windows[torch.unravel_index(best, all_windows.shape[:3])].float(), peaks[best], priorities[best]
         if len(self.peaks):

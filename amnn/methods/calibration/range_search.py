@@ -1,4 +1,4 @@
-"""Chooses a layer's clipping and equalizer by the error that they leave in its output, through its own table."""
+"""This module chooses a layer's clipping and equalizer by the error that they leave in its output."""
 
 from typing import NamedTuple
 
@@ -195,7 +195,7 @@ class _Trial:
         self.error = errors[self.kept]
 
     def stretch_for(self, weight: Tensor) -> Tensor:
-        """A weight counts by the power of the input that it meets."""
+        """Returns the weights' best clipping, for which a weight counts by the power of the input that it meets."""
         powers = self.bench.mean_by_channel(self.x.square()).view(-1, weight.shape[1])
         tap_weights = powers.repeat_interleave(len(weight) // len(powers), 0)[..., None, None]
         inputs = self._inputs(weight, self.kept)._replace(x=self.x[:0], bias=None)
@@ -240,7 +240,10 @@ def _equalizer(bench: _Bench, centres: bool, of_half: bool) -> Equalizer:
 
 
 def _best_equalizer(bench: _Bench, may_centre: bool) -> Equalizer | None:
-    """Each candidate is fitted to half of the images, since one that suits just those may clip a rare channel."""
+    """Returns the equalizer that lowers the error most, if any does.
+
+    Each candidate is fitted to half of the images, since one that suits just those may clip a rare channel.
+    """
     plain = _Trial(bench, None, of_half=True)
     plain.clip_inputs(finely=False)
     bar = _EQUALIZING_GAIN * plain.error

@@ -1,4 +1,4 @@
-"""`amnn.param_groups`."""
+"""This module holds `amnn.param_groups`, which gives weights, ranges and tables their own learning rates."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def check_not_negative(name: str, value: float | None) -> None:
 def param_groups(
     model: nn.Module, lr: float, *, table_lr: float | None = None, weight_decay: float | None = None
 ) -> list[dict[str, Any]]:
-    """Optimizer groups for the parameters that require a gradient: the weights, learned ranges, learned tables.
+    """Returns optimizer groups for the parameters that require a gradient: the weights, learned ranges, learned tables.
 
     Ranges and tables get no weight decay. Ranges have the weights' rate, and tables a rate of their own. Its default
     suits Adam: a ten-thousandth of the table's output range, so 6.6 for 16 output bits and 0.026 for 8. Without

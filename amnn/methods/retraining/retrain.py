@@ -62,7 +62,7 @@ class _Objective:
         with torch.no_grad():
             wanted = _float_tensors(feed(self._teacher))
         pairs = zip(_float_tensors(feed(self._model)), wanted, strict=True)
-        errors = [F.mse_loss(own, theirs) / theirs.square().mean().clamp(min=1e-30) for own, theirs in pairs]
+        errors = [F.mse_loss(output, theirs) / theirs.square().mean().clamp(min=1e-30) for output, theirs in pairs]
         return torch.stack(errors).sum()
 
     def with_penalty(self, loss: Any, *lesson: Any) -> Tensor:

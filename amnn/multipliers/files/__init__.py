@@ -1,4 +1,4 @@
-"""Multiplier files. A format is a reader that returns what it `Found` and a writer of what is `Stored`."""
+"""This package reads and writes multiplier files. A reader returns what it `Found`, and a writer takes a `Stored`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -60,47 +60,47 @@ def _naming(path: Path) -> Iterator[str]:
 def read(
     paths: Sequence[Path], signed: SignedLike | None, bits: BitsLike | None, transpose: bool, hints: Hints
 ) -> Stored:
-    """Only a netlist has more than one file."""
+    """Reads a multiplier. Only a netlist has more than one file."""
     signs = None if signed is None else checked_signed(signed)
     widths = None if bits is None else checked_bits(bits)
     with _naming(paths[0]) as suffix:
         check_size(paths[0])
         if suffix in _NETLISTS:
-            found = netlists.read(
+            contents = netlists.read(
                 paths, hints._replace(bits=(widths[1], widths[0]) if widths and transpose else widths)
             )
         elif len(paths) > 1 or hints.top or hints.parameters or hints.ties:
             raise ValueError("several files, top=, parameters= and ties= are only for Verilog")
         else:
-            found = _FORMATS[suffix][0](paths[0], hints)
-        return settle(found, signs, widths, transpose, str(paths[0]))
+            contents = _FORMATS[suffix][0](paths[0], hints)
+        return settle(contents, signs, widths, transpose, str(paths[0]))
 
 
 def read_named(path: Path) -> tuple[dict[str, Stored], list[str]] | None:
-    """The tables of an .npz that holds many, and why its other arrays are none. None for any other file."""
+    """Returns the tables of an .npz that holds many, and why its other arrays are none. Any other file gives None."""
     with _naming(path) as suffix:
         tables = read_arrays(path, _MAX_ARCHIVE_BYTES) if suffix == ".npz" else None
     if tables is None or "version" in tables:
         return None
-    found = {}
+    multipliers = {}
     reasons = []
     for name, table in tables.items():
         try:
-            found[name] = settle(Found(table), None, None, False, f"{path}, {name}")
+            multipliers[name] = settle(Found(table), None, None, False, f"{path}, {name}")
         except ValueError as error:
             reasons.append(f"{path}, {name}: {error}")
-    return found, reasons
+    return multipliers, reasons
 
 
 def read_gradients(path: str | PathLike[str]) -> list[np.ndarray]:
-    """The two gradient tables of an AppMult file, in the order of its multiplier."""
+    """Returns the two gradient tables of an AppMult file, in the order of its multiplier."""
     path = Path(path)
     with _naming(path):
-        found, tables = peers.read_gradients(path)
-        if any(table.values.shape != found.values.shape for table in tables):
+        contents, tables = peers.read_gradients(path)
+        if any(table.values.shape != contents.values.shape for table in tables):
             raise ValueError("a gradient table is smaller than the multiplier's; is the file cut short?")
-        signed = settle(found, None, None, False, str(path)).signed
-    shifts = [side // 2 * (signed[i] and found.signed[i] is None) for i, side in enumerate(found.values.shape)]
+        signed = settle(contents, None, None, False, str(path)).signed
+    shifts = [side // 2 * (signed[i] and contents.signed[i] is None) for i, side in enumerate(contents.values.shape)]
     return [np.roll(table.values, shifts, (0, 1)) for table in tables]
 
 

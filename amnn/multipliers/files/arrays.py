@@ -1,4 +1,4 @@
-"""NumPy's files: .npz with everything about a multiplier, and .npy with the table alone."""
+"""This module reads and writes NumPy's files: .npz with everything about a multiplier, and .npy with the table alone."""
 
 from pathlib import Path
 from typing import Any

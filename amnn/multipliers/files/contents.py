@@ -1,4 +1,4 @@
-"""What readers return and writers receive."""
+"""This module defines what readers return and writers receive."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Settles what a file leaves open (widths, signedness, index order) by asking which reading is most like a product."""
+"""This module settles the widths, signs and order that a file leaves open, by the reading most like a product."""
 
 import warnings
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ class _Reading(NamedTuple):
 
 
 def _likeness(table: np.ndarray, signed: Signedness) -> float:
-    """The correlation with the exact product."""
+    """Returns the correlation with the exact product."""
     x, w = operand_codes(bits_of_shape(table.shape), signed)
     entries, exact = (values - values.mean() for values in (table.astype(np.float64), (x * w).double().numpy()))
     size = np.sqrt(np.square(entries).sum() * np.square(exact).sum())
@@ -40,7 +40,7 @@ def _likeness(table: np.ndarray, signed: Signedness) -> float:
 
 
 class Resemblance(NamedTuple):
-    """Of the part of a table that depends on both operands together. An adder has none."""
+    """How much a table resembles a product, in the part that depends on both operands together. An adder has none."""
 
     follows: float  # its correlation with the exact product's
     gain: float  # its size against the exact product's
@@ -48,23 +48,27 @@ class Resemblance(NamedTuple):
 
 def _resemblance(table: np.ndarray, signed: Signedness) -> Resemblance:
     x, w = operand_codes(bits_of_shape(table.shape), signed)
-    own, exact = (t - t.mean(0) - t.mean(1, keepdims=True) + t.mean() for t in (table * 1.0, (x * w).double().numpy()))
-    shared = (own * exact).sum()
+    interaction, exact = (
+        t - t.mean(0) - t.mean(1, keepdims=True) + t.mean() for t in (table * 1.0, (x * w).double().numpy())
+    )
+    shared = (interaction * exact).sum()
     size = np.square(exact).sum()
-    return Resemblance(float(shared / np.sqrt(np.square(own).sum() * size + 1e-9)), float(shared / size))
+    return Resemblance(float(shared / np.sqrt(np.square(interaction).sum() * size + 1e-9)), float(shared / size))
 
 
-def resemblance(found: Found) -> Resemblance:
-    """Under the reading that is most like a product."""
-    best = max(_readings(found, None, None), key=lambda reading: reading.likeness)
+def resemblance(contents: Found) -> Resemblance:
+    """Returns the table's resemblance under the reading that is most like a product."""
+    best = max(_readings(contents, None, None), key=lambda reading: reading.likeness)
     return _resemblance(best.table, best.signed)
 
 
-def _word_bits(found: Found, raw: np.ndarray) -> list[int | None]:
-    """For a signed multiplier. Values without a sign, as wide as the product, may be words in two's complement."""
+def _word_bits(contents: Found, raw: np.ndarray) -> list[int | None]:
+    """Returns the width of a signed multiplier's words, if its values have no sign and may be in two's complement."""
     width = int(raw.max()).bit_length()
-    may_be_words = not (found.word_bits or found.is_own) and raw.min() >= 0 and width >= sum(bits_of_shape(raw.shape))
-    return [found.word_bits, width] if may_be_words else [found.word_bits]
+    may_be_words = (
+        not (contents.word_bits or contents.is_own) and raw.min() >= 0 and width >= sum(bits_of_shape(raw.shape))
+    )
+    return [contents.word_bits, width] if may_be_words else [contents.word_bits]
 
 
 def _shapes(values: np.ndarray, bits: tuple[int, int] | None) -> list[tuple[int, int]]:
@@ -82,27 +86,31 @@ def _shapes(values: np.ndarray, bits: tuple[int, int] | None) -> list[tuple[int,
     return [(1 << a, 1 << b) for a, b in ([bits] if bits else widths)]
 
 
-def _readings(found: Found, signed: Signedness | None, bits: tuple[int, int] | None) -> Iterator[_Reading]:
-    stated = found.signed
-    if signed is not None and any(own not in (None, hint) for own, hint in zip(stated, signed, strict=True)):
+def _readings(contents: Found, signed: Signedness | None, bits: tuple[int, int] | None) -> Iterator[_Reading]:
+    stated = contents.signed
+    if signed is not None and any(sign not in (None, hint) for sign, hint in zip(stated, signed, strict=True)):
         raise ValueError(f"the file states signed={tuple(stated)}, which contradicts the signed= that was passed")
     known = stated if signed is None else signed
     choices = [(False, True) if value is None else (value,) for value in known]
-    for shape in _shapes(found.values, bits):
-        values = found.values.reshape(shape)
+    for shape in _shapes(contents.values, bits):
+        values = contents.values.reshape(shape)
         is_int32 = values.dtype.kind in "iu" and 1 << 31 <= values.max() < 1 << 32  # printed without their sign
         raw = integer_entries(values.astype(np.int32) if is_int32 else values).numpy()
         for signs in (Signedness(*pair) for pair in product(*choices)):
             if not signs and raw.min() < 0 and None in known:
                 continue
-            open_axes = [axis for axis in range(2) if signs[axis] and (found.order_is_certain or stated[axis] is None)]
-            orders = (False, True) if open_axes and not found.order_is_certain else (found.by_bit_pattern,)
-            for width, by_pattern in product(_word_bits(found, raw) if signs else [None], orders):
+            open_axes = [
+                axis for axis in range(2) if signs[axis] and (contents.order_is_certain or stated[axis] is None)
+            ]
+            orders = (False, True) if open_axes and not contents.order_is_certain else (contents.by_bit_pattern,)
+            for width, by_pattern in product(_word_bits(contents, raw) if signs else [None], orders):
                 entries = raw - (raw >> (width - 1) << width) if width else raw
                 rolled = np.roll(entries, [shape[axis] // 2 for axis in open_axes], open_axes) if open_axes else entries
                 table = rolled if by_pattern else entries
-                is_usual = not signs or width == found.word_bits
-                yield _Reading(table, signs, is_usual and by_pattern == found.by_bit_pattern, _likeness(table, signs))
+                is_usual = not signs or width == contents.word_bits
+                yield _Reading(
+                    table, signs, is_usual and by_pattern == contents.by_bit_pattern, _likeness(table, signs)
+                )
 
 
 def _choose(readings: list[_Reading]) -> _Reading:
@@ -122,23 +130,28 @@ def _choose(readings: list[_Reading]) -> _Reading:
     return usual[0]
 
 
-def settle(found: Found, signed: Signedness | None, bits: tuple[int, int] | None, transpose: bool, name: str) -> Stored:
-    """The hints describe the result, so they are swapped along with the table."""
+def settle(
+    contents: Found, signed: Signedness | None, bits: tuple[int, int] | None, transpose: bool, name: str
+) -> Stored:
+    """Returns the multiplier that a file holds.
+
+    The hints describe the result, so they are swapped along with the table.
+    """
     if transpose:
         signed = None if signed is None else Signedness(signed[1], signed[0])
         bits = None if bits is None else (bits[1], bits[0])
-    reading = _choose(list(_readings(found, signed, bits)))
+    reading = _choose(list(_readings(contents, signed, bits)))
     table = integer_entries(reading.table.T if transpose else reading.table)
     signs = Signedness(reading.signed[1], reading.signed[0]) if transpose else reading.signed
-    output_bits = checked_output_bits(table, signs, found.output_bits)
-    if reading.likeness < _PRODUCT_LIKE and None in found.signed:
+    output_bits = checked_output_bits(table, signs, contents.output_bits)
+    if reading.likeness < _PRODUCT_LIKE and None in contents.signed:
         warnings.warn(
             f"{name}: read with signed={tuple(signs)}, the table looks nothing like a product "
             f"(correlation {reading.likeness:.2f}); check the hints signed= and bits=",
             stacklevel=4,
         )
     elif (
-        not found.is_own
+        not contents.is_own
         and not _LEAST_GAIN < (gain := _resemblance(reading.table, reading.signed).gain) < 1 / _LEAST_GAIN
     ):
         warnings.warn(
@@ -146,5 +159,7 @@ def settle(found: Found, signed: Signedness | None, bits: tuple[int, int] | None
             "an adder, or does it hold only the upper bits? Multiplier(m.table << n, m.signed) puts n low bits back",
             stacklevel=4,
         )
-    body = swapped(found.body) if found.body and transpose else found.body
-    return Stored(table, signs, output_bits, body, found.published, found.is_for_table_scheme, found.fraction_bits)
+    body = swapped(contents.body) if contents.body and transpose else contents.body
+    return Stored(
+        table, signs, output_bits, body, contents.published, contents.is_for_table_scheme, contents.fraction_bits
+    )

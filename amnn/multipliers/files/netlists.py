@@ -1,4 +1,4 @@
-"""Verilog and BLIF files."""
+"""This module reads and writes Verilog and BLIF files."""
 
 import math
 import re
@@ -34,7 +34,7 @@ def _found(circuit: netlist.Netlist) -> Found:
 
 
 def _multiplier_of(design: Design, path: Path, hints: Hints) -> netlist.Netlist:
-    """The top that was asked for, or the file's namesake, or the one module that multiplies."""
+    """Returns the top that was asked for, or the file's namesake, or the one module that multiplies."""
 
     def table_of(top: str) -> netlist.Netlist:
         return netlist.simulated(*design.gates(top, hints.parameters, hints.ties), hints.bits, hints.output)
@@ -62,7 +62,7 @@ def _multiplier_of(design: Design, path: Path, hints: Hints) -> netlist.Netlist:
 
 
 def _with_low_bits(circuit: netlist.Netlist, path: Path) -> netlist.Netlist:
-    """An output that is too narrow for the product, and a power of two too small, holds the upper bits."""
+    """Restores the low bits of an output that is too narrow for the product and a power of two too small."""
     like = resemblance(_found(circuit))
     room = sum(bits_of_shape(circuit.words.shape)) + 1 - circuit.output_bits
     missing = round(-math.log2(like.gain)) if like.follows > 0.5 and room > 1 else 0
@@ -82,41 +82,41 @@ def _with_low_bits(circuit: netlist.Netlist, path: Path) -> netlist.Netlist:
 
 
 def read(paths: Sequence[Path], hints: Hints) -> Found:
-    """The first file names the design."""
+    """Reads a design, which the first file names."""
     path = paths[0]
     text = limited_text(paths[0], counts=False)
     sources = Sources(lambda file: limited_text(file, counts=False))
-    for each in paths:
-        sources.add(each)
+    for source in paths:
+        sources.add(source)
     try:
-        circuit = _multiplier_of(Design(sources, [each.parent for each in paths], path.suffix.lower()), path, hints)
+        circuit = _multiplier_of(Design(sources, [source.parent for source in paths], path.suffix.lower()), path, hints)
     except ValueError as error:
         raise ValueError(sources.in_own_words(str(error))) from error
     figures = {
         key: re.search(rf"(?m)^//\s*{name}\s*=\s*(\d+(\.\d+)?(e[-+]?\d+)?)", text) for key, name in _PUBLISHED.items()
     }
-    found = with_stamp(_found(circuit), text)
-    if not found.is_own:
-        found = _found(_with_low_bits(circuit, path))
+    contents = with_stamp(_found(circuit), text)
+    if not contents.is_own:
+        contents = _found(_with_low_bits(circuit, path))
     elif _BARE_TABLE_REMARK in text:
-        found = replace(found, body=None)
+        contents = replace(contents, body=None)
     else:
-        found = replace(found, body=verilog.body_of(text) or found.body)
-    return replace(found, published={key: float(match[1]) for key, match in figures.items() if match})
+        contents = replace(contents, body=verilog.body_of(text) or contents.body)
+    return replace(contents, published={key: float(match[1]) for key, match in figures.items() if match})
 
 
 def structure_of(stored: Stored) -> str | None:
-    """The multiplier's own, or else a sum of partial products if that takes few of them."""
+    """Returns the multiplier's own netlist, or else a sum of partial products if that takes few of them."""
     return stored.body or verilog.partial_products(by_pattern(stored), stored.output_bits)
 
 
 def is_bare_table(stored: Stored) -> bool:
-    """Whether nothing is known of its circuit, so that its logic has to come from the entries, as a ROM's does."""
+    """Returns whether nothing is known of its circuit, so that its logic has to come from the entries, as a ROM's does."""
     return stored.body is None and not verilog.is_array_multiplier(by_pattern(stored))
 
 
 def verilog_of(stored: Stored, name: str) -> str:
-    """Without a structure it is a ROM."""
+    """Returns the multiplier as Verilog, which is a ROM if it has no structure."""
     width = stored.output_bits
     body = structure_of(stored) or verilog.rom(words_of(stored), width)
     header = f"// {stamp(stored)}\n// A is the activation and B the weight.\n"
@@ -126,7 +126,7 @@ def verilog_of(stored: Stored, name: str) -> str:
 
 
 def checked_verilog(stored: Stored, name: str) -> str:
-    """Text that has given the table on every pair of inputs."""
+    """Returns text that has given the table on every pair of inputs."""
     text = verilog_of(stored, name)
     wrong = np.argwhere(netlist.words_of_module(text) != words_of(stored))
     if wrong.size:

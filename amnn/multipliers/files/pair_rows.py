@@ -1,4 +1,4 @@
-"""Tables with a row for each pair of operands, and what the names above their columns mean."""
+"""This module reads tables with a row for each pair of operands, and what the names above their columns mean."""
 
 import re
 from collections import Counter
@@ -25,10 +25,10 @@ _EQUATION = re.compile(r"(-?\w{1,40})\s*[*x\N{MULTIPLICATION SIGN}]\s*(-?\w{1,40
 
 
 def role(name: str) -> str | None:
-    """One of the keys of `_WORDS`, by the name's most telling word."""
+    """Returns one of the keys of `_WORDS`, by the name's most telling word."""
     words = sorted(re.findall("[a-z]+", name.lower()), key=lambda word: word not in ("input", "inputs"))
-    found = [key for word in words for key, known in _WORDS.items() if word in known.split()]
-    return "other" if "other" in found else found[-1] if found else None
+    roles = [key for word in words for key, known in _WORDS.items() if word in known.split()]
+    return "other" if "other" in roles else roles[-1] if roles else None
 
 
 def check_operands(text: str) -> None:
@@ -47,7 +47,7 @@ def check_operands(text: str) -> None:
 
 
 def logged(text: str) -> tuple[list[str], list[Row]] | None:
-    """The names and the values of a simulator's lines, such as `a = 3, b = 5, p = 15` or `3 * 5 = 15`."""
+    """Returns the names and the values of a simulator's lines, such as `a = 3, b = 5, p = 15` or `3 * 5 = 15`."""
     if text.count("=") + text.count(":") < SIDES[0] ** 2:
         return None
     lines = []
@@ -58,21 +58,21 @@ def logged(text: str) -> tuple[list[str], list[Row]] | None:
         if len(fields) >= 3 and not any(re.fullmatch(r"\d*[xXzZ]+\d*", v) and v[:2] != "0x" for _, v in fields):
             lines.append((tuple(name for name, _ in fields), Row(number, [value for _, value in fields])))
     names, count = next(iter(Counter(names for names, _ in lines).most_common(1)), ((), 0))
-    return (list(names), [row for own, row in lines if own == names]) if count >= SIDES[0] ** 2 else None
+    return (list(names), [row for row_names, row in lines if row_names == names]) if count >= SIDES[0] ** 2 else None
 
 
 def _lists_pairs(rows: Sequence[Row], first: int, second: int) -> bool:
-    """Nearly every pair once, so that a file with a missing line still counts."""
+    """Returns whether the rows list nearly every pair once, so that a file with a missing line still counts."""
     x, w = ({row.cells[column] for row in rows} for column in (first, second))
     pairs = len({(row.cells[first], row.cells[second]) for row in rows})
     return min(len(x), len(w)) >= SIDES[0] and 0.9 * max(len(x) * len(w), len(rows)) <= pairs
 
 
 def operand_columns(names: Sequence[str], rows: Sequence[Row]) -> tuple[int, int] | None:
-    """Those of the activation and the weight, or None if the rows are those of a matrix."""
+    """Returns the columns of the activation and the weight, or None if the rows are those of a matrix."""
     width = len(rows[0].cells)
     roles = [role(name) for name in names] or [None] * len(rows[0].cells)
-    x, w = ([i for i, own in enumerate(roles) if own == wanted] for wanted in ("activation", "weight"))
+    x, w = ([i for i, column_role in enumerate(roles) if column_role == wanted] for wanted in ("activation", "weight"))
     if len(x) == len(w) == 1:
         return x[0], w[0]
     if (

@@ -1,4 +1,4 @@
-"""The .txt files of ApproxTorch (a bare matrix) and of TRAM and AppMult (triples under a heading)."""
+"""This module reads and writes the .txt files of ApproxTorch (a matrix) and of TRAM and AppMult (triples)."""
 
 import re
 from dataclasses import replace
@@ -43,7 +43,7 @@ def read_txt(path: Path, hints: Hints) -> Found:
 
 
 def read_gradients(path: Path) -> tuple[Found, list[Found]]:
-    """The multiplier and its two gradient tables."""
+    """Returns the multiplier and its two gradient tables."""
     content = limited_text(path)
     missing = [heading for heading in (_TABLE, *_GRADIENTS) if heading not in content]
     if missing:

@@ -1,4 +1,4 @@
-"""Text tables: a matrix with or without labels, one value per line, or `activation weight value` triples."""
+"""This module reads and writes text tables: a matrix, one value per line, or a row for each pair."""
 
 import re
 from collections import Counter
@@ -23,28 +23,28 @@ _LABEL = re.compile(r"[^-\d]*(-?\d{1,4})(?:[.,]0*)?\D*")
 
 
 def stamp(stored: Stored) -> str:
-    """A comment that says what a bare list of numbers cannot."""
+    """Returns a comment that says what a bare list of numbers cannot."""
     widths = bits_of_shape(stored.table.shape)
     x, w = (f"{'int' if signed else 'uint'}{bits}" for bits, signed in zip(widths, stored.signed, strict=True))
     remark = f" {_SCHEME_REMARK}" if stored.is_for_table_scheme else ""
     return f"amnn table version {TEXT_VERSION}: {x} x {w} -> {stored.output_bits} bits{remark}"
 
 
-def with_stamp(found: Found, text: str) -> Found:
+def with_stamp(contents: Found, text: str) -> Found:
     """Adds what the stamp in `text` says, if there is one."""
     match = _STAMP.search(text)
     if match is None:
-        return found
+        return contents
     check_version(int(match[1]), TEXT_VERSION)
     if match[2] is None:
         raise ValueError("the comment that starts with 'amnn table version' is damaged; remove it or save again")
     shape = 1 << int(match[3]), 1 << int(match[5])
-    if found.values.shape not in (shape, (shape[0] * shape[1],)):
-        raise ValueError(f"its comment promises {shape[0]} x {shape[1]} values, but it holds {found.values.shape}")
+    if contents.values.shape not in (shape, (shape[0] * shape[1],)):
+        raise ValueError(f"its comment promises {shape[0]} x {shape[1]} values, but it holds {contents.values.shape}")
     signed = not match[2], not match[4]
     return replace(
-        found,
-        values=found.values.reshape(shape),
+        contents,
+        values=contents.values.reshape(shape),
         signed=signed,
         output_bits=int(match[6]),
         is_own=True,
@@ -65,7 +65,7 @@ def _names_operands(row: Row) -> bool:
 
 
 def _body(rows: list[Row]) -> tuple[Row | None, list[Row]]:
-    """The heading of the data, and the data: equally long rows, between any title and any closing words."""
+    """Returns the heading of the data, and the data: equally long rows, between any title and any closing words."""
     data = [position for position, row in enumerate(rows) if _holds_data(row)]
     if not data:
         raise ValueError("found no rows of numbers")
@@ -111,10 +111,11 @@ def _in_label_order(values: np.ndarray, labels: np.ndarray | None, axis: int) ->
 
 
 def _rows_are_weights(header: list[str], row_label: list[str], side: int) -> bool:
-    """By labels such as w=3 and x=0, or a corner such as `weight \\ input`."""
+    """Returns whether labels such as w=3 and x=0, or the words in the corner, say that rows are weights."""
     corner = re.split(r"[\\/]", header[0]) if len(header) > side else []
     rows, columns = (
-        role("".join(own)) or role("".join(part)) for own, part in ((row_label, corner[:1]), (header[-1:], corner[1:]))
+        role("".join(label)) or role("".join(part))
+        for label, part in ((row_label, corner[:1]), (header[-1:], corner[1:]))
     )
     return rows != columns and (rows == "weight" or columns == "activation")
 

@@ -1,4 +1,4 @@
-"""Text as people and spreadsheets save it, split into rows of cells, and cells read as integers."""
+"""This module splits text, as people and spreadsheets save it, into rows of cells, and reads cells as integers."""
 
 import codecs
 import csv
@@ -61,7 +61,7 @@ def is_number(cell: str) -> bool:
 
 
 def split_rows(text: str, aligned: bool = False) -> list[Row]:
-    """The lines that hold anything but a comment, without empty cells at their ends, or if `aligned` at the right."""
+    """Returns the lines that are no comment, without empty cells at their ends, or if `aligned` at the right."""
     lines = [(number, _COMMENT.sub("", line)) for number, line in enumerate(text.splitlines(), 1)]
     lines = [(number, re.sub(r"[][{}]", "", line).strip().rstrip(";,")) for number, line in lines]
     lines = [(number, line) for number, line in lines if line]
@@ -91,7 +91,7 @@ def in_radix(token: str, radix: int, line: int, bits: int = 16) -> int:
 
 
 def radix_of(cells: Collection[str]) -> int:
-    """Of bare digits that a simulator printed. One stray letter does not make them hexadecimal."""
+    """Returns the radix of bare digits that a simulator printed. One stray letter does not make them hexadecimal."""
     distinct = set(cells)
     if len({len(cell) for cell in distinct}) == 1 < len(distinct) and all(
         re.fullmatch("[01]{2,32}", c) for c in distinct

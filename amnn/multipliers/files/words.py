@@ -1,4 +1,4 @@
-"""Tables as memory holds them: words in the order of the inputs' bit patterns, the activation's bits on top.
+"""This module reads and writes tables as memory holds them: by the inputs' bit patterns, the activation's on top.
 
 tf-approximate's .bin, AdaPT's and TransAxx's C header, `$readmemh` hex and Xilinx .coe.
 """
@@ -21,9 +21,10 @@ FROM_C = (
 
 
 def by_pattern(stored: Stored) -> np.ndarray:
-    """Signed operands as 0, 1, ..., -2, -1."""
+    """Returns the table with signed operands in the order 0, 1, ..., -2, -1."""
     table = stored.table.numpy()
-    return np.roll(table, [side // 2 * signed for side, signed in zip(table.shape, stored.signed, strict=True)], (0, 1))
+    shifts = [side // 2 if signed else 0 for side, signed in zip(table.shape, stored.signed, strict=True)]
+    return np.roll(table, shifts, (0, 1))
 
 
 def words_of(stored: Stored) -> np.ndarray:
@@ -36,10 +37,10 @@ def require_8_bits(stored: Stored, name: str) -> None:
 
 
 def _found(values: np.ndarray, text: str) -> Found:
-    found = with_stamp(Found(values, by_bit_pattern=True, order_is_certain=True), text)
+    contents = with_stamp(Found(values, by_bit_pattern=True, order_is_certain=True), text)
     if not values.size or values.min() < 0:
-        return found
-    return replace(found, word_bits=found.output_bits or max(int(values.max()).bit_length(), 1))
+        return contents
+    return replace(contents, word_bits=contents.output_bits or max(int(values.max()).bit_length(), 1))
 
 
 def _tokens(text: str, first_line: int = 1) -> list[Row]:
@@ -123,7 +124,7 @@ def _array(code: str, name: str | None) -> re.Match[str]:
 
 
 def read_header(path: Path, hints: Hints) -> Found:
-    """In AdaPT's convolutions the row is the weight, so the array is transposed."""
+    """Reads a C header. In AdaPT's convolutions the row is the weight, so the array is transposed."""
     text = limited_text(path)
     code = without_comments(text)
     array = _array(code, hints.output)

@@ -1,4 +1,4 @@
-"""Folders of image files, with a subfolder for each class."""
+"""This module reads folders of image files, with a subfolder for each class."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ _WHITE = {"I": 65535, "F": 1}  # by Pillow's mode: integers of more than 8 bits,
 
 
 def _opened(path: str) -> Image.Image:
-    """In 8-bit colour or, if it is deeper, in floats from 0 to 255."""
+    """Returns the image in 8-bit colour or, if it is deeper, in floats from 0 to 255."""
     try:
         with Image.open(path) as image:
             white = _WHITE.get(image.mode.partition(";")[0])
@@ -37,7 +37,7 @@ def as_colour_tensor(image: Image.Image) -> Tensor:
 
 
 class ClassFolders(ImageFolder):
-    """Hidden files and folders, and files that are no images, are left out."""
+    """A folder of images for each class. Hidden files and folders, and files that are no images, are left out."""
 
     def __init__(self, root: Path) -> None:
         super().__init__(root, loader=_opened, is_valid_file=self._counts)
@@ -50,5 +50,5 @@ class ClassFolders(ImageFolder):
         return names, {name: number for number, name in enumerate(names)}
 
     def listing(self) -> list[tuple[str, int]]:
-        """Each file's name and size."""
+        """Returns each file's name and size."""
         return [(Path(path).relative_to(self.root).as_posix(), Path(path).stat().st_size) for path, _ in self.samples]

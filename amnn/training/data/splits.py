@@ -1,4 +1,4 @@
-"""Batches of inputs and labels. An epoch's order and augmentation follow from its seed alone."""
+"""This module serves batches of inputs and labels. An epoch's order and augmentation follow from its seed alone."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -49,7 +49,8 @@ class ResidentSplit:
         if augment:
             generator = torch.Generator().manual_seed(seed or 0)
             moves = torch.randint(2 * self.shift + 1, (len(self), 2), generator=generator).to(device)
-            flips = (torch.rand(len(self), generator=generator) < 0.5 * self.flip).to(device)
+            flip_chance = 0.5 if self.flip else 0.0
+            flips = (torch.rand(len(self), generator=generator) < flip_chance).to(device)
         sizes = [len(positions) for positions in order]
         on_device = torch.cat(list(order)).to(device).split(sizes) if order else ()
         for first in range(0, len(order), _AUGMENTED_AT_ONCE):
@@ -112,7 +113,7 @@ class LoadedSplit(Dataset[tuple[Tensor, int]]):
 
 @dataclass
 class Data:
-    """`mean` and `std` are per channel, such as [C, 1, 1], on the inputs' own scale.
+    """A run's data. `mean` and `std` are per channel, such as [C, 1, 1], on the inputs' own scale.
 
     The `fingerprint` changes when the data does. `layout` is the one in which the model gets images.
     """
@@ -135,7 +136,7 @@ class Data:
         return inputs.clone(memory_format=torch.contiguous_format)  # `contiguous` leaves one channel's strides
 
     def example(self, count: int = 1) -> Tensor:
-        """Validation inputs, as the model takes them."""
+        """Returns validation inputs, as the model takes them."""
         return self.normalized(next(self.validation.batches([torch.arange(count) % len(self.validation)]))[0])
 
 
@@ -144,6 +145,6 @@ def in_order(split: Split, batch_size: int) -> Sequence[Tensor]:
 
 
 def shuffled(split: Split, batch_size: int, seed: int) -> Sequence[Tensor]:
-    """Whole batches only, so that every step has the same shapes."""
+    """Returns the positions of each batch. All are whole, so that every step has the same shapes."""
     positions = torch.randperm(len(split), generator=torch.Generator().manual_seed(seed))
     return positions.split(batch_size)[: max(len(split) // batch_size, 1)]

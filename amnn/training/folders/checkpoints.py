@@ -1,4 +1,4 @@
-"""Checkpoints and weight files. They hold tensors and plain values only, and nothing else is ever unpickled."""
+"""This module reads and writes checkpoints and weights. Nothing but tensors and plain values is ever unpickled."""
 
 import argparse
 import io
@@ -33,7 +33,7 @@ _PLAIN_VALUES: list[Any] = [
 
 
 def snapshot(model: nn.Module) -> State:
-    """A copy of the state_dict on the CPU, in which a shared table is still stored once."""
+    """Returns a copy of the state_dict on the CPU, in which a shared table is still stored once."""
     copies: dict[int, Tensor] = {}
     state = model.state_dict(keep_vars=True)
     for value in state.values():
@@ -67,7 +67,7 @@ def save(path: Path, contents: dict[str, Any]) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """A checkpoint, or any other dictionary that torch saved."""
+    """Reads a checkpoint, or any other dictionary that torch saved."""
     with path.open("rb") as file:
         try:
             if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():  # torch does not check the checksums
@@ -102,7 +102,7 @@ def _read_weights(path: Path) -> dict[str, Any]:
 
 
 def load_weights(model: nn.Module, path: Path) -> None:
-    """Float weights from an .npz, safetensors, a state_dict or a checkpoint."""
+    """Loads float weights from an .npz, safetensors, a state_dict or a checkpoint."""
     contents = _read_weights(path)
     try:
         model.load_state_dict(float_state(contents, model))

@@ -1,4 +1,4 @@
-"""A run's folder: new, overwritten on request, or resumed."""
+"""This module keeps a run's folder, which is new, overwritten on request, or resumed."""
 
 import shutil
 from collections.abc import Collection, Iterator
@@ -42,7 +42,7 @@ _REWRITTEN = "float.pt", "last.pt", "best.pt", "luts", "integer", "circuits"
 
 
 def differences(saved: Any, now: Any, key: str = "") -> list[str]:
-    """A key that the checkpoint does not know was added by a later release, and counts as equal."""
+    """Returns a phrase for each key that differs. One that only a later release knows counts as equal."""
     if not (isinstance(saved, dict) and isinstance(now, dict)):
         return [] if saved == now else [f"{key[1:]} was {saved!r} and is {now!r}"]
     shared = [name for name in saved if key or name not in _FREE_KEYS]
@@ -70,23 +70,26 @@ def _multiplier_files(config: Config) -> dict[str, Target]:
 
 
 def fingerprints(config: Config, data: Data, model: nn.Module) -> dict[str, str]:
-    """Of what the run has read from files, by config key. `model` is the float one, before any training."""
-    found = {"data": data.fingerprint}
+    """Returns the fingerprints of what the run has read from files, by config key.
+
+    `model` is the untrained float one.
+    """
+    digests = {"data": data.fingerprint}
     for key, target in _multiplier_files(config).items():
         multiplier = build(key, target)
-        found[key] = fingerprint(multiplier.identity())
-        found[f"{key} (its netlist)"] = fingerprint(multiplier.circuit_identity())
+        digests[key] = fingerprint(multiplier.identity())
+        digests[f"{key} (its netlist)"] = fingerprint(multiplier.circuit_identity())
     if config.model.get("weights"):
-        found["model.weights"] = fingerprint(*(p.detach().float().cpu().numpy() for p in model.parameters()))
-        found["model.weights (its buffers)"] = fingerprint(*(b.double().cpu().numpy() for b in model.buffers()))
+        digests["model.weights"] = fingerprint(*(p.detach().float().cpu().numpy() for p in model.parameters()))
+        digests["model.weights (its buffers)"] = fingerprint(*(b.double().cpu().numpy() for b in model.buffers()))
     if config.realize.area_um2 is not None:
         files = [np.fromfile(path, np.uint8) for path in liberty_paths(config.hardware.liberty)]
-        found["hardware.liberty"] = fingerprint(*files)
-    return found
+        digests["hardware.liberty"] = fingerprint(*files)
+    return digests
 
 
 def _endangered(config: Config) -> Iterator[tuple[Target, str, Path]]:
-    """The input files that this run would write over: where the configuration names each, and a safe place for it."""
+    """Yields the input files that this run would write over, each with its place in the config and a safe path."""
     folder = Path(config.output_dir)
     for target, key in [(config.model, "weights"), *((t, "path") for t in _multiplier_files(config).values())]:
         if isinstance(target.get(key), str) and (path := Path(target[key]).resolve()).is_relative_to(folder.resolve()):
@@ -117,13 +120,13 @@ def checkpoint_to_resume(config: Config) -> dict[str, Any] | None:
 def check_same_run(config: Config, saved: dict[str, Any], inputs: dict[str, str]) -> None:
     """Raises a ValueError unless the configuration and the input files are those of the checkpoint."""
     path = Path(config.output_dir) / "last.pt"
-    found = differences(saved["config"], asdict(config))
+    conflicts = differences(saved["config"], asdict(config))
     if len(saved["random"]) != ranks.count():
-        found.append(f"the number of processes was {len(saved['random'])} and is {ranks.count()}")
+        conflicts.append(f"the number of processes was {len(saved['random'])} and is {ranks.count()}")
     if "hardware.liberty" in inputs.keys() - saved.get("inputs", {}).keys():  # in checkpoints of version 2
-        found += differences(saved["config"]["hardware"]["liberty"], config.hardware.liberty, ".hardware.liberty")
-    if found:
-        raise ValueError(f"the configuration does not match {path}: {'; '.join(found[:5])}")
+        conflicts += differences(saved["config"]["hardware"]["liberty"], config.hardware.liberty, ".hardware.liberty")
+    if conflicts:
+        raise ValueError(f"the configuration does not match {path}: {'; '.join(conflicts[:5])}")
     changed = [key.split(" (")[0] for key, before in saved.get("inputs", {}).items() if inputs.get(key) != before]
     if changed:
         raise ValueError(
@@ -134,7 +137,7 @@ def check_same_run(config: Config, saved: dict[str, Any], inputs: dict[str, str]
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The lock is the operating system's, so it ends with its holder."""
+    """Locks the folder. The lock is the operating system's, so it ends with its holder."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock", timeout=0).acquire()

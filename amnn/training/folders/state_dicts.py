@@ -1,4 +1,4 @@
-"""Finding a model's weights in the wrappers, and under the prefixes, that training scripts save."""
+"""This module finds a model's weights in the wrappers, and under the prefixes, that training scripts save."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +13,10 @@ _ADDED_BY_CONVERSION = frozenset(
 
 
 def _flattened(contents: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """A wrapper's key becomes one more prefix. torch.compile's prefix may stand anywhere in a name."""
+    """Returns the tensors of nested dictionaries under their whole names.
+
+    A wrapper's key becomes one more prefix. torch.compile's prefix may stand anywhere in a name.
+    """
     for key, value in contents.items():
         if isinstance(value, dict) and prefix.count(".") < 4:
             yield from _flattened(value, f"{prefix}{key}.")
@@ -21,11 +24,11 @@ def _flattened(contents: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{key}".replace("_orig_mod.", ""), value
 
 
-def _prefix(found: dict[str, Tensor], names: set[str]) -> str:
-    """That under which the most of the names are found."""
+def _prefix(tensors: dict[str, Tensor], names: set[str]) -> str:
+    """Returns the prefix under which the most of the names are found."""
     counts = Counter(
         key[:start]
-        for key in found
+        for key in tensors
         for start in [0, *(i + 1 for i, c in enumerate(key) if c == ".")]
         if key[start:] in names
     )
@@ -37,11 +40,15 @@ def _prefix(found: dict[str, Tensor], names: set[str]) -> str:
 
 
 def float_state(contents: dict[str, Any], model: nn.Module) -> dict[str, Tensor]:
-    """For `model.load_state_dict`. Any tables and ranges are left out."""
-    found = dict(_flattened(contents))
-    own = model.state_dict(keep_vars=True)
-    prefix = _prefix(found, {key for key in own if not key.endswith("num_batches_tracked")})
-    state = {key.removeprefix(prefix): value for key, value in found.items() if key.startswith(prefix)}
-    state = {key: value for key, value in state.items() if key in own or not _ADDED_BY_CONVERSION & {*key.split(".")}}
-    tied = {id(own[key]): value for key, value in state.items() if key in own}  # safetensors stores those once
-    return {key: tied[id(value)] for key, value in own.items() if id(value) in tied} | state
+    """Returns the state for `model.load_state_dict`. Any tables and ranges are left out."""
+    tensors = dict(_flattened(contents))
+    model_state = model.state_dict(keep_vars=True)
+    prefix = _prefix(tensors, {key for key in model_state if not key.endswith("num_batches_tracked")})
+    state = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+    state = {
+        key: value for key, value in state.items() if key in model_state or not _ADDED_BY_CONVERSION & {*key.split(".")}
+    }
+    tied = {
+        id(model_state[key]): value for key, value in state.items() if key in model_state
+    }  # safetensors stores those once
+    return {key: tied[id(value)] for key, value in model_state.items() if id(value) in tied} | state

@@ -1,4 +1,4 @@
-"""`amnn-front`: for each area budget, the best of some learned circuits and their hand-made rivals."""
+"""This module is `amnn-front`, which finds the best of some learned circuits and their rivals for each area budget."""
 
 import copy
 import json
@@ -84,22 +84,24 @@ def _contenders(config: FrontConfig, budget: float) -> list[_Contender]:
 
 
 def _run_config(config: FrontConfig, contender: _Contender, float_weights: Path | None) -> Config:
-    own = Config(**{field.name: copy.deepcopy(getattr(config, field.name)) for field in fields(Config)})
-    own.output_dir = str(Path(config.output_dir) / contender.folder_name)
-    own.multiplier = {"_target_": f"amnn.multipliers.{contender.start.family}", **contender.start.options}
-    own.hardware.verilog = True
-    own.hardware.cost = True
-    own.hardware.power = None
-    own.hardware.baseline = None
-    own.retrain.learn = "weights" if contender.budget is None else "both"
-    own.retrain.learn_overrides = False
-    own.left_open = []
-    own.realize.lane = True
-    own.realize.area_um2 = contender.budget and contender.budget * rivals.lane_area(exact(), config.hardware.liberty)
+    run_config = Config(**{field.name: copy.deepcopy(getattr(config, field.name)) for field in fields(Config)})
+    run_config.output_dir = str(Path(config.output_dir) / contender.folder_name)
+    run_config.multiplier = {"_target_": f"amnn.multipliers.{contender.start.family}", **contender.start.options}
+    run_config.hardware.verilog = True
+    run_config.hardware.cost = True
+    run_config.hardware.power = None
+    run_config.hardware.baseline = None
+    run_config.retrain.learn = "weights" if contender.budget is None else "both"
+    run_config.retrain.learn_overrides = False
+    run_config.left_open = []
+    run_config.realize.lane = True
+    run_config.realize.area_um2 = contender.budget and contender.budget * rivals.lane_area(
+        exact(), config.hardware.liberty
+    )
     if float_weights is not None:
-        own.model["weights"] = str(float_weights)
-        own.pretrain.always = False
-    return own
+        run_config.model["weights"] = str(float_weights)
+        run_config.pretrain.always = False
+    return run_config
 
 
 def _result(contender: _Contender, config: Config, metrics: dict[str, Any]) -> _Result:
@@ -198,10 +200,10 @@ def _first_run(config: FrontConfig, contender: _Contender) -> Path | None:
         own_config.multiplier = earlier["multiplier"]
         own_config.retrain.learn = earlier["retrain"]["learn"]
         own_config.realize.area_um2 = earlier["realize"]["area_um2"]
-        found = differences(earlier, asdict(own_config))
-        found += differences(earlier["hardware"]["liberty"], config.hardware.liberty, ".hardware.liberty")
-        if found:
-            raise ValueError(f"the configuration does not match that of {folder}: {'; '.join(found[:5])}")
+        conflicts = differences(earlier, asdict(own_config))
+        conflicts += differences(earlier["hardware"]["liberty"], config.hardware.liberty, ".hardware.liberty")
+        if conflicts:
+            raise ValueError(f"the configuration does not match that of {folder}: {'; '.join(conflicts[:5])}")
         return folder
     return None
 
@@ -228,7 +230,7 @@ def _compete(config: FrontConfig) -> dict[float, _Result | None]:
 
 
 def front(config: FrontConfig) -> dict[float, _Result | None]:
-    """Each contender is a run in a folder of its own, and all start from the first one's float model."""
+    """Returns each budget's winner. Each contender is a run in its own folder, and all start from one float model."""
     _check(config)
     with locked(Path(config.output_dir)):
         winners = _compete(config)

@@ -1,4 +1,4 @@
-"""`amnn-screen`: one trained model on many multipliers, without retraining."""
+"""This module is `amnn-screen`, which scores one trained model with many multipliers, without retraining."""
 
 import glob
 import shlex
@@ -74,7 +74,7 @@ def _test_accuracy(config: Config, data: Data, model: nn.Module) -> float:
 
 
 def _absolute(target: dict[str, Any]) -> dict[str, Any]:
-    """A config whose files are found from any folder."""
+    """Returns a config whose files are found from any folder."""
     files = {key: str(Path(target[key]).resolve()) for key in ("path", "root", "weights") if target.get(key)}
     return {**target, **files}
 

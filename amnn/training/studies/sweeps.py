@@ -1,4 +1,4 @@
-"""The end of a `--multirun`: one table of mean and deviation over seeds, and one plot."""
+"""This module ends a `--multirun` with one table of the mean and the deviation over seeds, and one plot."""
 
 import json
 import statistics
@@ -69,8 +69,10 @@ def summarize(folder: Path, since: float = 0.0) -> list[dict[str, Any]]:
     common = set.intersection(*(set(job["overrides"]) for job in jobs)) if jobs else set()
     settings: dict[str, list[dict[str, Any]]] = {}
     for job in jobs:
-        own = [word for word in job["overrides"] if word not in common and word.partition("=")[0] not in _NO_SETTINGS]
-        settings.setdefault(" ".join(own), []).append(job)
+        varied = [
+            word for word in job["overrides"] if word not in common and word.partition("=")[0] not in _NO_SETTINGS
+        ]
+        settings.setdefault(" ".join(varied), []).append(job)
     rows = [_row(setting, group) for setting, group in settings.items()]
     if rows:
         write_csv(folder / "sweep.csv", list(rows[0]), [list(row.values()) for row in rows])
@@ -81,7 +83,7 @@ def summarize(folder: Path, since: float = 0.0) -> list[dict[str, Any]]:
 
 
 class Summary(Callback):
-    """configs/train.yaml makes Hydra call this around a sweep."""
+    """The callback that configs/train.yaml makes Hydra call around a sweep."""
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         self._started = time.time()
