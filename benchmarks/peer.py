@@ -10,7 +10,7 @@ from amnn import Multiplier
 
 
 def converted(model: nn.Module, multiplier: Multiplier, qtype: str | None = None) -> nn.Module | None:
-    """Returns a copy of the model with every convolution on this table, or None if ApproxTorch is missing or refuses."""
+    """Returns a copy with every convolution on this table, or None if ApproxTorch is missing or refuses."""
     if find_spec("approxtorch") is None:
         return None
     import approxtorch

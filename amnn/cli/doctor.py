@@ -1,4 +1,4 @@
-"""This module is `amnn-doctor`, which says what amnn finds on a machine, what it builds, and why anything falls back."""
+"""This module is `amnn-doctor`, which says what amnn finds and builds, and why anything falls back."""
 
 import argparse
 import platform

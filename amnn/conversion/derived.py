@@ -1,4 +1,4 @@
-"""This module changes a module's class in place, so that it keeps its parameters, its hooks and every reference to it."""
+"""This module changes a module's class in place, so that its parameters, hooks and references all stay."""
 
 from functools import partial
 from types import MethodType

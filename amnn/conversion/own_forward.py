@@ -1,4 +1,4 @@
-"""This module serves modules whose own `forward` passes a converted layer's weight to `F.linear` or to a convolution."""
+"""This module serves a `forward` that passes a converted layer's weight to `F.linear` or a convolution."""
 
 import warnings
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""This module saves a converted model in one safetensors file, and converts and loads a float model from such a file."""
+"""This module saves a converted model in one safetensors file, and loads such a file into a float model."""
 
 import copy
 import json

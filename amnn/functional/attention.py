@@ -32,7 +32,7 @@ Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 def as_convolution(
     rows: Tensor, columns: Tensor, active: Tensor | None, quant: QuantConfig
 ) -> tuple[Tensor, Tensor, Tensor | None, Sliding]:
-    """Returns the input [1, batch * K, L, 1], the weight [batch * S, K, 1, 1], the active taps as NHWC, and the groups."""
+    """Returns the input [1, batch * K, L, 1], the weight [batch * S, K, 1, 1], the active taps and the groups."""
 
     def nhwc(x: Tensor) -> Tensor:
         return x.transpose(0, 1).reshape(1, x.shape[1], 1, x.shape[0] * x.shape[2])

@@ -136,7 +136,7 @@ def load_tables(path: str | PathLike[str]) -> tuple[Tensor, Tensor]:
 
 
 def estimator_of(gradient: Gradient, shape: Sequence[int]) -> Estimator | None:
-    """Returns the estimator for a table of this shape, or None for the straight-through gradient, which needs no table."""
+    """Returns the estimator for a table of this shape, or None for the straight-through gradient."""
     if isinstance(gradient, Estimator):
         if type(gradient).estimate is Estimator.estimate:
             raise TypeError(f"{type(gradient).__name__} must define estimate(table, activation, weight)")

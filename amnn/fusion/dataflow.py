@@ -42,7 +42,7 @@ def owner_counts(model: nn.Module) -> Counter[nn.Module | None]:
 
 
 def trace(module: nn.Module) -> fx.Graph | None:
-    """Returns the graph of the module's `forward`, or None if it has options, branches on data or mode, or sets state."""
+    """Returns the graph of the module's `forward`, or None if that has options, branches or sets state."""
     own_class = type(module)
     plain = getattr(module, "_unfused_class", own_class)
     parameters = list(inspect.signature(plain.forward).parameters.values())

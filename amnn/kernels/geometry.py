@@ -114,7 +114,7 @@ def resolve(kernel: Sequence[int], sliding: Sliding) -> tuple[Geometry, Padding]
 def checked_output_shape(
     x: Sequence[int], w: Sequence[int], geometry: Geometry, padding: Padding
 ) -> tuple[int, int, int, int]:
-    """Returns the NCHW output shape for an NCHW input and OIHW weights, or raises an error that says why there is none."""
+    """Returns the NCHW output shape for an NCHW input and OIHW weights, or raises an error if there is none."""
     if min(w) < 1 or w[0] % geometry.groups:
         raise ValueError(f"weights of shape {tuple(w)} do not divide into {geometry.groups} non-empty groups")
     if x[1] != w[1] * geometry.groups:

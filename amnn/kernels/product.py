@@ -152,7 +152,7 @@ def integer_sums(
     planes: Tensor | None = None,
     factors: FactorLayout = NO_FACTORS,
 ) -> Tensor:
-    """Returns the sums of entries, NCHW, from padded NHWC and OHWI indices: int32, or int64 where that could overflow."""
+    """Returns the NCHW sums of entries for padded NHWC and OHWI indices, in int64 if int32 could overflow."""
     layout = factors.reach, list(factors.widths)
     return table_sums(
         x, w, entries, planes, list(geometry), list(table._replace(skip_zeros=0)), *layout, kernel, channels_last

@@ -200,7 +200,7 @@ def tap_values(
 
 
 class _Sums(NamedTuple):
-    """The sums over some taps of each output: entries, activation indices, and the last two arguments of `tap_values`."""
+    """The sums over some taps of each output: of entries, of activation indices, and of the weights' terms."""
 
     entries: Tensor
     x: Tensor

@@ -66,7 +66,7 @@ class TapCovariance:
             self._count += taps.shape[2]
 
     def spreading(self) -> np.ndarray:
-        """Returns [group, tap, tap], in which row i says how much each later tap gives up for an error of 1 at tap i."""
+        """Returns [group, tap, tap], whose row i says what each later tap gives up for an error of 1 at tap i."""
         mean, squares = (total.cpu().double() / self._count for total in (self._sums, self._products))
         if not squares.isfinite().all():
             raise ValueError("a batch gives NaN or infinite inputs, so nothing was adapted")

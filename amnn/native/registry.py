@@ -12,7 +12,7 @@ LIBRARY = torch.library.Library("amnn", "FRAGMENT")
 
 
 def _check_devices(name: str, arguments: Sequence[Any]) -> None:
-    """Refuses tensors on different devices, since a kernel that is given an address on another would end the process."""
+    """Refuses tensors on different devices, since a kernel that got such an address would end the process."""
     devices = {argument.device for argument in arguments if isinstance(argument, torch.Tensor)}
     if len(devices) > 1:
         places = " and some on the device ".join(sorted(map(str, devices)))

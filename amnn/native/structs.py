@@ -117,7 +117,7 @@ class Interface(NamedTuple):
     questions: dict[str, Sequence[Any]]  # these return a number
 
     def layouts(self) -> Iterator[tuple[str, str, tuple[int, int, int]]]:
-        """Yields each struct's and field's name, its line in fields.h, and the `FieldLayout` that the C side must have."""
+        """Yields each struct's and field's name, its line in fields.h, and the layout that C must give it."""
         kinds = {c_void_p: 1, c_float: 2, c_double: 2}
         for struct in self.structs:
             name = struct.__name__

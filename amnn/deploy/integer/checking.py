@@ -69,7 +69,7 @@ class Checker:
         self.floats[node] = self._steps.floats(result)
 
     def reaches_layer(self, source: fx.Node, value: Value, layer: ApproximateLayer) -> bool:
-        """Returns whether the value that went into the layer that has just been built was precise enough for its codes."""
+        """Returns whether the input of the layer that has just been built was precise enough for its codes."""
         assert self._steps.last_layer_input is not None
         errors = self._steps.floats(value) - self.floats[source]
         if layer.equalizer is not None:

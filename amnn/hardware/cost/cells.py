@@ -1,4 +1,4 @@
-"""This module holds a cell library in µm², ps, fF and fJ, and the small one that amnn uses unless it is given another."""
+"""This module holds a cell library in µm², ps, fF and fJ, and the small one that amnn uses by default."""
 
 import csv
 import re

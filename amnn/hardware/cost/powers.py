@@ -68,7 +68,7 @@ def _figures(rows: list[Row]) -> dict[str, float]:
 
 
 def read_powers(path: Path, needs_exact: bool = True) -> dict[str, float]:
-    """Returns each figure by its `key_of`, from the columns that a header calls name and power, or else the first two."""
+    """Returns each figure by its `key_of`, from the columns headed name and power, or else the first two."""
     try:
         powers = _figures(split_rows(limited_text(path), aligned=True))
         if needs_exact and not powers.get("exact"):

@@ -1,4 +1,4 @@
-"""This module runs the chains of csrc/gates/search.cpp, whose opening comment describes their circuits of full adders."""
+"""This module runs the chains of csrc/gates/search.cpp, whose opening comment describes their circuits."""
 
 import time
 from collections.abc import Sequence
@@ -87,7 +87,7 @@ class Adders(Logic):
         return float(area[0])
 
     def genes(self) -> np.ndarray:
-        """Returns the genes, with an unused adder before each one and some more at the end, for the search to connect."""
+        """Returns the genes, with an unused adder before each one and more at the end for the search to use."""
         first = 2 * (1 + len(self.inputs))
 
         def moved(literals: Any) -> np.ndarray:

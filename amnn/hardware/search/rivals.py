@@ -50,7 +50,7 @@ def noise(rival: Rival) -> float:
 
 
 def within(family: str, share: float, liberty: Liberty) -> Iterator[Rival]:
-    """Returns the family's members that take at most this share of exact 8x8's lane area, with the least noise first."""
+    """Yields the family's members within this share of exact 8x8's lane area, with the least noise first."""
     widths = [(x, w) for x in range(MIN_BITS, MAX_BITS + 1) for w in range(MIN_BITS, x + 1)]
     members = [Rival(family, b, c) for b in widths for c in (range(1, b[0]) if family == "truncated" else [0])]
     limit = share * lane_area(families.exact(), liberty)

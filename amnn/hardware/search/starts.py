@@ -1,4 +1,4 @@
-"""This module makes the starts of the gate search: fitted sums of partial products, and shifters, which need no adders."""
+"""This module makes the starts of the gate search: fitted sums of partial products, and shifters."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""This module reads and writes NumPy's files: .npz with everything about a multiplier, and .npy with the table alone."""
+"""This module reads and writes NumPy's files: .npz with a whole multiplier, and .npy with its table alone."""
 
 from pathlib import Path
 from typing import Any

@@ -111,7 +111,7 @@ def structure_of(stored: Stored) -> str | None:
 
 
 def is_bare_table(stored: Stored) -> bool:
-    """Returns whether nothing is known of its circuit, so that its logic has to come from the entries, as a ROM's does."""
+    """Returns whether nothing is known of its circuit, so that its logic has to be that of a ROM."""
     return stored.body is None and not verilog.is_array_multiplier(by_pattern(stored))
 
 
