@@ -106,12 +106,11 @@ class Multiplier(BaseMultiplier):
 
     def for_kernels(self, device: torch.device) -> KernelTable:
         """Returns its tensors on this device, since a fixed table may serve models on several."""
-        tensors = KernelTable(self._table, self._planes, self._current)
-        return (
-            tensors
-            if self._table.device == device
-            else KernelTable(*[x if x is None else x.to(device) for x in tensors])
-        )  # type: ignore[arg-type]
+        if self._table.device == device:
+            return KernelTable(self._table, self._planes, self._current)
+        planes = None if self._planes is None else self._planes.to(device)
+        check = None if self._current is None else self._current.to(device)
+        return KernelTable(self._table.to(device), planes, check)
 
     def _state_changed(self) -> None:
         """Plans anew. A CUDA graph that captured the old factors gets the new ones if they fit, and NaN if not."""

@@ -149,6 +149,25 @@ def _earlier_weight_scheme(checkpoint: dict[str, Any]) -> str | None:
     return "table" if could_have_it and checkpoint["version"] == 2 else None
 
 
+def has_moved_weights(checkpoint: dict[str, Any]) -> bool:
+    """Returns whether the run was moving its weights on a uniform grid, which releases up to version 2 could do."""
+    config = checkpoint["config"]
+    remap = config["retrain"].get("remap")
+    if not remap or checkpoint["phase"] != "retrain" or config["retrain"]["learn"] != "weights":
+        return False
+    return not any(key.endswith("weight_range.shares") for key in checkpoint["model"])
+
+
+def settle_moved_weights(checkpoint: dict[str, Any], finished_model: dict[str, Tensor] | None) -> None:
+    """Upgrades such a checkpoint in place. It holds the weights before the move, and scores from after it.
+
+    A finished run gets the moved weights back. Any other goes on from its weights, and forgets its best epoch.
+    """
+    checkpoint.update(best={}, best_accuracy=-1.0)
+    if finished_model is not None:
+        checkpoint["model"] = finished_model
+
+
 def _earlier_defaults(saved: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
     """Returns the saved values of the keys that the user has left at a default which version 2 did not have."""
     kept = {key: saved["retrain"].get(key.removeprefix("retrain."), True) for key in present["left_open"]}

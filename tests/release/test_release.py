@@ -33,16 +33,34 @@ def test_a_pickled_model_opens_trains_and_exports(tmp_path, name):
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
-def test_an_interrupted_run_goes_on_with_its_own_recipe(tmp_path, monkeypatch):
+@pytest.fixture
+def resuming(tmp_path, monkeypatch):
+    """The overrides that resume a copy of the released run, which was moving its weights on a uniform grid."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(FIXTURES / "run_v1", "run")
-    overrides = *small_data(tmp_path), "data.path=small.npz", *RELEASED["run"]["overrides"], "resume=true"
+    return *small_data(tmp_path), "data.path=small.npz", *RELEASED["run"]["overrides"], "resume=true"
+
+
+def test_an_interrupted_run_goes_on_from_its_state(tmp_path, resuming):
+    released = RELEASED["run"]["accuracy"]
     for _ in range(2):  # the second time from this release's checkpoint
-        accuracy = run(configure(*overrides))["accuracy"]
-        assert accuracy == pytest.approx(RELEASED["run"]["accuracy"], abs=2)
-    assert "resuming retrain after step 8" in (tmp_path / "run/train.log").read_text()
-    found, expected = (
-        checkpoints.read(p)["model"] for p in (tmp_path / "run/best.pt", FIXTURES / "checkpoint_v1_end.pt")
-    )
+        accuracy = run(configure(*resuming))["accuracy"]
+        assert (accuracy["float"], accuracy["swapped"]) == (released["float"], released["swapped"])
+        assert accuracy["trained"] > released["trained"] - 2
+    log = (tmp_path / "run/train.log").read_text()
+    assert "resuming retrain after step 8" in log and "table scheme" not in log and "learned ranges" not in log
+    found = checkpoints.read(tmp_path / "run/best.pt")["model"]
+    expected = checkpoints.read(FIXTURES / "checkpoint_v1_end.pt")["model"]
     assert found.keys() >= expected.keys()
-    torch.testing.assert_close(found["classifier.weight"], expected["classifier.weight"], rtol=0, atol=0.02)
+    torch.testing.assert_close(found["classifier.bias"], expected["classifier.bias"], rtol=0, atol=0.02)
+
+
+def test_a_finished_run_keeps_its_moved_weights(tmp_path, resuming):
+    last = checkpoints.read(tmp_path / "run/last.pt")
+    torch.save({**last, "step": 16}, tmp_path / "run/last.pt")
+    shutil.copyfile(FIXTURES / "checkpoint_v1_end.pt", tmp_path / "run/best.pt")
+    for _ in range(2):
+        assert run(configure(*resuming))["accuracy"] == pytest.approx(RELEASED["run"]["accuracy"])
+    found = checkpoints.read(tmp_path / "run/best.pt")["model"]
+    expected = checkpoints.read(FIXTURES / "checkpoint_v1_end.pt")["model"]
+    assert torch.equal(found["classifier.weight"], expected["classifier.weight"])

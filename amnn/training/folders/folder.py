@@ -113,6 +113,9 @@ def checkpoint_to_resume(config: Config) -> dict[str, Any] | None:
     saved = checkpoints.read(path)
     if not {"version", "config", "phase", "optimizers", "random"} <= saved.keys():
         raise ValueError(f"{path} is no checkpoint of a run in progress")
+    if migrations.has_moved_weights(saved):
+        result_path = path.with_name("best.pt")
+        migrations.settle_moved_weights(saved, checkpoints.read(result_path)["model"] if result_path.exists() else None)
     _keep_recipe(config, saved)
     return saved
 
