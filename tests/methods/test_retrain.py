@@ -51,6 +51,15 @@ def test_any_batches_bring_the_model_closer_to_float(form, device):
     assert (model[0].quant.weight_scheme, model[0].quant.ranges) == ("table", "learned")
 
 
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_regression_keeps_its_values_and_not_just_their_differences(width):
+    plain, x = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, width)).eval(), torch.randn(512, 8)
+    plain[2].weight.data *= 8
+    model = amnn.convert(copy.deepcopy(plain), truncated(4, 4))
+    losses = amnn.retrain(model, [(part, plain(part).detach()) for part in x.chunk(16)], epochs=6, lr=3e-3)
+    assert relative_error(model(x), plain(x)) ** 2 == pytest.approx(losses[-1], rel=0.3) and losses[-1] < losses[0]
+
+
 def test_a_table_is_learned_and_a_named_scheme_stays():
     plain, _, x = task()
     table = amnn.LearnedMultiplier(truncated(4, 4))
@@ -83,7 +92,7 @@ def test_bad_input_is_refused_and_changes_nothing():
         ([x], {"lr": -1}, "lr must not be negative"),
         ([x], {"distillation": 0}, "class numbers"),
         ([(x, torch.zeros(3, dtype=torch.long))], {}, "do not fit"),
-        ([x], {"forward": lambda own, batch: own(batch)[:, :1]}, "outputs='values'"),
+        ([x], {"forward": lambda own, batch: own(batch)[:, :1], "outputs": "scores"}, "outputs='values'"),
     ]:
         with pytest.raises(ValueError, match=message):
             amnn.retrain(model, batches, **options)

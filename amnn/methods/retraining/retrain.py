@@ -78,14 +78,28 @@ def _float_tensors(output: Any) -> list[Tensor]:
     return tensors
 
 
-def _scores_of(output: Any) -> Tensor:
+def _has_scores(output: Any) -> bool:
+    """Returns whether the output can be a score for each of several classes. With three axes, those come last."""
     scores = recipe.logits(output)
-    if not isinstance(scores, Tensor) or scores.dim() < 2 or scores.shape[-1 if scores.dim() == 3 else 1] < 2:
+    return isinstance(scores, Tensor) and scores.dim() >= 2 and scores.shape[-1 if scores.dim() == 3 else 1] >= 2
+
+
+def _scores_of(output: Any) -> Tensor:
+    if not _has_scores(output):
         raise ValueError(
             f"the model gives {structure(output)}, which is not a score for each class; "
             "pass outputs='values', or a forward= that returns the scores"
         )
-    return scores.float()
+    return recipe.logits(output).float()
+
+
+def _kind_of_outputs(model: nn.Module, batch: Any, forward: Forward | None) -> str:
+    """Returns "values" if the batch has float targets or the model gives no scores, and otherwise "scores"."""
+    target = batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
+    feed = next(each_feed(model, [batch], forward))
+    has_float_targets = isinstance(target, Tensor) and target.is_floating_point() and feed.batch is batch[0]
+    with evaluating(model), in_float(model):
+        return "scores" if _has_scores(feed(model)) and not has_float_targets else "values"
 
 
 def _labels_of(batch: Any, feed: Feed) -> Tensor | None:
@@ -110,17 +124,15 @@ def _lessons(model: nn.Module, batches: Iterable[Any], forward: Forward | None) 
         yield feed.forward, moved_to(feed.batch, device), moved_to(labels, device)
 
 
-def _check_options(epochs: int, distillation: float, schedule: str, outputs: str) -> None:
+def _check_options(epochs: int, distillation: float, schedule: str, outputs: str | None) -> None:
     if not isinstance(epochs, int) or epochs < 1:
         raise ValueError(f"epochs must be a positive integer, not {epochs!r}")
     if not 0 <= distillation <= 1:
         raise ValueError(f"distillation is a share of the loss, not {distillation}")
     if schedule not in SCHEDULES:
         raise ValueError(f"unknown schedule {schedule!r}; choose from {', '.join(SCHEDULES)}")
-    if outputs not in ("scores", "values"):
+    if outputs not in (None, "scores", "values"):
         raise ValueError(f"outputs is 'scores' or 'values', not {outputs!r}")
-    if outputs == "values" and not distillation:
-        raise ValueError("outputs='values' compares with the float model, so distillation must not be 0")
 
 
 def _repeatable(batches: Iterable[Any]) -> Collection[Any]:
@@ -171,7 +183,7 @@ def retrain(
     teacher: nn.Module | None = None,
     schedule: str = "cosine",
     penalty_weight: float = 0.0,
-    outputs: str = "scores",
+    outputs: str | None = None,
     forward: Forward | None = None,
 ) -> list[float]:
     """Retrains a converted model for its multipliers, in place, and returns each epoch's mean loss.
@@ -191,12 +203,16 @@ def retrain(
         schedule: "cosine", with a short warm-up, "thirds", which halves the rates twice, or "constant".
         penalty_weight: the weight of `amnn.penalty(model)` in the loss.
         outputs: "scores" for a model that scores classes or tokens, or "values" for any other, such as a regression.
+            By default it is "values" if the batches have float targets, or if the outputs cannot be scores.
     """
     _check_options(epochs, distillation, schedule, outputs)
     layers = approximate_layers(model).values()
     for name, rate in (("lr", lr), ("range_lr", range_lr), ("table_lr", table_lr)):
         check_not_negative(name, rate)
     batches = _repeatable(batches)
+    outputs = outputs or _kind_of_outputs(model, next(iter(batches)), forward)
+    if outputs == "values" and not distillation:
+        raise ValueError("outputs='values' compares with the float model, so distillation must not be 0")
     if teacher is None and distillation:
         if any(layer.is_retrained() for layer in layers):
             raise ValueError(
