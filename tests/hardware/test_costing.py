@@ -188,3 +188,40 @@ def test_a_lane_lies_within_bounds_that_follow_from_its_cells(tmp_path):
     assert 2 + cells_per_lane < found.lane_area_um2 < 3 + 3 * cells_per_lane
     assert 50 < found.lane_delay_ps <= 20 + 7 * 60  # at most seven adders in a row, each six cells deep
     assert found.energy_fj + 0.1 * cells_per_lane < found.lane_energy_fj < found.energy_fj + cells_per_lane
+
+
+def with_cell(inputs, function, attributes="", area=1, timing='cell_rise(scalar) { values("10"); }', template=""):
+    """The plain library with one more cell."""
+    pins = "".join(f"pin({pin}) {{ direction: input; capacitance: 1; }} " for pin in inputs)
+    arc = f'timing() {{ related_pin: "{" ".join(inputs)}"; {timing} rise_transition(scalar) {{ values("10"); }} }}'
+    output = f"pin(Y) {{ direction: output; function : {function};\n {arc} }}"
+    return liberty(CELLS)[:-1] + f"{template} cell(MORE) {{ area: {area}; {attributes} {pins} {output} }} }}"
+
+
+@pytest.mark.parametrize(
+    ("cell", "area"),
+    [
+        (("AB", '"A&B"'), 1),
+        (("AB", "A * B"), 1),
+        (("AB", "!(!A + !B) /* and */"), 1),
+        (("AB", '"A&B"', 'is_isolation_cell: "true";'), 3),
+        (("ABCDE", '"!(A B C D E)"', "", 40), 3),
+        (("ABCDEF", '"!(A B C + D E F)"', "", 40), 3),
+    ],
+)
+def test_cells_as_whole_libraries_have_them(tmp_path, cell, area):
+    """An AND is the added cell where that may be used, and otherwise a NAND and an inverter."""
+    (tmp_path / "cells.lib").write_text(with_cell(*cell))
+    circuit = gate(tmp_path, "a[0] & b[0]")
+    assert cost(circuit, liberty=tmp_path / "cells.lib", baseline=circuit).area_um2 == area
+
+
+def test_a_table_with_an_axis_for_the_other_output(tmp_path):
+    axes = "total_output_net_capacitance", "related_out_total_output_net_capacitance", "input_net_transition"
+    fields = "".join(f'variable_{n}: {name}; index_{n}("0, 20"); ' for n, name in enumerate(axes, 1))
+    timing = 'cell_rise(three) { values("1, 3", "50, 50", "41, 43", "50, 50"); }'
+    template = f"lu_table_template(three) {{ {fields} }}"
+    (tmp_path / "cells.lib").write_text(with_cell("AB", '"A&B"', timing=timing, template=template))
+    circuit = gate(tmp_path, "a[0] & b[0]")
+    delay = cost(circuit, liberty=tmp_path / "cells.lib", baseline=circuit).delay_ps
+    assert delay == pytest.approx(1 + 40 * 1 / 20 + 2 * 10 / 20)  # under a load of 1 fF, after a slew of 10 ps

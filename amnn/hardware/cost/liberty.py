@@ -23,7 +23,12 @@ from amnn.hardware.cost.cells import (
     truth_of,
 )
 
-_TOKEN = re.compile(r'/\*.*?\*/|//[^\n]*|("[^"]*"|[(){}:;]|[^\s(){}:;",\\]+)', re.DOTALL)
+_COMMENT = r"/\*.*?\*/|//[^\n]*"
+_BARE_FUNCTION = r'\b(function\s*:\s*)([^\s";{}](?:(?!/[*/])[^\n";{}])*)'  # up to its line's end or a comment
+_TO_QUOTE = re.compile(rf'{_COMMENT}|"[^"]*"|{_BARE_FUNCTION}', re.DOTALL)
+_TOKEN = re.compile(_COMMENT + r'|("[^"]*"|[(){}:;]|[^\s(){}:;",\\]+)', re.DOTALL)
+_NOT_FOR_LOGIC = "dont_use", "pad_cell", "is_level_shifter", "is_isolation_cell", "always_on"
+_OTHER_OUTPUT = "equal_or_opposite_output", "related_out"  # the axes for the load on a cell's second output
 _PREFIXES = {"f": 1e-15, "p": 1e-12, "n": 1e-9, "u": 1e-6, "m": 1e-3, "": 1.0}
 _EDGES = {"rise": RISE, "fall": FALL}
 
@@ -39,8 +44,13 @@ class _Group:
         return [group for group in self.groups if group.kind == kind]
 
 
+def _with_quoted_functions(text: str) -> str:
+    """Returns the text with each function in quotes, so that its spaces and parentheses stay in one token."""
+    return _TO_QUOTE.sub(lambda match: f'{match[1]}"{match[2]}"' if match[1] else match[0], text)
+
+
 def _parse(text: str) -> list[_Group]:
-    tokens = [token.strip('"') for token in _TOKEN.findall(text) if token]
+    tokens = [token.strip('"') for token in _TOKEN.findall(_with_quoted_functions(text)) if token]
     stack = [_Group("", [])]
     at = 0
     try:
@@ -97,14 +107,19 @@ class _Reader:
 
     def _lookup(self, table: _Group, unit: float) -> Lookup:
         attributes = {**self.templates.get("".join(table.names), {}), **table.values}
-        axes = {
-            "capacitance" in attributes[f"variable_{n}"]: _numbers(attributes[f"index_{n}"])
-            for n in "12"
-            if f"index_{n}" in attributes
-        }
-        slews, loads = (axes.get(is_load, np.zeros(1)) for is_load in (False, True))
-        order: Any = "F" if next(iter(axes), False) else "C"
-        values = unit * _numbers(attributes["values"]).reshape(len(slews), len(loads), order=order)
+        names = [attributes[f"variable_{number}"] for number in "123" if f"index_{number}" in attributes]
+        axes = [_numbers(attributes[f"index_{number}"]) for number in "123" if f"index_{number}" in attributes]
+        values = unit * _numbers(attributes["values"]).reshape([len(axis) for axis in axes])
+        for position in reversed(range(len(names))):
+            if names[position].startswith(_OTHER_OUTPUT):  # it is taken to have the lightest load of the table
+                values = values.take(0, position)
+                del names[position], axes[position]
+        axis_by_kind = {"capacitance" in name: axis for name, axis in zip(names, axes, strict=True)}
+        slews = axis_by_kind.get(False, np.zeros(1))
+        loads = axis_by_kind.get(True, np.zeros(1))
+        if names and "capacitance" in names[0]:
+            values = values.T
+        values = values.reshape(len(slews), len(loads))
         return Lookup((self.ps * slews).tolist(), (self.ff * loads).tolist(), values.tolist())
 
     def _energies(self, pin: _Group, grounds: set[str]) -> list[Figure]:
@@ -136,7 +151,7 @@ class _Reader:
         inputs, outputs = (
             {n: p for n, p in pins.items() if p.values.get("direction") == d} for d in ("input", "output")
         )
-        barred = any(cell.values.get(name) == "true" for name in ("dont_use", "pad_cell", "is_level_shifter"))
+        barred = any(cell.values.get(name) == "true" for name in _NOT_FOR_LOGIC)
         if barred or any("three_state" in pin.values for pin in outputs.values()):
             return None
         try:

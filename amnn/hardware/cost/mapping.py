@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from amnn.circuits import yosys
 from amnn.circuits.logic import Logic
-from amnn.hardware.cost.cells import Cell, Library
+from amnn.hardware.cost.cells import MAX_INPUTS, Cell, Library
 
 LARGE = 2000  # gates. A larger circuit is a ROM in all but name, and gets only the first recipe
 
@@ -37,6 +37,28 @@ class Mapped(NamedTuple):
         return sum(placed.cell.area for placed in self.cells)
 
 
+def _sum_of_minterms(truth: int, inputs: int) -> str:
+    def minterm(pattern: int) -> str:
+        return "*".join(f"x{number}" if pattern >> number & 1 else f"!x{number}" for number in range(inputs))
+
+    return "+".join(minterm(pattern) for pattern in range(1 << inputs) if truth >> pattern & 1)
+
+
+def _factored(truth: int, inputs: int) -> str:
+    """Returns a formula that splits on one input at a time. ABC cannot read all the minterms of a wide cell."""
+    if truth in (0, (1 << (1 << inputs)) - 1):
+        return "CONST1" if truth else "CONST0"
+    if_high, if_low = divmod(truth, 1 << (1 << (inputs - 1)))
+    if if_high == if_low:
+        return _factored(if_low, inputs - 1)
+    terms = []
+    for literal, half in ((f"x{inputs - 1}", if_high), (f"!x{inputs - 1}", if_low)):
+        rest = _factored(half, inputs - 1)
+        if rest != "CONST0":
+            terms.append(literal if rest == "CONST1" else f"{literal}*({rest})")
+    return "+".join(terms)
+
+
 def _genlib(library: Library) -> str:
     """Cells and pins go by number. ABC takes two gates of one name for a cell with two outputs."""
     pin = "PIN * UNKNOWN 1 999 1 0 1 0"
@@ -44,9 +66,8 @@ def _genlib(library: Library) -> str:
     for number, cell in enumerate(library.cells):
         count = len(cell.inputs)
         for position, output in enumerate(cell.outputs.values()):
-            patterns = (pattern for pattern in range(1 << count) if output.truth >> pattern & 1)
-            cover = "+".join("*".join(f"{'!' * (~p >> i & 1)}x{i}" for i in range(count)) for p in patterns)
-            if cover not in ("", "x0"):
+            cover = _factored(output.truth, count) if count == MAX_INPUTS else _sum_of_minterms(output.truth, count)
+            if cover not in ("", "x0", "CONST0", "CONST1"):
                 lines.append(f"GATE c{number} {cell.area / library.inverter.area:.4f} y{position}={cover}; {pin}")
     return "\n".join([*lines, ""])
 
