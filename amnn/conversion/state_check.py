@@ -9,7 +9,6 @@ from amnn.nn import layer_state
 from amnn.nn.approximate import ApproximateLayer
 from amnn.storage import migrations
 
-_BOUNDS = "activation_range.bounds"
 _SHOWN_PROBLEMS = 4
 
 
@@ -34,12 +33,12 @@ def _holds_float_layer(state_dict: dict[str, Any], site: Site, layer_prefix: str
 
 
 def _check_state(model: nn.Module, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-    stored = [key.removesuffix(_BOUNDS) for key in state_dict if key.startswith(prefix) and key.endswith(_BOUNDS)]
+    stored = layer_state.stored_layers(state_dict, prefix)
     if not stored:  # it is a float model's
         return
     is_earlier = all(layer_state.is_earlier_state(state_dict, layer_prefix) for layer_prefix in stored)
     looks_like_token_ranges = is_earlier and all(
-        migrations.is_token_range(state_dict[layer_prefix + _BOUNDS]) for layer_prefix in stored
+        migrations.is_token_range(state_dict[layer_prefix + layer_state.BOUNDS_KEY]) for layer_prefix in stored
     )
 
     problems = []
@@ -47,7 +46,7 @@ def _check_state(model: nn.Module, state_dict: dict[str, Any], prefix: str, *arg
     to_load: list[tuple[ApproximateLayer, str, str]] = []
     for site, names in sites_of(model).items():
         layer_prefix = _prefixed(prefix, names[0])
-        is_stored = layer_prefix + _BOUNDS in state_dict
+        is_stored = layer_prefix + layer_state.BOUNDS_KEY in state_dict
         if not site.is_converted():
             if is_stored:
                 problems.append(f"{names[0]} is approximate in the state, but exact in the model")

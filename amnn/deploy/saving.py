@@ -20,7 +20,7 @@ from amnn.multipliers.circuit import LearnedCircuit
 from amnn.multipliers.learned import LearnedMultiplier
 from amnn.multipliers.multiplier import Multiplier
 from amnn.nn.approximate import ApproximateLayer, approximate_layers
-from amnn.nn.layer_state import stored_conversion
+from amnn.nn.layer_state import stored_conversion, stored_layers
 from amnn.quantization.config import QuantConfig
 from amnn.storage.files import check_version, fingerprint, replacing
 from amnn.storage.packing import EXTRA_STATE, unpacked
@@ -30,7 +30,6 @@ State = dict[str, Tensor]
 
 MODEL_VERSION = 1
 
-_BOUNDS = "activation_range.bounds"
 _GRADIENT_TABLES = "gradient_tables"  # which a state_dict does not hold
 _LAYER_PARTS = "multiplier.", "activation_range.", "weight_range.", "equalizer.", "correction.", EXTRA_STATE
 
@@ -93,7 +92,7 @@ def _layer_states(state: State, sites: dict[Site, list[str]]) -> dict[Site, Stat
     """Takes amnn's own keys out of the state, and returns them for each site, without the layer's prefix."""
     by_name = {name: site for site, names in sites.items() for name in names}
     states = {}
-    for prefix in [key.removesuffix(_BOUNDS) for key in state if key.endswith(_BOUNDS)]:
+    for prefix in stored_layers(state):
         conversion = stored_conversion(state, prefix)
         if conversion is None:
             raise ValueError(

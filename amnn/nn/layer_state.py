@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from amnn.nn.approximate import ApproximateLayer
 
 STATE_VERSION = 3
+BOUNDS_KEY = "activation_range.bounds"  # every release has stored this for each approximate layer
 
 # The settings that decide what a state's numbers mean. The others, such as the gradient, may differ.
 _COMPARED = "bits", "signed", "scheme", "granularity", "skip_zeros", "ranges", "fold_bn"
@@ -43,9 +44,14 @@ def conversion_of(layer: "ApproximateLayer") -> dict[str, Any]:
     }
 
 
+def stored_layers(state_dict: dict[str, Any], prefix: str = "") -> list[str]:
+    """Returns the prefix of each approximate layer that the state holds under this prefix."""
+    return [key.removesuffix(BOUNDS_KEY) for key in state_dict if key.startswith(prefix) and key.endswith(BOUNDS_KEY)]
+
+
 def stored_conversion(state_dict: dict[str, Any], prefix: str) -> dict[str, Any] | None:
     """Returns what `conversion_of` said of the layer with this prefix, if the state holds that."""
-    if f"{prefix}activation_range.bounds" not in state_dict or prefix + EXTRA_STATE not in state_dict:
+    if prefix + BOUNDS_KEY not in state_dict or prefix + EXTRA_STATE not in state_dict:
         return None
     conversion = unpacked(state_dict[prefix + EXTRA_STATE])
     check_version(conversion.get("version"), STATE_VERSION, "the layer's state")
@@ -54,7 +60,7 @@ def stored_conversion(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]
 
 def is_earlier_state(state_dict: dict[str, Any], prefix: str) -> bool:
     """Returns whether the layer was saved by a release whose states did not describe themselves."""
-    return f"{prefix}activation_range.bounds" in state_dict and prefix + EXTRA_STATE not in state_dict
+    return prefix + BOUNDS_KEY in state_dict and prefix + EXTRA_STATE not in state_dict
 
 
 def _difference(name: str, stored: Any, present: Any) -> str:

@@ -159,16 +159,14 @@ def _frozen_copy(model: nn.Module) -> nn.Module:
 
 @contextmanager
 def _training(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.inference_mode(False), torch.enable_grad():
-            model.train()
+    """Gives the block training mode and gradients. `evaluating` puts every module's own mode back afterwards."""
+    with evaluating(model), torch.inference_mode(False), torch.enable_grad():
+        model.train()
+        try:
             yield
-    finally:
-        model.zero_grad()
-        model.eval()
-        for module, was_training in modes.items():
-            module.training = was_training
+        finally:
+            model.zero_grad()
+            model.eval()
 
 
 def retrain(
