@@ -8,9 +8,11 @@ from amnn.deploy.integer.integerize import integerize
 from amnn.deploy.integer.model import IntegerModel
 from amnn.deploy.saving import load, save
 from amnn.fusion.fuse import fuse
+from amnn.hardware.unit.array import Unit
 from amnn.methods.adapt import adapt
 from amnn.methods.assign import Assignment, assign
 from amnn.methods.calibration.calibrate import calibrate
+from amnn.methods.design import Design, design
 from amnn.methods.report import LayerReport, Report, report
 from amnn.methods.retraining.param_groups import param_groups
 from amnn.methods.retraining.retrain import retrain
@@ -29,6 +31,7 @@ __all__ = [
     "Assignment",
     "Choices",
     "Cost",
+    "Design",
     "IntegerModel",
     "LayerReport",
     "LearnedCircuit",
@@ -39,11 +42,13 @@ __all__ = [
     "Report",
     "Screened",
     "TrainableMultiplier",
+    "Unit",
     "adapt",
     "assign",
     "bypassed",
     "calibrate",
     "convert",
+    "design",
     "export",
     "freeze",
     "functional",

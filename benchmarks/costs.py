@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import amnn
-from amnn.hardware.cost.activity import simulated, ticks
+from amnn.hardware.cost.activity import simulated, successive, ticks
 from amnn.hardware.cost.cells import Library
 from amnn.hardware.cost.flow import stimulus
 from amnn.hardware.cost.mapped_multipliers import circuit_of, library_of
@@ -64,7 +64,7 @@ def icarus_transitions(circuit: Timed, inputs: np.ndarray) -> float:
 
 
 def own_transitions(circuit: Timed, inputs: np.ndarray) -> float:
-    transitions = simulated(circuit, inputs).transitions
+    transitions = simulated(circuit, successive(inputs)).transitions
     return sum(transitions[node.net] for node in circuit.nodes)
 
 
@@ -77,7 +77,7 @@ def _against_tools(liberty: Path | None) -> list[str]:
     library = library_of(liberty)
     failures = []
     for multiplier in (exact(8), truncated(8, 6), exact(4, True), inverting((4, 3)), mitchell(6), drum(6, 3)):
-        circuit = circuit_of(multiplier, library, 120).timed[0]
+        circuit = circuit_of(multiplier, library, 120).timed_alone
         inputs = stimulus(np.ones(multiplier.table.shape), 500)
         comparisons = {"transitions, Icarus": (own_transitions(circuit, inputs), icarus_transitions(circuit, inputs))}
         if liberty is not None:

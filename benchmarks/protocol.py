@@ -11,15 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import amnn
-from amnn.methods.retraining.recipe import divergence
-from amnn.multipliers.families import finer
-from amnn.training.data.splits import Data, in_order, shuffled
+from amnn.multipliers.families import with_room_to_learn
+from amnn.training.data.splits import Data, shuffled
 from amnn.training.datasets import from_npz
 from amnn.training.folders.checkpoints import load_weights
-from amnn.training.loop import accuracy
+from amnn.training.loop import accuracy, mean_divergence
 from amnn.training.models import resnet20
 
 _BATCH = 128
@@ -44,21 +43,13 @@ class _Epochs:
             yield self._data.normalized(images), labels
 
 
-@torch.no_grad()
-def _validation_divergence(model: nn.Module, float_model: nn.Module, data: Data) -> float:
-    inputs = [data.normalized(images) for images, _ in data.validation.batches(in_order(data.validation, 250))]
-    scores = torch.cat([model(x) for x in inputs])
-    float_scores = torch.cat([float_model(x) for x in inputs])
-    return divergence(scores, float_scores).item()
-
-
 def _multiplier(name: str, table_bits: int = 8) -> Any:
     kind, _, bits = name.partition(":")
     if kind not in ("exact", "inverting", "learned"):
         return amnn.Multiplier.load(name)
     widths: Any = tuple(map(int, bits.split("x")))
     fixed = (amnn.multipliers.inverting if kind == "inverting" else amnn.multipliers.exact)(widths)
-    return amnn.LearnedMultiplier(finer(fixed, max(table_bits - fixed.output_bits, 0))) if kind == "learned" else fixed
+    return amnn.LearnedMultiplier(with_room_to_learn(fixed, table_bits)) if kind == "learned" else fixed
 
 
 def main() -> None:
@@ -86,7 +77,7 @@ def main() -> None:
             batches = _Epochs(data, seed)
             amnn.retrain(model, batches, epochs=options.epochs, lr=_RATE, table_lr=options.table_lr)
             scores.append(round(accuracy(model, data, data.test, 500), 2))
-            divergences.append(_validation_divergence(model, float_model, data))
+            divergences.append(mean_divergence(model, float_model, data, data.validation, 250))
         mean_score = statistics.mean(scores)
         print(f"{name}: {mean_score:.2f}% from {scores}, divergence {statistics.mean(divergences):.4f}", flush=True)
 

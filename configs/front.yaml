@@ -1,12 +1,18 @@
-# amnn-front takes train.py's keys and these. It chooses `multiplier`, `retrain.learn` and `realize.area_um2` itself.
+# amnn-front takes train.py's keys and these. It chooses `multiplier`, `retrain.learn` and the budget of `realize` itself.
 defaults:
   - train
   - _self_
 
 front:
-  budgets: ??? # shares of exact 8x8's lane area, such as [0.09, 0.17]
-  rivals: 1 # for each budget, from each of exact, truncated and inverting
-  starts: 1 # learned circuits for each budget, from each of exact and inverting
+  goal: energy # or area
+  budgets: [] # shares of what exact 8x8 takes in a unit, such as [0.15, 0.2]
+  files: [] # your own multipliers, or folders of them
+  named: [] # more hand-made ones, such as [shifter_5x3, truncated_8x8-6]
+  seeds: 3 # runs of each contender, from `seed` on
+  rivals: 1 # of each family, for each budget and each file
+  starts: 1 # learned circuits for each budget, from each side of it
+  per_layer: false # also try a circuit for each layer, hand-made and learned
+  jobs: 1 # runs at a time
 
 hydra:
   help:

@@ -6,6 +6,7 @@ defaults:
 screen:
   multipliers: ??? # a folder of multiplier files, or one .npz of named tables
   sensitivity: false
+  goal: energy # or area: what is estimated with hardware.cost=true
   budget: null # a share of the costliest multiplier's cost
 
 hydra:

@@ -31,6 +31,7 @@ pretrain:
 convert:
   skip: []
   overrides: {}
+  layers: {} # like overrides, but learned and searched as `multiplier` is; equal ones share one table
   kinds: [all]
   share: true
   gradient: ste
@@ -60,8 +61,10 @@ retrain:
   circuit_share: 0.33 # of the epochs; the others retrain the weights on the discrete circuit
 
 realize: # turns the table into a circuit, and retrains for that
-  area_um2: null # the budget; null leaves the table as it is
-  lane: true # the budget includes the adders of a dot product
+  energy_fj: null # a budget for the unit's energy for one product; without any budget the table stays as it is
+  unit_area_um2: null # or a budget for the unit's area for one lane
+  area_um2: null # or one for the multiplier's area
+  lane: true # area_um2 includes the adders of a dot product
   rounds: 2 # of learning the table and searching for its circuit, which share retrain.circuit_share of the epochs
   effort: 1.0
   time_limit: null # in seconds, for each search
@@ -70,6 +73,11 @@ hardware:
   verilog: false
   cost: false
   liberty: null
+  unit: # that is costed and exported
+    lanes: 16
+    dataflow: weight_stationary # or output_stationary
+    array_size: 16
+    reuse: 64
   power: null
   baseline: null # the multiplier that costs are also compared with; null: exact 8x8
   integer: false # also export the network in integers, with an ONNX graph and a test bench

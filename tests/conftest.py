@@ -3,6 +3,8 @@ from functools import partial
 import pytest
 import torch
 
+from amnn.hardware.search import rivals
+
 from amnn.kernels import reference
 from amnn.kernels.backends import backend_for, cpu_backends, forced_backend
 
@@ -50,3 +52,10 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if "gpu" in item.fixturenames or "cuda" in (parameters.get("device"), parameters.get("backend_device")):
             item.add_marker(pytest.mark.gpu)
+
+
+@pytest.fixture
+def few_rivals(monkeypatch):
+    """Leaves three hand-made multipliers, since each takes a second to cost."""
+    ladders = [[rivals.named("exact_2x2")], [rivals.named("shifter_3x3"), rivals.named("shifter_4x4")]]
+    monkeypatch.setattr(rivals, "_ladders", lambda: ladders)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from amnn.circuits.blocks import BlockLogic
 from amnn.circuits.logic import Logic
 
 LANES = 16  # products in the dot product that a lane is part of
@@ -38,11 +39,11 @@ def terms_of(bits: Sequence[int], signed: bool) -> list[Term]:
     return [(bit, -(1 << i) if signed and i == len(bits) - 1 else 1 << i) for i, bit in enumerate(bits)]
 
 
-def dot_product(multiplier: Logic, signed: bool) -> Logic:
+def dot_product(multiplier: Logic, signed: bool) -> BlockLogic:
     """Returns `LANES` copies of the circuit with their sum. Constants are left out, since they belong in the bias."""
     count = len(multiplier.inputs)
     terms = []
-    logic = Logic(LANES * count)
+    logic = BlockLogic(LANES * count)
     for lane in range(LANES):
         product = multiplier.copy_into(logic, logic.inputs[lane * count : (lane + 1) * count])
         terms += [(bit ^ (weight < 0), abs(weight)) for bit, weight in terms_of(product, signed) if bit > 1]

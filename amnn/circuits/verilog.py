@@ -120,4 +120,5 @@ def module(name: str, body: str, bits: tuple[int, int], signed: tuple[bool, bool
     lines = [f"{way} {'signed ' * sign}[{width - 1}:0] {port};" for way, sign, width, port in ports]
     lines += [f"wire [{bits[0] - 1}:0] a = A;", f"wire [{bits[1] - 1}:0] b = B;", f"wire [{output_bits - 1}:0] o;"]
     statements = textwrap.indent("\n".join([*lines, body, "assign O = o;"]), "  ")
-    return f"module {module_name(name)} (A, B, O);\n{statements}\nendmodule\n"
+    header = "/* verilator lint_off WIDTH */"  # operands are extended, and sums cut, by Verilog's own rules
+    return f"{header}\nmodule {module_name(name)} (A, B, O);\n{statements}\nendmodule\n"

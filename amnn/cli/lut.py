@@ -13,6 +13,7 @@ from amnn.circuits.yosys import TIME_LIMIT
 from amnn.cli.console import plain_warnings
 from amnn.cli.plots import error_map
 from amnn.hardware.cost.models import cost
+from amnn.hardware.unit.array import DATAFLOWS, Unit
 from amnn.multipliers.files import NAMED_WRITERS, SUFFIXES
 from amnn.multipliers.multiplier import Multiplier
 from amnn.multipliers.tables import operand_codes
@@ -65,6 +66,8 @@ def _parser() -> argparse.ArgumentParser:
     costs = commands.add_parser("cost", parents=[common], help="estimate area, delay and energy")
     costs.add_argument("--liberty", type=Path, action="append", help="a cell library; repeat it for each of its files")
     costs.add_argument("--power", type=Path, metavar="CSV", help="your own figures by name, which replace the estimate")
+    costs.add_argument("--dataflow", choices=DATAFLOWS, default=Unit.dataflow, help="of the unit")
+    costs.add_argument("--lanes", type=int, default=Unit.lanes, help="of the unit")
     costs.add_argument("--time-limit", type=float, default=TIME_LIMIT, metavar="SECONDS")
     return parser
 
@@ -107,7 +110,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             multiplier.save(options.out, format=options.format)
             print(f"wrote {options.out}")
         else:
-            print(cost(multiplier, liberty=options.liberty, power=options.power, time_limit=options.time_limit))
+            unit = Unit(options.lanes, options.dataflow)
+            print(
+                cost(multiplier, unit=unit, liberty=options.liberty, power=options.power, time_limit=options.time_limit)
+            )
     except (ValueError, OSError, ImportError) as error:
         message = re.sub(r"\b(signed|bits|top|parameters|ties|output)=", r"--\1=", str(error))
         sys.exit(f"error: {message.replace('a list of the design', 'with --with all the design')}")

@@ -1,6 +1,7 @@
 """This module draws the pictures that commands write."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +17,25 @@ class Point(NamedTuple):
     deviation: float = 0.0
 
 
-def _axes(size: tuple[float, float] = (7.5, 5), **labels: Any) -> Any:
+class Panel(NamedTuple):
+    """One plot of a score against a cost, with the line through the best rivals."""
+
+    series: Mapping[str, Sequence[Point]]
+    xlabel: str
+    ylabel: str
+    line: Sequence[tuple[float, float]]
+    float_score: float | None = None
+
+
+def _figure(size: tuple[float, float]) -> Any:
     from matplotlib.backends.backend_agg import FigureCanvasAgg  # slow to import
     from matplotlib.figure import Figure
 
-    axes = FigureCanvasAgg(Figure(figsize=size, dpi=110, layout="constrained")).figure.subplots()
+    return FigureCanvasAgg(Figure(figsize=size, dpi=110, layout="constrained")).figure
+
+
+def _axes(size: tuple[float, float] = (7.5, 5), **labels: Any) -> Any:
+    axes = _figure(size).subplots()
     axes.set(**labels)
     return axes
 
@@ -56,6 +71,7 @@ def _place_labels(axes: Any, points: Sequence[Point]) -> None:
     axes.figure.canvas.draw()
     axes.figure.set_layout_engine("none")
     axes.autoscale(False)
+    with_bars = [point for point in points if point.deviation]
     textalloc.allocate(
         axes,
         [point.x for point in labelled],
@@ -63,6 +79,8 @@ def _place_labels(axes: Any, points: Sequence[Point]) -> None:
         [point.label.replace("$", r"\$") for point in labelled],  # so that a name is not read as a formula
         x_scatter=[point.x for point in points],
         y_scatter=[point.y for point in points],
+        x_lines=[[point.x] * 2 for point in with_bars] or None,
+        y_lines=[[point.y - point.deviation, point.y + point.deviation] for point in with_bars] or None,
         textsize=_LABEL_POINTS,
         linecolor="0.7",
         linewidth=0.4,
@@ -71,22 +89,50 @@ def _place_labels(axes: Any, points: Sequence[Point]) -> None:
     )
 
 
+def _draw(axes: Any, series: Mapping[str, Sequence[Point]], float_score: float | None) -> None:
+    for (name, points), marker in zip(series.items(), cycle("os^DvP*X"), strict=False):
+        _, x, y, deviations = zip(*points, strict=True) if points else ((),) * 4
+        bars = deviations if any(deviations) else None
+        axes.errorbar(x, y, bars, fmt=marker, markersize=5, elinewidth=0.8, capsize=2, label=name, zorder=3)
+    if float_score is not None:
+        axes.axhline(float_score, color="0.3", linestyle="--", linewidth=1, label=f"float model, {float_score:.2f}")
+    axes.margins(0.08)
+    axes.grid(alpha=0.3)
+
+
+def side_by_side(panels: Sequence[Panel], paths: Sequence[Path]) -> None:
+    """Writes the panels as one picture with one legend, and the same as a PDF beside each path."""
+    figure = _figure((5.5 * len(panels), 4.8))
+    all_axes = figure.subplots(1, len(panels), squeeze=False)[0]
+    for axes, panel in zip(all_axes, panels, strict=True):
+        axes.set(xlabel=panel.xlabel, ylabel=panel.ylabel)
+        _draw(axes, panel.series, panel.float_score)
+        axes.plot(*zip(*panel.line, strict=True), color="0.45", linewidth=1, label="best hand-made rivals")
+    figure.legend(*all_axes[-1].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    for axes, panel in zip(all_axes, panels, strict=True):
+        _place_labels(axes, [point for points in panel.series.values() for point in points])
+    for path in paths:
+        _save(figure, path)
+
+
+def _save(figure: Any, path: Path) -> None:
+    import matplotlib
+
+    with matplotlib.rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
+        for file in {path, path.with_suffix(".pdf")}:
+            figure.savefig(file, dpi=160)
+
+
 def chart(series: Mapping[str, Sequence[Point]], baseline: float | None, front: bool, **labels: Any) -> Any:
     """Returns the axes of `scatter`."""
     everything = [point for points in series.values() for point in points]
     axes = _axes((10, 6.5) if sum(bool(point.label) for point in everything) > 20 else (7.5, 5), **labels)
-    for (name, points), marker in zip(series.items(), "os^Dv<>", strict=False):
-        _, x, y, deviations = zip(*points, strict=True) if points else ((),) * 4
-        axes.errorbar(x, y, deviations if any(deviations) else None, fmt=marker, markersize=5, label=name, zorder=3)
-    if baseline is not None:
-        axes.axhline(baseline, color="0.3", linestyle="--", linewidth=1, label=f"float model, {baseline:.2f}")
+    _draw(axes, series, baseline)
     if front:
         best = pareto_front(everything)
         axes.step(
             [p.x for p in best], [p.y for p in best], where="post", color="0.45", linewidth=1, label="Pareto front"
         )
-    axes.margins(0.08)
-    axes.grid(alpha=0.3)
     if len(axes.get_legend_handles_labels()[1]) > 1:
         axes.legend(loc="lower right" if front else "best")
     if everything:
@@ -103,6 +149,4 @@ def scatter(
     **labels: Any,
 ) -> None:
     """Writes the picture, and the same as a PDF beside it. `baseline` is the float model's score."""
-    figure = chart(series, baseline, front, **labels).figure
-    for file in {path, path.with_suffix(".pdf")}:
-        figure.savefig(file)
+    _save(chart(series, baseline, front, **labels).figure, path)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from amnn.deploy.choices import choices_of
 from amnn.functional.product import Quantized
+from amnn.hardware.unit.widths import bits_for, partial_sum_range
 from amnn.kernels import masked
 from amnn.kernels.column_fit import UNIT
 from amnn.kernels.geometry import PAD_MODES
@@ -24,19 +25,10 @@ def codes_of(index: Tensor, codes: CodeFormat) -> np.ndarray:
     return np.ascontiguousarray(values, dtype=np.int8 if codes.lowest else np.uint8)
 
 
-def bits_for(least: int, most: int) -> int:
-    """Returns the bits that this range of integers needs, in two's complement if `least` is negative."""
-    return max(most, -least - 1).bit_length() + 1 if least < 0 else max(most.bit_length(), 1)
-
-
 def _accumulator_bits(table: Tensor, w: Operand, settings: Settings) -> int:
-    """Holds every partial sum of entries, for these weights and any input; two's complement if it can be negative."""
-    within = (1, 2) if settings.granularity == "kernel" else (1, 2, 3)
-    index = w.indices.cpu().long()
-    table = table.cpu().long()
-    least = int(table.amin(0).clamp(max=0)[index].sum(within).min())
-    most = int(table.amax(0).clamp(min=0)[index].sum(within).max())
-    return bits_for(least, most)
+    """Returns the bits that hold every partial sum of entries, in two's complement if one can be negative."""
+    indices = w.indices.movedim(3, 1).flatten(0, 1) if settings.granularity == "kernel" else w.indices
+    return bits_for(*partial_sum_range(table, indices.flatten(1)))
 
 
 def golden_vectors(layer: ApproximateLayer, call: Observed) -> dict[str, np.ndarray]:

@@ -21,6 +21,7 @@ from amnn.deploy.targets.bench import VerilogBench
 from amnn.deploy.targets.target import IntegerExport, Target
 from amnn.fusion.modules import FoldedNorm
 from amnn.hardware.cost.mapped_multipliers import is_rom
+from amnn.hardware.unit.array import Unit, checked_unit
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.trainable import TrainableMultiplier
 from amnn.native.internals import refresh_weights
@@ -170,7 +171,9 @@ def _usual_targets() -> list[Target]:
     return [OnnxGraph(), VerilogBench()]
 
 
-def _write_integer(model: IntegerModel, writer: _Writer, example: Feed | None, targets: Sequence[Target]) -> None:
+def _write_integer(
+    model: IntegerModel, writer: _Writer, example: Feed | None, targets: Sequence[Target], unit: Unit
+) -> None:
     results = None if example is None else example(model.with_every_value())
     for step in model.steps:
         entry = {"name": step.name, "kind": step.kind, "inputs": step.inputs, **step.settings()}
@@ -183,7 +186,7 @@ def _write_integer(model: IntegerModel, writer: _Writer, example: Feed | None, t
             writer.add("steps", entry, step.arrays())
     writer.manifest["input_shape"] = model.input_shape
     for target in targets:
-        target.write(IntegerExport(model, writer.folder, writer.manifest, results))
+        target.write(IntegerExport(model, writer.folder, writer.manifest, results, unit))
 
 
 def exported_files(folder: Path) -> set[str]:
@@ -208,6 +211,7 @@ def export(
     verilog: bool = False,
     forward: Forward | None = None,
     targets: Sequence[Target] | None = None,
+    unit: Unit | None = None,
 ) -> Path:
     """Writes each distinct table, each layer's codes and scales, and a manifest, whose path is returned.
 
@@ -215,8 +219,8 @@ def export(
     `folder` is replaced once the new one is complete; other files stay. With `verilog`, each table is also written as
     a circuit that has been simulated on every pair of inputs.
 
-    The result of `amnn.integerize` also gets model.onnx, memory files and, with an example, a test bench. `targets`
-    names other forms to write in place of those.
+    The result of `amnn.integerize` also gets model.onnx, memory files and, with an example, the Verilog of the `unit`
+    with its test bench. `targets` names other forms to write in place of those.
     """
     folder = Path(folder)
     example = None if example_input is None else example_feed(model, example_input, forward)
@@ -224,12 +228,12 @@ def export(
         verilog = verilog or find_spec("pyosys") is not None
         if not verilog:
             warnings.warn("the export gets no Verilog and no test bench without the extra 'hardware'", stacklevel=2)
-    elif targets is not None:
-        raise TypeError("targets take an integer network; pass the result of amnn.integerize(model, batches)")
+    elif targets is not None or unit is not None:
+        raise TypeError("targets and units take an integer network; pass the result of amnn.integerize(model, batches)")
     with staging(folder, exported_files(folder)) as staged, torch.no_grad():
         writer = _Writer(staged, verilog)
         if isinstance(model, IntegerModel):
-            _write_integer(model, writer, example, _usual_targets() if targets is None else targets)
+            _write_integer(model, writer, example, _usual_targets() if targets is None else targets, checked_unit(unit))
         else:
             _write_layers(model, writer, example)
             _write_norms(model, writer)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -100,6 +100,9 @@ class _Adaptation:
 
     def distance(self, corrections: Corrections) -> _Distance:
         self.install(corrections)
+        return self.present_distance()
+
+    def present_distance(self) -> _Distance:
         squared_error = divergence = 0.0
         for feed, all_wanted in zip(self.feeds, self.wanted_outputs, strict=True):
             for output, wanted in zip(self._outputs(feed), all_wanted, strict=False):
@@ -187,6 +190,13 @@ def retrained_layers(model: nn.Module) -> list[str]:
     layers = approximate_layers(model)
     multipliers = {layer.multiplier for layer in layers.values() if layer.is_retrained()}
     return [name for name, layer in layers.items() if layer.multiplier in multipliers]
+
+
+def distance_from_float(model: nn.Module, feeds: Sequence[Feed]) -> Callable[[nn.Module], float]:
+    """Returns a metric for this very model: the relative squared error of its outputs on the batches, as it then is."""
+    with evaluating(model):
+        adaptation = _Adaptation(model, approximate_layers(model), feeds)
+    return lambda _: adaptation.present_distance().squared_error
 
 
 def adapt_layers(model: nn.Module, names: Collection[str], feeds: Sequence[Feed], compensate: bool = False) -> float:

@@ -1,24 +1,27 @@
-"""This module turns a model's tables into circuits, weighing each pair by how often the model meets it."""
+"""This module turns a model's tables into circuits, for the operands that the model gives them."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from amnn.hardware.search.realizing import NoCircuit, realize
-from amnn.methods.report import report
+from amnn.hardware.search.budgets import Budget, Meter
+from amnn.hardware.search.realizing import Effort, NoCircuit, circuit_within
+from amnn.hardware.unit.estimate import Estimator
+from amnn.methods.report import LayerReport, report
+from amnn.methods.unit_costs import calls_of
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.multiplier import Multiplier
 from amnn.nn.approximate import approximate_layers
-from amnn.quantization.column_use import column_noise, inner_columns
+from amnn.quantization.column_use import column_noise
 
-_FEWEST_COLUMNS = 4  # that are worth a search of their own
-_SPARE_WEIGHT = 0.03  # of a column that repeats another: with more, short searches stay with adders
+_MOST_FREE_PAIRS = 1 << 11  # a search that chooses the levels itself finds nothing better for a larger table
 
 
-def _users(model: nn.Module, names: Collection[str]) -> dict[BaseMultiplier, list[str]]:
+def users_by_table(model: nn.Module, names: Collection[str]) -> dict[BaseMultiplier, list[str]]:
+    """Returns the distinct multipliers of these layers, each with the names of the layers that use it."""
     users: dict[BaseMultiplier, list[str]] = {}
     for name, layer in approximate_layers(model).items():
         if name in names:
@@ -26,52 +29,83 @@ def _users(model: nn.Module, names: Collection[str]) -> dict[BaseMultiplier, lis
     return users
 
 
-def count_tables(model: nn.Module, names: Collection[str]) -> int:
-    return len(_users(model, names))
-
-
-def _with_spare_columns(table: BaseMultiplier, weights: Tensor, **options: Any) -> Multiplier:
-    """Returns the less noisy of two circuits: one for all columns, and one without the outermost levels.
-
-    Such a circuit can shift, say, where the other would have to add. Were those columns left to chance instead, the
-    largest weights would choose them for their level, noise and all.
-    """
-    shares = weights.sum(1) / weights.sum()
-    circuits = [realize(table, weights=weights, **options)]
-    inner = inner_columns(table.table, table.table_format, shares)
-    if len(inner.unique()) >= _FEWEST_COLUMNS:
-        repeated = Multiplier(table.table.cpu()[:, inner], table.signed, output_bits=table.output_bits)
-        importance = torch.where(inner == torch.arange(len(inner)), 1, _SPARE_WEIGHT)
-        with suppress(NoCircuit):
-            circuits.append(realize(repeated, weights=weights * importance, **options))
-    return min(circuits, key=lambda circuit: column_noise(circuit.table, circuit.table_format, shares))
-
-
-def circuits_for(
-    model: nn.Module, names: Collection[str], example: Any, starts: Sequence[Multiplier], **options: Any
-) -> list[Multiplier]:
-    """Returns a circuit for each distinct table of these layers.
-
-    `starts` are earlier ones, and `options` go to `realize`.
-    """
-    seen = report(model, example, pairs=True).layers
+def replace_tables(model: nn.Module, names: Collection[str], replacements: Sequence[BaseMultiplier]) -> None:
+    """Gives the layers the replacements for their multipliers, which are in the order of `users_by_table`."""
     layers = approximate_layers(model)
+    for users, replacement in zip(users_by_table(model, names).values(), replacements, strict=True):
+        for name in users:
+            layers[name].multiplier = replacement
+
+
+@dataclass
+class _Job:
+    """One table that is to become a circuit."""
+
+    table: BaseMultiplier
+    start: BaseMultiplier
+    products: int
+    meter: Meter
+
+    def circuit(self, limit: float, effort: Effort) -> Multiplier:
+        """Returns the circuit. Under the table scheme, one that follows the table competes with one of free levels."""
+        meter = replace(self.meter, budget=replace(self.meter.budget, limit=limit))
+        if not meter.chooses_columns or meter.weights is None or self.table.table.numel() > _MOST_FREE_PAIRS:
+            return circuit_within(self.table, meter, effort, self.start)
+        circuits = []
+        failures = []
+        for free_levels in (False, True):
+            try:
+                circuits.append(circuit_within(self.table, meter, effort.halved(), self.start, free_levels))
+            except NoCircuit as failure:
+                failures.append(failure)
+        if not circuits:
+            raise failures[0]
+        shares = meter.weights.sum(1) / meter.weights.sum()
+        return min(circuits, key=lambda circuit: column_noise(circuit.table, circuit.table_format, shares))
+
+
+def _meter(budget: Budget, estimator: Estimator, layers: Sequence[LayerReport], has_table_scheme: bool) -> Meter:
+    counts = [layer.pairs for layer in layers if layer.products and layer.pairs is not None]
+    weights = torch.stack(counts).sum(0).cpu() if counts else None
+    return Meter(budget, estimator, weights, calls_of(layers), has_table_scheme)
+
+
+def _sharing_the_budget(jobs: Sequence[_Job], limit: float, effort: Effort) -> list[Multiplier]:
+    """Returns circuits whose mean cost is within the limit.
+
+    Each gets a part in proportion to what its start costs, and what it leaves over goes to the later ones.
+    """
+    start_costs = [job.meter.measure(job.start) for job in jobs]
+    left = limit * sum(job.products for job in jobs)
     circuits = []
-    for number, (table, users) in enumerate(_users(model, names).items()):
-        counts = [pairs for name in users if name in seen and (pairs := seen[name].pairs) is not None]
-        weights = torch.stack(counts).sum(0).cpu() if counts else None
-        free_columns = all(layers[name].weight_range.shares is not None for name in users)
-        if free_columns and weights is not None and not starts:
-            circuits.append(_with_spare_columns(table, weights, free_columns=True, **options))
-        else:
-            start = starts[number] if starts else None
-            circuits.append(realize(table, weights=weights, free_columns=free_columns, start=start, **options))
+    for number, job in enumerate(jobs):
+        wanted = sum(later.products * cost for later, cost in zip(jobs[number:], start_costs[number:], strict=True))
+        circuits.append(job.circuit(start_costs[number] * left / wanted if job.products else limit, effort))
+        left -= job.products * job.meter.measure(circuits[-1])
     return circuits
 
 
-def replace_tables(model: nn.Module, names: Collection[str], replacements: Sequence[BaseMultiplier]) -> None:
-    """Gives the layers the replacements for their tables, which are in the order of `circuits_for`."""
+def circuits_for(
+    model: nn.Module,
+    names: Collection[str],
+    example: Any,
+    starts: Sequence[BaseMultiplier],
+    budget: Budget,
+    estimator: Estimator,
+    effort: Effort,
+) -> list[Multiplier]:
+    """Returns a circuit for each distinct table of these layers. `starts` has a netlist to begin from for each.
+
+    A budget for the unit limits the mean over the layers' products. Any other limits each circuit.
+    """
+    seen = report(model, example, pairs=True).layers
     layers = approximate_layers(model)
-    for users, replacement in zip(_users(model, names).values(), replacements, strict=True):
-        for name in users:
-            layers[name].multiplier = replacement
+    jobs = []
+    for (table, users), start in zip(users_by_table(model, names).items(), starts, strict=True):
+        reports = [seen[name] for name in users if name in seen]
+        has_table_scheme = all(layers[name].weight_range.shares is not None for name in users)
+        meter = _meter(budget, estimator, reports, has_table_scheme)
+        jobs.append(_Job(table, start, sum(layer.products for layer in reports), meter))
+    if budget.is_for_unit and len(jobs) > 1:
+        return _sharing_the_budget(jobs, budget.limit, effort)
+    return [job.circuit(budget.limit, effort) for job in jobs]

@@ -12,7 +12,12 @@ from amnn.conversion.own_forward import OwnForward
 from amnn.deploy.choices import Choices, choices_of
 from amnn.functional.product import kernel_of
 from amnn.hardware.cost.models import ROM_REMARK, Cost, cost
+from amnn.hardware.unit.array import Traffic, Unit, checked_unit, traffic_of
+from amnn.hardware.unit.operands import Operands, on_one_unit, sampled, shape_of
+from amnn.hardware.unit.widths import typical_widths
 from amnn.kernels.masked import active_taps
+from amnn.kernels.plans.saved import Operand
+from amnn.kernels.settings import OFFSET, SCALE
 from amnn.methods.exact_products import counting_exact
 from amnn.multipliers.base import BaseMultiplier
 from amnn.nn.approximate import ApproximateLayer, Observed, approximate_layers
@@ -22,7 +27,7 @@ from amnn.running.modes import run_example
 
 @dataclass
 class LayerReport:
-    """Counts are for the whole example input."""
+    """What one layer multiplies. Its counts are for the whole example input."""
 
     multiplier: BaseMultiplier
     kernel: str
@@ -31,6 +36,10 @@ class LayerReport:
     scalings: int = 0  # exact multiplications that apply scales and offsets to the sums
     pairs: Tensor | None = None  # int64, of the table's shape: how often each (x, w) pair occurred
     cost: Cost | None = None  # of one multiplier
+    weight_bits: int = 0  # that its weights' codes take; attention has none to store
+    input_bits: int = 0  # that the codes of its largest input take
+    traffic: Traffic = Traffic()  # noqa: RUF009, since it is immutable
+    operands: list[Operands] = field(default_factory=list, repr=False, compare=False)  # a sample of each call
 
 
 @dataclass
@@ -74,11 +83,22 @@ class Report:
 
     @property
     def energy_fj(self) -> float | None:
-        """An estimate for the example's approximate products and their sums; None unless every layer has one."""
-        costed = [(layer.cost and layer.cost.lane_energy_fj, layer.products) for layer in self.layers.values()]
+        """The units' energy for the example's approximate products; None unless every layer has an estimate."""
+        costed = [(layer.cost and layer.cost.unit_energy_fj, layer.products) for layer in self.layers.values()]
         if not costed or any(energy is None for energy, _ in costed):
             return None
         return sum((energy or 0) * products for energy, products in costed)
+
+    @property
+    def stored_bits(self) -> int:
+        """The bits of all weights' codes, and of the codes of the largest input of a layer."""
+        weights = sum(layer.weight_bits for layer in self.layers.values())
+        return weights + max((layer.input_bits for layer in self.layers.values()), default=0)
+
+    @property
+    def moved_bits(self) -> int:
+        """The bits of operands and sums that travel between the array and its memories."""
+        return sum(sum(layer.traffic) for layer in self.layers.values())
 
     @property
     def has_rom(self) -> bool:
@@ -90,6 +110,7 @@ class Report:
             f"{self.approximate_products:,} approximate products ({100 * self.approximate_share:.2f}%), "
             f"{self.exact_products:,} exact ones, and {self.scalings:,} exact multiplications by scales and offsets"
         ]
+        lines.append(f"Their operands take {self.stored_bits:,} bits to store, and {self.moved_bits:,} bits are moved")
         needs = Counter(need for layer in self.layers.values() for need in layer.choices.hardware_needs)
         lines += [f"In {count} of {len(self.layers)} layers the hardware needs {need}" for need, count in needs.items()]
         circuits = {
@@ -108,7 +129,7 @@ class Report:
         if self.baseline_cost is not None:
             lines.append(f"Against the baseline multiplier it is {100 * self.baseline_cost:.1f}%")
         if self.energy_fj is not None:
-            lines.append(f"These products and their sums take about {self.energy_fj / 1e6:.4g} nJ")
+            lines.append(f"In the units, these products take about {self.energy_fj / 1e6:.4g} nJ")
         return "\n".join(lines)
 
     def __str__(self) -> str:
@@ -145,37 +166,60 @@ def _pair_counts(x: Tensor, w: Tensor, active: Tensor | None, call: Observed, sh
     return counts[:-1].long()
 
 
-def _add_call(entry: LayerReport, layer: ApproximateLayer, call: Observed, pairs: bool) -> None:
+def _operands(multiplier: BaseMultiplier, x: Operand, w: Operand, call: Observed, products: int) -> Operands:
+    geometry = call.settings.geometry
+    zero_terms = (w.grids[..., OFFSET] / w.grids[..., SCALE]).nan_to_num(0, 0, 0).mean(1)
+    widths = typical_widths(multiplier.table, multiplier.table_format, w.indices.flatten(1), zero_terms)
+    shape = shape_of(x.indices.shape, w.indices.shape, geometry)
+    return Operands(*sampled(x.indices, w.indices, geometry, zero_terms), multiplier.bits, shape, products, widths)
+
+
+def _add_call(entry: LayerReport, layer: ApproximateLayer, call: Observed, pairs: bool, unit: Unit) -> None:
     settings = call.settings
-    (outputs, channels, *kernel) = call.weight.shape
-    size = settings.geometry.output_size(settings.padding.padded(*call.x.shape[2:]), kernel)
-    results = call.x.shape[0] * outputs * size[0] * size[1]
-    products = results * call.weight[0].numel()
+    x, w, _ = layer.quantized(call)
+    shape = shape_of(x.indices.shape, w.indices.shape, settings.geometry)
+    products = shape.sums * shape.taps
     if pairs or call.active is not None or settings.table.skip_zeros:
-        x, w, _ = layer.quantized(call)
         counts = _pair_counts(x.indices, w.indices, active_taps(x, call.active, settings), call, settings.table.shape)
         products = int(counts.sum())
         if pairs:
             entry.pairs = counts if entry.pairs is None else entry.pairs + counts
+    entry.products += products
+
     # Each sum is scaled, and the activations' sum is multiplied by the weights' offset if there is one.
     per_sum = 1 if settings.w_codes.scheme_name == "symmetric" else 2
     if call.scales is not None:
         per_sum += 1
     if layer.equalizer is not None and call.given_x is not None:
         entry.scalings += call.given_x.numel()
-    entry.scalings += results * per_sum * (channels if settings.granularity == "kernel" else 1)
-    entry.products += products
+    entry.scalings += shape.sums * per_sum * (call.weight.shape[1] if settings.granularity == "kernel" else 1)
+
+    x_bits, w_bits = layer.multiplier.bits
+    entry.input_bits = max(entry.input_bits, call.x.numel() * x_bits)
+    if layer.export_kind != "attention":
+        entry.weight_bits = call.weight.numel() * w_bits
+    if products:
+        operands = _operands(layer.multiplier, x, w, call, products)
+        entry.operands.append(operands)
+        entry.traffic = entry.traffic.plus(traffic_of(shape, unit, (x_bits, w_bits), operands.widths.sum_bits))
+
+
+def _share_units(result: Report) -> None:
+    """Gives the layers that have the same circuit one unit, which is wide enough for them all."""
+    users: dict[Any, list[LayerReport]] = {}
+    for entry in result.layers.values():
+        if entry.operands:
+            users.setdefault(entry.multiplier.circuit_identity(), []).append(entry)
+    for entries in users.values():
+        widened = iter(on_one_unit([call for entry in entries for call in entry.operands]))
+        for entry in entries:
+            entry.operands = [next(widened) for _ in entry.operands]
 
 
 def _add_costs(result: Report, options: Mapping[str, Any]) -> None:
-    """Costs each circuit once, unless each layer's own pairs of operands have been counted."""
-    known_costs: dict[Any, Cost] = {}
-    for name, entry in result.layers.items():
-        key = entry.multiplier.circuit_identity() if entry.pairs is None else name
-        if key not in known_costs:
-            weights = entry.pairs if entry.products else None
-            known_costs[key] = cost(entry.multiplier, **{"weights": weights, **options})
-        entry.cost = known_costs[key]
+    for entry in result.layers.values():
+        weights = entry.pairs if entry.products else None
+        entry.cost = cost(entry.multiplier, **{"weights": weights, "operands": entry.operands, **options})
 
 
 def report(
@@ -184,6 +228,7 @@ def report(
     *,
     pairs: bool = False,
     costs: bool | Mapping[str, Any] = False,
+    unit: Unit | None = None,
     forward: Forward | None = None,
 ) -> Report:
     """Returns what a calibrated model multiplies on this input, and how. Print the result for a table.
@@ -193,8 +238,11 @@ def report(
             in eval mode and does not change.
         pairs: also count how often each (x, w) pair occurs, which `Multiplier.metrics` takes as `weights`.
         costs: also estimate each multiplier's cost; a dictionary holds the options of `amnn.multipliers.cost`.
-            With `pairs`, each layer's energy is for its own operands.
+            Each layer's unit energy is for its own operands, in their order.
+        unit: the unit that the costs and the moved bits are for, by default `amnn.Unit()`.
     """
+    cost_options = {} if isinstance(costs, bool) else dict(costs)
+    chosen_unit = checked_unit(cost_options.setdefault("unit", unit))
     layers = approximate_layers(model)
     result = Report()
     exact_counts = Counter[str]()
@@ -205,13 +253,14 @@ def report(
             result.layers[name] = LayerReport(
                 layer.multiplier, kernel_of(call.x, call.weight, call.settings), choices_of(layer)
             )
-        _add_call(result.layers[name], layer, call, pairs)
+        _add_call(result.layers[name], layer, call, pairs, chosen_unit)
 
     feed = example_feed(model, example_input, forward)
     with counting_exact(model, exact_counts):
         run_example(model, feed, record)
     wholly_approximate = {name for name, layer in layers.items() if not isinstance(layer, OwnForward)}
     result.exact = {name: count for name, count in exact_counts.items() if count and name not in wholly_approximate}
+    _share_units(result)
     if costs is not False:
-        _add_costs(result, {} if costs is True else costs)
+        _add_costs(result, cost_options)
     return result

@@ -5,15 +5,20 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from tqdm import tqdm
 
+from amnn.circuits import yosys
 from amnn.conversion.convert import convert
+from amnn.hardware.cost.models import estimator_for
+from amnn.hardware.unit.estimate import Estimator
 from amnn.methods.adapt import adapt_layers, retrained_layers
 from amnn.methods.calibration.calibrate import Calibration, apply_setting
 from amnn.methods.calibration.range_search import Setting
+from amnn.methods.report import LayerReport
+from amnn.methods.unit_costs import UnitCosts, working_layers
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.families import exact
 from amnn.nn.approximate import ApproximateLayer, approximate_layers
@@ -33,6 +38,8 @@ class Screened:
     exact_swapped: float  # of the exact multiplier of the same widths
     exact_adapted: float | None
     float_score: float
+    unit_energy_fj: float | None = None  # for one product, on the adapted model's operands; only with `costs`
+    unit_area_um2: float | None = None
 
 
 class Trial:
@@ -87,6 +94,15 @@ class Trial:
                 self._settings[key] = self._calibration.setting_for(name, layer, rule)
             apply_setting(layer, self._settings[key])
 
+    def forget_corrections(self) -> None:
+        """Removes what adapting to earlier multipliers has left in any layer."""
+        for layer in self.layers.values():
+            layer.set_correction(None)
+
+    def open_layers(self) -> dict[str, LayerReport]:
+        """Returns the reports of the open layers, with their operands in the first batch."""
+        return working_layers(self.model, self.inputs[0], self.open)
+
     def _adapt(self, compensate: bool) -> float:
         """Adapts every layer that has not been retrained for its multiplier, and returns the distance from float."""
         retrained = retrained_layers(self.model)
@@ -126,6 +142,25 @@ def is_usable(multiplier: BaseMultiplier, name: str) -> bool:
     return True
 
 
+class _Tried(NamedTuple):
+    swapped: float
+    adapted: float | None
+    figures: dict[str, float]
+
+
+def _figures(trial: Trial, estimator: Estimator, name: str) -> dict[str, float]:
+    """Returns the costs of the trial's present multiplier, by their names in `Screened`."""
+    layers = trial.open_layers().values()
+    try:
+        figures = {"unit_area_um2": UnitCosts("area", estimator).mean(layers)}
+        if not estimator.library.lacks:
+            figures["unit_energy_fj"] = UnitCosts("energy", estimator).mean(layers)
+    except ValueError as error:
+        warnings.warn(f"{name} has no cost: {error}", stacklevel=4)
+        return {}
+    return figures
+
+
 def screen(
     model: nn.Module,
     multipliers: Mapping[str, BaseMultiplier],
@@ -137,6 +172,7 @@ def screen(
     percentile: float = 99.9,
     forward: Forward | None = None,
     compensate: bool = False,
+    costs: bool | Mapping[str, Any] = False,
 ) -> dict[str, Screened]:
     """Scores a trained model with each multiplier, as swapped in and as adapted, without a gradient step.
 
@@ -150,29 +186,35 @@ def screen(
         keep: patterns for layers that keep the multiplier they have.
         method: as for `calibrate`, like `percentile` and `forward`.
         compensate: as for `adapt`.
+        costs: also estimate the unit's energy and area, as means over the products of the layers that are not kept. A
+            dictionary holds the options `unit` and `liberty` of `amnn.multipliers.cost`.
     """
+    estimator = None if costs is False else estimator_for(**({} if costs is True else costs))
+    if estimator is not None:
+        yosys.require()
     trial = Trial(model, batches, keep, method, percentile, forward)
     with bypassed(trial.model):
         float_score = trial.score(metric)
-    known_scores: dict[tuple[Any, ...], tuple[float, float | None]] = {}
+    known: dict[tuple[Any, ...], _Tried] = {}
 
-    def scores_of(multiplier: BaseMultiplier, name: str) -> tuple[float, float | None]:
-        key = multiplier.identity(), multiplier.needs_table_scheme
-        if key not in known_scores:
+    def tried(multiplier: BaseMultiplier, name: str, is_costed: bool) -> _Tried:
+        key = multiplier.circuit_identity() if is_costed else multiplier.identity(), multiplier.needs_table_scheme
+        if key not in known:
             everywhere = dict.fromkeys(trial.open, copy.deepcopy(multiplier))
-            for layer in trial.layers.values():
-                layer.set_correction(None)
+            trial.forget_corrections()
             trial.use(everywhere, fitted=False)
             swapped = trial.score(metric)
             adapted = None
             if is_usable(multiplier, name):
                 trial.use_adapted(everywhere, compensate)
                 adapted = trial.score(metric)
-            known_scores[key] = swapped, adapted
-        return known_scores[key]
+            figures = _figures(trial, estimator, name) if estimator and is_costed else {}
+            known[key] = _Tried(swapped, adapted, figures)
+        return known[key]
 
     results = {}
     for name, multiplier in tqdm(multipliers.items(), desc="screening", leave=False, disable=None):
-        exact_scores = scores_of(exact(multiplier.bits, multiplier.signed), "exact")
-        results[name] = Screened(*scores_of(multiplier, name), *exact_scores, float_score)
+        plain = tried(exact(multiplier.bits, multiplier.signed), "exact", is_costed=False)
+        swapped, adapted, figures = tried(multiplier, name, is_costed=estimator is not None)
+        results[name] = Screened(swapped, adapted, plain.swapped, plain.adapted, float_score, **figures)
     return results

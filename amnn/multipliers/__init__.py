@@ -11,6 +11,7 @@ from amnn.multipliers.families import (
     kulkarni,
     mitchell,
     perforated,
+    shifter,
     sign_magnitude,
     truncated,
 )
@@ -36,6 +37,7 @@ __all__ = [
     "mitchell",
     "perforated",
     "realize",
+    "shifter",
     "sign_magnitude",
     "truncated",
 ]

@@ -36,14 +36,15 @@ def family(function: Callable[Arguments, Multiplier]) -> Callable[Arguments, Mul
     @wraps(function)
     def labelled(*arguments: Arguments.args, **options: Arguments.kwargs) -> Multiplier:
         multiplier = function(*arguments, **options)
-        call = inspect.signature(function).bind(*arguments, **options)
+        signature = inspect.signature(function)
+        call = signature.bind(*arguments, **options)
         call.apply_defaults()
         words = [
             value.label
             if isinstance(value, BaseMultiplier)
             else f"{name}={tuple(value) if isinstance(value, list) else value}"
             for name, value in call.arguments.items()
-            if value is not False
+            if value is not False or signature.parameters[name].default is not False
         ]
         multiplier._origin = f"{function.__name__}({', '.join(words)})"
         return multiplier
@@ -107,6 +108,46 @@ def inverting(bits: BitsLike = (4, 2)) -> Multiplier:
         (x ^ (w >> (m - 1)) * ((1 << n) - 1)) * (w % (1 << (m - 1))), output_bits=n + m - 1 - (m == 2)
     )
     multiplier._body = f"wire [{n - 1}:0] y = a ^ {{{n}{{b[{m - 1}]}}}};\nassign o = y * b[{m - 2}:0];"
+    multiplier._is_for_table_scheme = True
+    return multiplier
+
+
+@family
+def shifter(bits: BitsLike = (5, 3), zero: bool = True, step: int = 1, fraction_bits: int = 0) -> Multiplier:
+    """Returns a multiplier without adders, whose weight chooses a sign and how far the activation shifts to the right.
+
+    The weight's top bit inverts the product, as in `inverting`. Its levels are among those of Li et al. (2020).
+
+    Args:
+        zero: each of the weight's other bits selects one shift, so three bits give the levels 0, ±1/2 and ±1. Shifts
+            that are selected together are ANDed. Without `zero` those bits count the shifts, so two give ±1/2 and ±1.
+        step: the places between one shift and the next.
+        fraction_bits: the product keeps this many of the bits that are shifted out.
+    """
+    x_bits, w_bits = widths = checked_bits(bits)
+    _check("step", step, 1, MAX_BITS)
+    shifts = w_bits - 1 if zero else 1 << (w_bits - 1)
+    longest = (shifts - 1) * step
+    if longest >= MAX_BITS:
+        raise ValueError(f"a shifter shifts by less than {MAX_BITS} places, but {w_bits} weight bits give {longest}")
+    _check("fraction_bits", fraction_bits, 0, longest)
+    width = x_bits + longest
+    ones = (1 << width) - 1
+    x, w = operand_codes(widths, (False, False))
+    if zero:
+        shifted = torch.full_like(x * w, ones)
+        for number in range(shifts):
+            shifted &= ~((w >> number & 1) * (x ^ ((1 << x_bits) - 1)) << number * step)
+        parts = [f"~(b[{number}] ? inverse << {number * step} : 0)" for number in range(shifts)]
+        lines = [f"wire [{x_bits - 1}:0] inverse = ~a;", f"wire [{width - 1}:0] y = {' & '.join(parts)};"]
+    else:
+        shifted = x << w % shifts * step
+        choices = "".join(f"b[{w_bits - 2}:0] == {number} ? a << {number * step} : " for number in range(1, shifts))
+        lines = [f"wire [{width - 1}:0] y = {choices}a;"]
+    dropped = longest - fraction_bits
+    multiplier = Multiplier((shifted ^ (w >> (w_bits - 1)) * ones) >> dropped, output_bits=width - dropped)
+    lines.append(f"assign o = y[{width - 1}:{dropped}] ^ {{{width - dropped}{{b[{w_bits - 1}]}}}};")
+    multiplier._body = "\n".join(lines)
     multiplier._is_for_table_scheme = True
     return multiplier
 
@@ -225,6 +266,12 @@ def finer(start: BaseMultiplier, bits: int) -> Multiplier:
     multiplier._is_for_table_scheme = True
     multiplier.fraction_bits = start.fraction_bits + bits
     return multiplier
+
+
+def with_room_to_learn(start: BaseMultiplier, output_bits: int = 8) -> BaseMultiplier:
+    """Returns the table with at least this many output bits, so that training can move its entries in small steps."""
+    extra_bits = output_bits - start.output_bits
+    return finer(start, extra_bits) if extra_bits > 0 else start
 
 
 @family

@@ -91,21 +91,25 @@ Tensors = _struct("Tensors", ("x residual grad passed coefficients out grad_resi
 Rows = _struct("Rows", ("count width", c_int64), ("dtype packed activation", c_int), ("epsilon", c_float))
 
 Simulation = _struct(
-    "Simulation", ("sources truths delays stimulus transitions idle", c_void_p), ("nodes steps inputs", c_int)
+    "Simulation", ("sources truths delays stimulus transitions idle", c_void_p), ("nodes changes inputs", c_int)
 )
 Goal = _struct(
     "Goal",
-    ("inputs target weights bit_values row_shares row_levers column_shares", c_void_p),
-    ("rows columns free_columns", c_int),
-    ("level_weight shared_weight target_square error_floor", c_float),
+    ("inputs target weights bit_values row_shares row_levers column_shares normal_weights", c_void_p),
+    ("rows columns free_columns free_levels", c_int),
+    ("level_weight shared_weight residue_harm target_square error_floor activation_variance", c_float),
+)
+Pricing = _struct(
+    "Pricing", ("changes", c_void_p), ("groups", c_int), ("per_output per_output_change off_centre", c_float)
 )
 Search = _struct(
     "Search",
     ("goal", Goal),
-    ("start best best_errors best_areas done stop", c_void_p),
+    ("pricing", Pricing),
+    ("start best best_errors best_costs done stop", c_void_p),
     ("steps seed", c_int64),
     ("inputs adders outputs bins", c_int),
-    ("bin_area budget output_area temperature", c_float),
+    ("bin_width budget temperature", c_float),
 )
 
 
@@ -178,5 +182,7 @@ NORMS = Interface(
     {"channel_norm_bytes": (Norm,), "rms_norm_lines": (Rows,)},
 )
 GATES = Interface(
-    (Device, Simulation, Goal, Search), {"simulate": (Simulation,), "search": (Search,), "estimate": (Search,)}, {}
+    (Device, Simulation, Goal, Pricing, Search),
+    {"simulate": (Simulation,), "search": (Search,), "estimate": (Search,)},
+    {},
 )

@@ -3,15 +3,18 @@
 `shares` are those of its rows.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from amnn.kernels import column_fit
 from amnn.kernels.settings import TableFormat
 
-ACTIVATION_WEIGHT = 5  # noise that depends on the activation harms this much more than the weights' rounding
+# Noise that depends on the activation harms this much more than the weights' rounding does.
+RETRAINED_RESIDUE_HARM = 2  # fitted to the divergences of retrained networks
+CAUTIOUS_RESIDUE_HARM = 5  # for decisions that must also hold without retraining
 
-_INNER_SPAN = 0.85  # of the levels' span
 _LEAST_SLOPE_SPAN = 1 / 256
 _RUINOUS_ERROR = 0.25  # as a share of the weights' variance
 _CLEAR_GAIN = 3  # the table scheme must leave this many times less error
@@ -29,15 +32,37 @@ def common_slope(table: Tensor) -> float | None:
     return float(slopes[0]) + 0 if slopes.max() - slopes.min() < _LEAST_SLOPE_SPAN else None
 
 
-def column_noise(table: Tensor, table_format: TableFormat, shares: Tensor) -> float:
-    """Returns the share of error that the table adds to a layer's output, for normal weights at their best scale."""
+def normal_quantiles(count: int) -> Tensor:
+    """Returns values that each stand for an equal share of a standard normal distribution."""
+    return torch.special.ndtri((torch.arange(count) + 0.5) / count)
+
+
+class ColumnUse(NamedTuple):
+    """What normal weights, at their best scale, make of a table's columns."""
+
+    noise: float  # the share of error that the table adds to a layer's output
+    shares: Tensor  # of the weights that choose each column
+    centre: float  # the slope that stands for a weight of 0
+
+
+def column_use(
+    table: Tensor, table_format: TableFormat, shares: Tensor, residue_harm: float = RETRAINED_RESIDUE_HARM
+) -> ColumnUse:
+    """Returns how normal weights use the table, for activations whose indices have these shares."""
     fitted = column_fit.fit(table, table_format, 0, shares)
-    weights = torch.special.ndtri((torch.arange(128) + 0.5) / 128)[:, None, None]
+    weights = normal_quantiles(128)[:, None, None]
     scales = torch.linspace(0.5, 4, 15)[:, None] / fitted.half.clamp(min=1e-3)
     rounding = ((fitted.levels - fitted.centre) * scales - weights).square()
     noise = fitted.noise * scales**2
     chosen = (rounding + noise).argmin(2, keepdim=True)  # as the scheme chooses
-    return float((rounding + ACTIVATION_WEIGHT * noise).gather(2, chosen).mean(0).min())
+    least_noise, best_scale = (rounding + residue_harm * noise).gather(2, chosen).mean(0).flatten().min(0)
+    counts = torch.bincount(chosen[:, best_scale, 0], minlength=table_format.columns)
+    return ColumnUse(float(least_noise), counts / counts.sum(), float(fitted.centre) + table_format.w_lowest)
+
+
+def column_noise(table: Tensor, table_format: TableFormat, shares: Tensor) -> float:
+    """Returns the share of error that the table adds to a layer's output, for normal weights at their best scale."""
+    return column_use(table, table_format, shares).noise
 
 
 def is_product_by_columns_only(table: Tensor, table_format: TableFormat) -> bool:
@@ -48,13 +73,5 @@ def is_product_by_columns_only(table: Tensor, table_format: TableFormat) -> bool
         if uniform_error < _RUINOUS_ERROR or common_slope(table) is not None:
             return False
         even_shares = torch.full((table_format.rows,), 1 / table_format.rows)
-        noise = column_noise(table, table_format, even_shares)
+        noise = column_use(table, table_format, even_shares, CAUTIOUS_RESIDUE_HARM).noise
     return noise < min(uniform_error / _CLEAR_GAIN, 0.5)
-
-
-def inner_columns(table: Tensor, table_format: TableFormat, shares: Tensor) -> Tensor:
-    """Returns each column's own index or, if its level is among the outermost, that of the nearest other level."""
-    fitted = column_fit.fit(table, table_format, 0, shares)
-    is_inner = (fitted.levels - fitted.centre).abs() <= _INNER_SPAN * fitted.half
-    distances = (fitted.levels[:, None] - fitted.levels).abs().where(is_inner, torch.inf)
-    return torch.arange(len(fitted.levels)).where(is_inner, distances.argmin(1))

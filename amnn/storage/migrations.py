@@ -50,6 +50,9 @@ _RECIPE_BEFORE_KEYS = {
     "retrain.learn_overrides": True,
     "retrain.table_bits": 0,
     "realize.area_um2": None,
+    "realize.unit_area_um2": None,
+    "realize.energy_fj": None,
+    "convert.layers": {},
 }
 
 
@@ -199,3 +202,10 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], present_config: dict[str, Any
             saved_config["quant"]["scheme"] = [x_scheme, weight_scheme]
             if present_config["quant"]["scheme"] == scheme:
                 kept["quant.scheme"] = [x_scheme, weight_scheme]
+
+
+def upgrade_front(front: dict[str, Any]) -> None:
+    """Upgrades the contents of front.json in place. Version 1 had budgets for the lane's area, and one seed."""
+    if front["version"] == 1:
+        for entry in front["budgets"]:
+            entry["goal"] = "lane area"

@@ -24,7 +24,7 @@ from amnn.native.resources import shipped_folder
 from amnn.training.config import Config, FrontConfig, ScreenConfig, validated
 from amnn.training.run import run
 from amnn.training.signals import Interrupted
-from amnn.training.studies.front import front
+from amnn.training.studies.front.competition import front
 from amnn.training.studies.screening import screen
 from amnn.training.studies.sweeps import record_job
 

@@ -12,6 +12,9 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from amnn.hardware.search.budgets import Budget
+from amnn.hardware.unit.array import Unit
+
 Target = dict[str, Any]  # `_target_` and its arguments
 
 
@@ -26,6 +29,7 @@ class Pretrain:
 class Convert:
     skip: list[str]
     overrides: dict[str, Any]
+    layers: dict[str, Any]
     kinds: list[str]
     share: bool
     gradient: Any
@@ -58,11 +62,25 @@ class Retrain:
 
 @dataclass
 class Realize:
+    energy_fj: float | None
+    unit_area_um2: float | None
     area_um2: float | None
     lane: bool
     rounds: int
     effort: float
     time_limit: float | None
+
+    def budget(self) -> Budget | None:
+        """Returns the budget, or None if the table is to stay as it is."""
+        limits = {
+            "unit_energy_fj": self.energy_fj,
+            "unit_area_um2": self.unit_area_um2,
+            "lane_area_um2" if self.lane else "area_um2": self.area_um2,
+        }
+        budgets = [Budget(figure, limit) for figure, limit in limits.items() if limit is not None]
+        if len(budgets) > 1:
+            raise ValueError("realize takes one budget: energy_fj, unit_area_um2 or area_um2; set the others to null")
+        return budgets[0] if budgets else None
 
 
 @dataclass
@@ -70,11 +88,19 @@ class Hardware:
     verilog: bool
     cost: bool
     liberty: Any  # a path, or a list of them
+    unit: dict[str, Any]
     power: str | None
     baseline: Target | None
     integer: bool
     activation_bits: int | None
     accumulator_bits: int | None
+
+    def built_unit(self) -> Unit:
+        """Returns the unit that `unit` describes."""
+        try:
+            return Unit(**self.unit)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"hardware.unit: {error}") from error
 
 
 @dataclass
@@ -111,6 +137,7 @@ class Screen:
     multipliers: str
     sensitivity: bool
     budget: float | None
+    goal: str
 
 
 @dataclass
@@ -121,8 +148,14 @@ class ScreenConfig(Config):
 @dataclass
 class Front:
     budgets: list[float]
+    goal: str
+    files: list[str]
+    named: list[str]
+    seeds: int
     rivals: int
     starts: int
+    per_layer: bool
+    jobs: int
 
 
 @dataclass
@@ -161,8 +194,8 @@ def _settle_learning(config: Config) -> None:
         retrain.learn_overrides = retrain.learn is not None
     if retrain.learn is None:
         config.left_open.append("retrain.learn")
-        is_chosen = config.multiplier != config.starter_multiplier
-        retrain.learn = "weights" if is_chosen and config.realize.area_um2 is None else "both"
+        is_chosen = config.multiplier != config.starter_multiplier or bool(config.convert.layers)
+        retrain.learn = "weights" if is_chosen and config.realize.budget() is None else "both"
 
 
 def validated(raw: DictConfig, schema: type[Config] = Config) -> Any:
@@ -193,6 +226,8 @@ def validated(raw: DictConfig, schema: type[Config] = Config) -> Any:
         value = OmegaConf.select(merged, key)
         if value < least:
             raise ValueError(f"{key} must be at least {least}, not {value}")
+    config.realize.budget()
+    config.hardware.built_unit()
     _settle_learning(config)
     return config
 

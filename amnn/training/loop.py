@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from amnn.methods.retraining.descent import Descent
-from amnn.methods.retraining.recipe import logits
+from amnn.methods.retraining.recipe import divergence, logits
 from amnn.multipliers.base import BaseMultiplier
 from amnn.running.modes import evaluating
 from amnn.training import ranks, signals
@@ -37,6 +37,16 @@ def mean_loss(model: nn.Module, data: Data, split: Split, batch_size: int) -> fl
     with evaluating(model):
         for images, labels in split.batches(in_order(split, batch_size)):
             total += nn.functional.cross_entropy(logits(model(data.normalized(images))), labels, reduction="sum")
+    return total.item() / len(split)
+
+
+def mean_divergence(model: nn.Module, float_model: nn.Module, data: Data, split: Split, batch_size: int) -> float:
+    """Returns the mean divergence from the float model's scores, as the recipe measures it."""
+    total = torch.zeros((), device=data.mean.device)
+    with evaluating(model), evaluating(float_model):
+        for images, _ in split.batches(in_order(split, batch_size)):
+            inputs = data.normalized(images)
+            total += len(inputs) * divergence(logits(model(inputs)).float(), logits(float_model(inputs)).float())
     return total.item() / len(split)
 
 

@@ -20,7 +20,7 @@ from amnn.methods.calibration.calibrate import Calibration, calibrate_layers
 from amnn.methods.retraining.recipe import fused_where_possible, logits, recipe_optimizers, use_recipe_quantization
 from amnn.methods.trainables import freeze, penalty, trainable_multipliers
 from amnn.multipliers.base import BaseMultiplier
-from amnn.multipliers.families import exact, finer
+from amnn.multipliers.families import exact, with_room_to_learn
 from amnn.multipliers.learned import LearnedMultiplier
 from amnn.multipliers.trainable import TrainableMultiplier
 from amnn.nn.approximate import approximate_layers
@@ -124,9 +124,15 @@ def is_overridden(layer: str, config: Config) -> bool:
     return any(fnmatchcase(layer, pattern) for pattern in config.convert.overrides)
 
 
+def configured_multiplier(layer: str, config: Config) -> BaseMultiplier:
+    """Returns the multiplier that a layer without an override begins with."""
+    targets = [target for pattern, target in config.convert.layers.items() if fnmatchcase(layer, pattern)]
+    return build("convert.layers", targets[0]) if targets else build("multiplier", config.multiplier)
+
+
 def learnable(fixed: BaseMultiplier, config: Config) -> BaseMultiplier:
-    if uses_table_scheme(config) and (extra := config.retrain.table_bits - fixed.output_bits) > 0:
-        fixed = finer(fixed, extra)
+    if uses_table_scheme(config):
+        fixed = with_room_to_learn(fixed, config.retrain.table_bits)
     return build("retrain.table", {"_target_": "amnn.LearnedMultiplier", **config.retrain.table}, fixed)
 
 
@@ -138,7 +144,8 @@ def converted(model: nn.Module, config: Config) -> nn.Module:
         fixed = build(key, target)
         if is_circuit(fixed) and config.retrain.learn != "both" and "retrain.learn" not in config.left_open:
             raise ValueError(f"a learned circuit needs retrain.learn=both, not {config.retrain.learn}")
-        held = config.retrain.learn == "weights" or not (key == "multiplier" or config.retrain.learn_overrides)
+        is_override = key.startswith("convert.overrides")
+        held = config.retrain.learn == "weights" or (is_override and not config.retrain.learn_overrides)
         return fixed if held or isinstance(fixed, TrainableMultiplier) else learnable(fixed, config)
 
     if config.retrain.learn == "tables":
@@ -146,6 +153,11 @@ def converted(model: nn.Module, config: Config) -> nn.Module:
     options = config.convert
     main = multiplier("multiplier", config.multiplier)
     overrides = {name: multiplier(f"convert.overrides.{name}", target) for name, target in options.overrides.items()}
+    by_target: dict[str, BaseMultiplier] = {}
+    for name, target in options.layers.items():
+        if repr(target) not in by_target:
+            by_target[repr(target)] = multiplier(f"convert.layers.{name}", target)
+        overrides.setdefault(name, by_target[repr(target)])
     gradient = build("convert.gradient", options.gradient) if isinstance(options.gradient, dict) else options.gradient
     return convert(
         model,
@@ -163,7 +175,7 @@ def converted(model: nn.Module, config: Config) -> nn.Module:
 
 def approximate(model: nn.Module, config: Config) -> nn.Module:
     """Converts the model, and gives it the quantization with which it will be retrained."""
-    use_recipe_quantization(converted(model, config), expects_other_tables=config.realize.area_um2 is not None)
+    use_recipe_quantization(converted(model, config), expects_other_tables=config.realize.budget() is not None)
     return model
 
 

@@ -1,4 +1,4 @@
-// Anneals a circuit towards a table, under an area budget. One call runs one chain, on one thread.
+// Anneals a circuit towards a table, within a budget of area or energy. One call runs one chain, on one thread.
 //
 // Every node is a full adder whose inputs may be inverted or constant, so it also stands for AND, OR, XOR and a half
 // adder. Its area depends on which of these it is. A literal is twice a signal, plus 1 if inverted; signals are the
@@ -6,31 +6,35 @@
 // freely until a change connects them.
 //
 // Candidates are simulated on 256 pairs at a time, a bit for each. Turning those bits into numbers bounds the speed.
-// Most candidates are ruinous, so the sum of squares stops as soon as it is too large to be accepted.
+// Most candidates are ruinous, so the sum of squares stops as soon as it is too large to be accepted. For the energy,
+// a sample of the operands' changes is simulated in the same way, without delays.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <vector>
 
+#include "levels.h"
 #include "records.h"
 
 namespace amnn {
 namespace {
 
-constexpr int kChunk = 256, kLanes = 8, kMaxOutputs = 16, kMaxRows = 256;
+constexpr int kChunk = 256, kMaxOutputs = 16;
 constexpr int kStepsPerUpdate = 256;  // of the schedule, the progress and the stop flag
 
-// Typical areas in µm² of ASAP7 cells, with their share of inverters. Python scales them to the real flow.
-constexpr float kAnd = 0.068f, kXor = 0.131f, kHalfAdder = 0.165f, kMajority = 0.125f, kFullAdder = 0.245f;
-constexpr float kMerged = 0.012f, kInverter = 0.044f;     // an AND inside a compound cell, such as AOI22
-constexpr float kAreaWeight = 0.3f, kExcessWeight = 8.f;  // against the logarithm of the error
+// Typical figures of ASAP7 cells, with their share of inverters and glitches. Python scales them to the real flow.
+struct Kind {
+  float area;                                  // in µm²
+  float per_input_change, per_output_change;  // in fJ
+};
+constexpr Kind kAnd{0.068f, 0.12f, 0.15f}, kXor{0.131f, 0.25f, 0.35f}, kHalfAdder{0.165f, 0.28f, 0.35f};
+constexpr Kind kMajority{0.125f, 0.25f, 0.35f}, kFullAdder{0.245f, 0.55f, 0.6f};
+constexpr Kind kMerged{0.012f, 0.13f, -0.12f};  // an AND inside a compound cell, such as AOI22. Its output is no net
+constexpr float kInverterArea = 0.044f;
+constexpr float kCostWeight = 0.3f, kExcessWeight = 8.f;  // against the logarithm of the error
 
 typedef uint64_t Bits __attribute__((vector_size(kChunk / 8), aligned(8)));
-typedef float Floats8 __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 using Circuit = std::vector<uint16_t>;
-
-inline const Floats8& lanes(const float* at) { return *reinterpret_cast<const Floats8*>(at); }
-inline float total(const Floats8& v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
 
 // Vigna's SplitMix64, which gives the same numbers everywhere.
 struct Random {
@@ -62,8 +66,10 @@ struct Reads {
 struct Live {
   std::vector<Adder> adders;  // last first
   std::vector<uint8_t> used;  // by signal
+  std::vector<float> charges;  // by signal: the energy of one change
   uint16_t outputs[kMaxOutputs];
-  float area;
+  int changing_outputs;
+  float area, cost;
 };
 
 class Chain {
@@ -78,16 +84,18 @@ class Chain {
         same_(signals_),
         resolved_(job.adders),
         bits_(2 * signals_ * kChunk / 64),
+        earlier_bits_(bits_.size()),
         table_(pairs_ + kChunk) {
     for (int byte = 0; byte < 256; ++byte)
       for (int lane = 0; lane < kLanes; ++lane) expanded_[byte * kLanes + lane] = float(byte >> lane & 1);
     for (int signal = 0; signal < first_; ++signal) same_[signal] = 2 * signal;
   }
 
-  float area_of_start() {
+  float cost_of_start() {
     Live live;
     simplify(start(), live);
-    return live.area;
+    if (goal_.free_levels) error_of(live, INFINITY);
+    return cost_of(live);
   }
 
   void run() {
@@ -95,11 +103,12 @@ class Chain {
     Live live, next_live;
     simplify(now, live);
     float error = error_of(live, INFINITY), temperature = 0, limit = 0, urgency = 0;
-    const float excess = std::max(0.f, live.area - job_.budget);
-    const auto price = [&](float area) {
-      return kAreaWeight * area / job_.budget + kExcessWeight * std::max(0.f, area / limit - 1) * urgency;
+    live.cost = cost_of(live);
+    const float excess = std::max(0.f, live.cost - job_.budget);
+    const auto price = [&](float cost) {
+      return kCostWeight * cost / job_.budget + kExcessWeight * std::max(0.f, cost / limit - 1) * urgency;
     };
-    remember(now, live.area, error);
+    remember(now, live.cost, error);
     for (int64_t step = 0; step < job_.steps; ++step) {
       if (step % kStepsPerUpdate == 0) {
         __atomic_store_n(job_.done, step, __ATOMIC_RELAXED);
@@ -112,12 +121,22 @@ class Chain {
       next = now;
       for (bool matters = false; !matters || random_.below(4) == 0;) matters |= mutate(next, live);
       simplify(next, next_live);
-      const float slack = price(live.area) - price(next_live.area) - temperature * std::log(random_.fraction());
-      const float allowed = (error + goal_.error_floor) * std::exp(slack) - goal_.error_floor;
-      const float found = error_of(next_live, allowed);
-      if (!(found <= allowed)) continue;
-      std::swap(now, next), std::swap(live, next_live), error = found;
-      remember(now, live.area, error);
+      const float luck = temperature * std::log(random_.fraction());
+      const auto allowed = [&](float cost) {
+        return (error + goal_.error_floor) * std::exp(price(live.cost) - price(cost) - luck) - goal_.error_floor;
+      };
+      float next_error;
+      if (goal_.free_levels) {  // the cost depends on the columns that the weights choose
+        next_error = error_of(next_live, INFINITY);
+        if (!(next_error <= allowed(0))) continue;
+        next_live.cost = cost_of(next_live);
+      } else {
+        next_live.cost = cost_of(next_live);
+        next_error = error_of(next_live, allowed(next_live.cost));
+      }
+      if (!(next_error <= allowed(next_live.cost))) continue;
+      std::swap(now, next), std::swap(live, next_live), error = next_error;
+      remember(now, live.cost, error);
     }
     __atomic_store_n(job_.done, job_.steps, __ATOMIC_RELAXED);
   }
@@ -125,10 +144,10 @@ class Chain {
  private:
   Circuit start() const { return Circuit(job_.start, job_.start + 3 * job_.adders + job_.outputs); }
 
-  void remember(const Circuit& circuit, float area, float error) {
-    const int bin = std::min(int(area / job_.bin_area), job_.bins - 1);
+  void remember(const Circuit& circuit, float cost, float error) {
+    const int bin = std::clamp(int(cost / job_.bin_width), 0, job_.bins - 1);
     if (!(error < job_.best_errors[bin])) return;
-    job_.best_errors[bin] = error, job_.best_areas[bin] = area;
+    job_.best_errors[bin] = error, job_.best_costs[bin] = cost;
     std::copy(circuit.begin(), circuit.end(), job_.best + bin * circuit.size());
   }
 
@@ -159,27 +178,31 @@ class Chain {
     return matters;
   }
 
-  // Notes what the adder reads, and returns its area. Its own readers have been placed.
+  // Notes what the adder reads, and adds its area and its charges. Its own readers have been placed.
   //
   // An AND or OR that only one other reads merges with it into one cell, which makes a multiplexer cheap. Such cells
   // need an inverter for a signal that they read in both polarities.
-  float place(const Adder& adder) {
+  void place(const Adder& adder, Live& live) {
     const Reads sum = reads_[adder.sum], carry = reads_[adder.sum + 1];
     const int constant = std::min({adder.in[0], adder.in[1], adder.in[2]});
     const bool is_full = constant > 1, is_and = !is_full && !sum.count;
     const bool merges = is_and && carry.count == 1 && carry.may_merge;
-    float area = is_full       ? (sum.count ? kFullAdder : kMajority)
-                 : is_and      ? (merges ? kMerged : kAnd)
-                 : carry.count ? kHalfAdder
-                               : kXor;
+    const Kind& kind = is_full       ? (sum.count ? kFullAdder : kMajority)
+                       : is_and      ? (merges ? kMerged : kAnd)
+                       : carry.count ? kHalfAdder
+                                     : kXor;
+    if (sum.count) live.charges[adder.sum] += kind.per_output_change;
+    if (carry.count) live.charges[adder.sum + 1] += kind.per_output_change;
+    float area = kind.area;
     for (int literal : adder.in) {
+      live.charges[literal / 2] += kind.per_input_change;
       Reads& reads = reads_[literal / 2];
       ++reads.count, reads.may_merge = is_and && !merges;
       if (!merges || literal <= 1 || reads.polarities == kBothPolarities) continue;
       reads.polarities |= 1 << ((literal ^ constant) & 1);
-      area += reads.polarities == kBothPolarities ? kInverter : 0;
+      area += reads.polarities == kBothPolarities ? kInverterArea : 0;
     }
-    return area;
+    live.area += area;
   }
 
   void simplify(const Circuit& circuit, Live& live) {
@@ -194,11 +217,13 @@ class Chain {
       same_[sum + 1] = !is_wire ? 2 * sum + 2 : a == b ? a : c;
       resolved_[node] = {uint16_t(is_wire ? 0 : sum), {a, b, c}};
     }
-    live.used.assign(signals_, 0), live.adders.clear(), live.area = 0;
+    live.used.assign(signals_, 0), live.charges.assign(signals_, 0), live.adders.clear();
+    live.area = 0, live.changing_outputs = 0;
     for (int output = 0; output < job_.outputs; ++output) {
       const int literal = circuit[3 * job_.adders + output];
       live.outputs[output] = resolve(literal), live.used[literal / 2] = 1;
-      live.area += live.outputs[output] > 1 ? job_.output_area : 0;
+      live.changing_outputs += live.outputs[output] > 1;
+      live.charges[live.outputs[output] / 2] += job_.pricing.per_output_change;
     }
     reads_.assign(signals_, {});
     for (int output = 0; output < job_.outputs; ++output) ++reads_[live.outputs[output] / 2].count;
@@ -208,17 +233,17 @@ class Chain {
       if (live.used[own] || live.used[own + 1])  // also through wires, where a change would matter
         for (int i = 0; i < 3; ++i) live.used[circuit[3 * node + i] / 2] = 1;
       if (!reads_[own].count && !reads_[own + 1].count) continue;
-      live.area += place(adder);
+      place(adder, live);
       live.adders.push_back(adder);
     }
   }
 
-  // Writes one chunk's outputs into the table. Returns the number of its pairs.
-  int simulate(const Live& live, int chunk) {
-    Bits* bits = reinterpret_cast<Bits*>(bits_.data());  // by literal
+  // Returns the bits of every literal, for one chunk of inputs.
+  const Bits* propagate(const Live& live, const uint8_t* inputs, int chunk, std::vector<uint64_t>& words) {
+    Bits* bits = reinterpret_cast<Bits*>(words.data());
     bits[1] = ~bits[0];
     for (int input = 0; input < job_.inputs; ++input) {
-      std::memcpy(&bits[2 + 2 * input], goal_.inputs + (chunk * job_.inputs + input) * sizeof(Bits), sizeof(Bits));
+      std::memcpy(&bits[2 + 2 * input], inputs + (chunk * job_.inputs + input) * sizeof(Bits), sizeof(Bits));
       bits[3 + 2 * input] = ~bits[2 + 2 * input];
     }
     for (auto adder = live.adders.rbegin(); adder != live.adders.rend(); ++adder) {
@@ -227,6 +252,40 @@ class Chain {
       Bits* out = bits + 2 * adder->sum;
       out[0] = sum, out[1] = ~sum, out[2] = carry, out[3] = ~carry;
     }
+    return bits;
+  }
+
+  // Returns the mean energy of a change, for one group of changes.
+  float energy_of(const Live& live, int group) {
+    const Bits* before = propagate(live, job_.pricing.changes, 2 * group, earlier_bits_);
+    const Bits* after = propagate(live, job_.pricing.changes, 2 * group + 1, bits_);
+    float energy = 0;
+    for (int signal = 1; signal < signals_; ++signal) {
+      if (live.charges[signal] == 0) continue;
+      const Bits changed = before[2 * signal] ^ after[2 * signal];
+      int count = 0;
+      for (int word = 0; word < kChunk / 64; ++word) count += __builtin_popcountll(changed[word]);
+      energy += live.charges[signal] * float(count);
+    }
+    return energy / kChunk;
+  }
+
+  // With free levels, the circuit must be the one that `error_of` saw last.
+  float cost_of(const Live& live) {
+    const Pricing& pricing = job_.pricing;
+    float cost = pricing.per_output * float(live.changing_outputs);
+    if (goal_.free_levels && !use_.is_centred) cost += pricing.off_centre;
+    if (!pricing.groups) return cost + live.area;
+    for (int group = 0; group < pricing.groups; ++group) {
+      const float share = goal_.free_levels ? use_.shares[group] : 1.f / float(pricing.groups);
+      if (share > 0) cost += share * energy_of(live, group);
+    }
+    return cost;
+  }
+
+  // Writes one chunk's outputs into the table. Returns the number of its pairs.
+  int simulate(const Live& live, int chunk) {
+    const Bits* bits = propagate(live, goal_.inputs, chunk, bits_);
     const int count = std::min(kChunk, pairs_ - chunk * kChunk);
     constexpr int kAtOnce = 4;  // groups of lanes, whose sums stay in registers
     for (int first = 0; first < count / kLanes; first += kAtOnce) {
@@ -256,10 +315,11 @@ class Chain {
       }
       error += total(squares);
     }
+    if (goal_.free_levels) return noise_of(table_.data(), goal_, use_);
     return goal_.free_columns ? angle_error() : error;
   }
 
-  // The squared tangent of the angle to the target, in the inner product that amnn/hardware/goals.py describes.
+  // The squared tangent of the angle to the target, in the inner product that amnn/hardware/search/goals.py describes.
   float angle_error() const {
     Floats8 with_target = {}, squares = {}, shared[kMaxRows / kLanes];
     const int groups = goal_.rows / kLanes;
@@ -295,16 +355,17 @@ class Chain {
   std::vector<uint16_t> same_;  // the literal that each signal is equal to
   std::vector<Adder> resolved_;
   std::vector<Reads> reads_;  // by signal
-  std::vector<uint64_t> bits_;
+  std::vector<uint64_t> bits_, earlier_bits_;
+  ColumnUse use_;
   std::vector<float> table_;
   float expanded_[256 * kLanes];  // each byte's bits
 };
 
 }  // namespace
 
-// Writes the start's area into the first of `best_areas`. It needs no goal.
+// Writes the start's cost into the first of `best_costs`. It needs a goal only if the levels are free.
 AMNN_EXPORT int estimate(const Device*, const Search* job) {
-  *job->best_areas = Chain(*job).area_of_start();
+  *job->best_costs = Chain(*job).cost_of_start();
   return 0;
 }
 

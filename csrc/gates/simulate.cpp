@@ -53,8 +53,8 @@ AMNN_EXPORT int simulate(const Device*, const Simulation* job) {
   std::vector<Net> nets(first_node + job->nodes);
   std::vector<int64_t> times;
   nets[1].value = 1;
-  for (int step = 1; step < job->steps; ++step) {
-    const uint8_t *before = job->stimulus + int64_t(step - 1) * job->inputs, *after = before + job->inputs;
+  for (int change = 0; change < job->changes; ++change) {
+    const uint8_t *before = job->stimulus + int64_t(2 * change) * job->inputs, *after = before + job->inputs;
     times.assign(1, 0);
     for (int i = 0; i < job->inputs; ++i) nets[2 + i] = {before[i], 0, size_t(before[i] != after[i])};
     for (int node = 0; node < job->nodes; ++node)

@@ -3,7 +3,8 @@ import pytest
 
 from amnn.hardware.cost.mapped_multipliers import library_of
 from amnn.hardware.cost.mapping import Mapped, Placed
-from amnn.hardware.search.annealing import Adders, Candidate
+from amnn.hardware.search.annealing import Adders, Candidate, estimated_cost
+from amnn.native.structs import Search
 
 CELLS = {cell.name: cell for cell in library_of(None).cells}
 
@@ -23,4 +24,4 @@ def test_a_cell_keeps_its_function(name):
 
 @pytest.mark.parametrize("name", [name for name in CELLS if name.startswith(("AOI", "OAI", "NAND", "NOR", "XOR"))])
 def test_the_search_knows_the_area_of_a_compound_cell(name):
-    assert alone(CELLS[name]).area(lane=False) == pytest.approx(CELLS[name].area, rel=0.2)
+    assert estimated_cost(Search(), alone(CELLS[name])) == pytest.approx(CELLS[name].area, rel=0.2)

@@ -12,6 +12,7 @@ from amnn.multipliers import cost, exact, inverting, mitchell, truncated
 from tests.cases import small_model
 
 pytest.importorskip("pyosys")
+pytestmark = pytest.mark.filterwarnings("ignore:the cell library has no plain flip-flop")
 
 CELLS = {"INV": (1, "A", "!A"), "BUF": (2, "A", "A"), "NAND": (2, "AB", "!(A&B)"), "NOR": (2, "AB", "!(A|B)")}
 
@@ -19,16 +20,16 @@ CELLS = {"INV": (1, "A", "!A"), "BUF": (2, "A", "A"), "NAND": (2, "AB", "!(A&B)"
 def test_cost_and_its_weighting_by_products():
     narrow = cost(truncated(4, 3))
     assert cost(exact(4)).ratio == 1 and 0.4 < narrow.ratio < 0.85 and not narrow.is_rom
-    assert narrow.ratio == narrow.lane_area_um2 / cost(exact(4)).lane_area_um2
+    assert narrow.ratio == narrow.unit_area_um2 / cost(exact(4)).unit_area_um2
+    assert narrow.baseline_ratio == narrow.unit_area_um2 / cost(exact()).unit_area_um2
     model, x = amnn.convert(small_model(), exact(4), overrides={"0": truncated(4, 3)}), torch.randn(1, 3, 8, 8)
     amnn.calibrate(model, [x])
-    report = amnn.report(model, x, costs=True)
-    assert report.relative_cost == pytest.approx((13824 * narrow.ratio + 4648) / (13824 + 4648))
-    lanes = (13824 * narrow.lane_area_um2 + 4648 * cost(exact(4)).lane_area_um2) / (13824 + 4648)
-    assert report.baseline_cost == pytest.approx(lanes / cost(exact()).lane_area_um2)
-    own = amnn.report(model, x, pairs=True, costs={"baseline": exact(4)})
-    assert own.baseline_cost == pytest.approx(lanes / cost(exact(4)).lane_area_um2)
-    assert own.energy_fj == sum(layer.products * layer.cost.lane_energy_fj for layer in own.layers.values())
+    report = amnn.report(model, x, costs={"baseline": exact(4)})
+    first, second, third = (layer.cost for layer in report.layers.values())
+    assert first.ratio == pytest.approx(narrow.ratio, rel=0.05) and second.ratio == third.ratio == 1
+    assert report.relative_cost == report.baseline_cost == pytest.approx((13824 * first.ratio + 4648) / (13824 + 4648))
+    energies = 13824 * first.unit_energy_fj, 4608 * second.unit_energy_fj, 40 * third.unit_energy_fj
+    assert report.energy_fj == pytest.approx(sum(energies)) and second.unit_energy_fj < third.unit_energy_fj
     assert "truncated(bits=4, columns=3)" in str(report)
     assert str(report).count("estimated") == 2
 
@@ -134,7 +135,7 @@ def test_command_line(tmp_path, capsys, monkeypatch):
 def test_a_bare_table_is_marked_and_stays_apart_from_its_netlist(tmp_path):
     netlist = amnn.multipliers.drum(4, kept=2)
     bare = amnn.Multiplier(netlist.table, output_bits=netlist.output_bits)
-    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).eval(), torch.randn(16, 8)
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).eval(), torch.randn(64, 8)
     options = {"baseline": exact(2)}
     candidates = {"bare": bare, "netlist": netlist}
     with pytest.warns(UserWarning, match="'bare'.* ROM"):
@@ -143,7 +144,8 @@ def test_a_bare_table_is_marked_and_stays_apart_from_its_netlist(tmp_path):
 
     amnn.calibrate(amnn.convert(model, netlist, overrides={"0": bare}), [x])
     report = amnn.report(model, x, costs=options)
-    assert [layer.cost for layer in report.layers.values()] == [cost(bare, **options), cost(netlist, **options)]
+    areas = [cost(multiplier, **options).area_um2 for multiplier in (bare, netlist)]
+    assert [layer.cost.area_um2 for layer in report.layers.values()] == areas
     assert [layer.cost.is_rom for layer in report.layers.values()] == [True, False] and "ROM" in report.summary()
     amnn.export(model, tmp_path, verilog=True)
     assert [cost(amnn.Multiplier.load(tmp_path / f"table_{n}.v"), **options).is_rom for n in (0, 1)] == [True, False]
@@ -175,7 +177,7 @@ def test_a_nand_of_the_default_library_worked_out_by_hand(tmp_path):
     """The figures are those of NAND2xp5 and INVx1 in cells.csv. Inputs rise in 24.7 ps, and the load is 0.62 fF."""
     found = cost(gate(tmp_path, "~(a[0] & b[0])"))
     per_femtofarad = 0.7**2 / 2
-    energy = 2 * INPUT_CHANGES * 0.507 * per_femtofarad + OUTPUT_CHANGES * (0.62 * per_femtofarad + 0.0535)
+    energy = 2 * INPUT_CHANGES * 0.507 * per_femtofarad + OUTPUT_CHANGES * (0.62 * per_femtofarad + 0.108)
     assert found.area_um2 == pytest.approx(0.05832) and found.energy_fj == pytest.approx(energy, rel=0.03)
     assert found.delay_ps == pytest.approx(3.34 + 0.256 * 24.7 + 6.26 * 0.62, rel=0.01)
 

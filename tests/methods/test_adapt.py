@@ -83,7 +83,8 @@ def test_an_error_names_the_cause_and_changes_nothing():
 
 
 def test_screening_and_assignment_on_a_float_model(device):
-    plain, _, x = models(device)
+    plain, _, _ = models(device)
+    x = torch.randn(64, 3, 8, 8, device=device)
     expected = plain(x)
     found = {
         "exact": exact(),
@@ -102,8 +103,43 @@ def test_screening_and_assignment_on_a_float_model(device):
     assert scores["zero"].adapted is None and type(plain[0]) is nn.Conv2d
     assert 1 <= assignment.cost <= 5 and assignment.layers["6"] == "exact" and error(assignment.model) < 0.1
     assert assignment.damage["6"]["exact"] < assignment.damage["6"]["coarse"] < assignment.damage["6"]["zero"]
+    assert assignment.best_uniform[:2] == ("rough", 3)
+    assert assignment.loss == error(assignment.model) < assignment.best_uniform.loss
     with pytest.raises(ValueError, match="below the cheapest"):
         amnn.assign(plain, {"exact": exact()}, [x], error, {"exact": 8}, 5)
+    with pytest.raises(ValueError, match="measured on 10 inputs or tokens.*at least 64"):
+        amnn.assign(plain, {"exact": exact()}, [x], lambda model: model(x[:10]).sum(), {"exact": 8}, 9)
+
+
+def test_one_multiplier_for_all_layers_wins_where_damages_do_not_add_up():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(64, 8)
+
+    def loss(trial):
+        """Each narrow layer harms, and so does any mixture."""
+        narrow = sum(layer.multiplier.bits == (3, 3) for layer in trial)
+        return [0, 5, 2][narrow]
+
+    assignment = amnn.assign(model, {"wide": exact(), "narrow": exact(3)}, [x], loss, {"wide": 3, "narrow": 1}, 2)
+    assert assignment.layers == {"0": "narrow", "1": "narrow"} and (assignment.cost, assignment.loss) == (1, 2)
+
+
+def test_screening_and_assignment_cost_the_units_energy_on_real_operands():
+    pytest.importorskip("pyosys")
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16)), torch.randn(64, 16)
+    wanted, unit = model(x).detach(), amnn.Unit(lanes=4)
+    candidates = {"wide": exact(4), "narrow": exact(2)}
+
+    def loss(trial):
+        return relative_error(trial(x), wanted)
+
+    wide, narrow = amnn.screen(model, candidates, [x], loss, costs={"unit": unit}).values()
+    assert narrow.unit_energy_fj < wide.unit_energy_fj and narrow.unit_area_um2 < wide.unit_area_um2
+    budget = 0.3 * narrow.unit_energy_fj + 0.7 * wide.unit_energy_fj
+    assignment = amnn.assign(model, candidates, [x], loss, budget=budget, unit=unit)
+    assert set(assignment.layers.values()) == {"wide", "narrow"} and assignment.cost <= budget
+    assert assignment.best_uniform.cost == pytest.approx(narrow.unit_energy_fj)
+    report = amnn.report(assignment.model, x, costs={"baseline": exact(2)}, unit=unit)
+    assert assignment.cost == pytest.approx(report.energy_fj / report.approximate_products)
 
 
 def test_the_choice_spares_the_sensitive_layer():

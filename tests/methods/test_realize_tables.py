@@ -3,25 +3,14 @@ import torch
 from torch import nn
 
 import amnn
+from amnn.hardware.cost.models import estimator_for
+from amnn.hardware.search.budgets import Budget
+from amnn.hardware.search.realizing import Effort
 from amnn.methods.realize_tables import circuits_for
 from amnn.multipliers import cost, inverting, realize
-from amnn.quantization.column_use import inner_columns
 from tests.cases import column_noise
 
 UNIFORM = torch.full((16,), 1 / 16)
-
-
-def test_the_outermost_levels_give_way_to_their_neighbours():
-    assert inner_columns(inverting((4, 3)).table, inverting((4, 3)).table_format, UNIFORM).tolist() == [
-        0,
-        1,
-        2,
-        2,
-        4,
-        5,
-        6,
-        6,
-    ]
 
 
 def test_a_noisy_column_that_weights_would_choose_counts_against_a_table():
@@ -47,13 +36,8 @@ def test_a_circuit_without_the_outer_levels_beats_one_that_follows_them_all():
     table, x = inverting((4, 3)), torch.randn(64, 32).relu()
     model = amnn.convert(nn.Sequential(nn.Linear(32, 16)), table, quant=amnn.QuantConfig(scheme=(None, "table")))
     amnn.calibrate(model.eval(), [x])
-    options, pairs = (
-        {"area_um2": 2.3, "lane": True, "effort": 0.03},
-        amnn.report(model, x, pairs=True).layers["0"].pairs,
-    )
-    (found,), plain = (
-        circuits_for(model, ["0"], x, [], **options),
-        realize(table, weights=pairs, free_columns=True, **options),
-    )
+    pairs = amnn.report(model, x, pairs=True).layers["0"].pairs
+    (circuit,) = circuits_for(model, ["0"], x, [table], Budget("lane_area_um2", 2.3), estimator_for(), Effort(0.03))
+    plain = realize(table, 2.3, lane=True, weights=pairs, free_columns=True, effort=0.03)
     shares = pairs.sum(1) / pairs.sum()
-    assert cost(found).lane_area_um2 <= 2.3 and column_noise(found, shares) < column_noise(plain, shares)
+    assert cost(circuit).lane_area_um2 <= 2.3 and column_noise(circuit, shares) < column_noise(plain, shares)

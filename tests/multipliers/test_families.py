@@ -78,3 +78,17 @@ def test_a_circuit_keeps_the_gates_that_its_task_needs():
         optimizer.step()
     frozen = circuit.freeze()
     assert circuit.area() <= 330 and torch.equal(frozen.table[:4], exact(4).table[:4]) and frozen.metrics().wce > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "levels"),
+    [
+        ({"bits": (5, 3)}, [-1, -0.5, 0, 0.5, 1]),
+        ({"bits": (5, 3), "zero": False}, [-1, -0.5, -0.25, -0.125, 0.125, 0.25, 0.5, 1]),
+        ({"bits": (5, 2), "zero": False, "step": 2, "fraction_bits": 1}, [-2, -0.5, 0.5, 2]),
+    ],
+)
+def test_a_shifters_columns_are_shifted_activations(options, levels):
+    table = amnn.multipliers.shifter(**options).table
+    moved = {tuple(column) for column in (table - table[0]).T.tolist()}
+    assert moved >= {tuple(int(level * x) for x in range(32)) for level in levels}

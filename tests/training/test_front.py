@@ -1,40 +1,76 @@
+import csv
 import json
+import shutil
+import statistics
 from unittest import mock
 
 import pytest
 
 import amnn
 from amnn.training import app, run
+from amnn.training.studies.front.standings import stored_entries
 from tests.training.runs import ROOT, assert_same_end, command
 
 pytest.importorskip("pyosys")
 
 SMALL = "realize.effort=0.005", "retrain.epochs=3"
+FRONT = "realize.effort=0.002", "realize.rounds=1", "hardware.unit.lanes=4", "output_dir=o", "resume=true"
 
 
-def test_each_budget_gets_a_verified_circuit_and_a_second_call_resumes(here, capsys):
-    job = *SMALL, "front.budgets=[0.07]", "realize.rounds=1", "output_dir=o", "resume=true"
+def test_a_file_meets_its_rivals_over_seeds(here, capsys, few_rivals):
+    amnn.multipliers.truncated((3, 2), 1).save("=my 3.2.v")
+    job = *FRONT, "front.budgets=[0.3,0.001]", "front.files=['=my 3.2.v']", "front.seeds=2", "front.starts=0"
     command(*job, main=app.front_main)
-    found, stored = (
-        json.loads((f / name).read_text())
-        for f, name in ((here, "o/front.json"), (ROOT, "tests/fixtures/front_v1.json"))
+    printed = capsys.readouterr().out
+    front = json.loads((here / "o/front.json").read_text())
+    stored = json.loads((ROOT / "tests/fixtures/front_v2.json").read_text())
+    rows = {row["name"]: row for row in front["contenders"]}
+    assert front["version"] == stored["version"] and rows["exact 2x2"].keys() == stored["contenders"][0].keys()
+    assert {row["kind"] for row in rows.values()} == {"yours", "exact", "shifter"}
+    assert "'=my 3.2" in [row["name"] for row in csv.DictReader((here / "o/front.csv").read_text().splitlines())]
+
+    runs = [json.loads((here / f"o/exact_2x2{seed}/metrics.json").read_text()) for seed in ("", ".seed1")]
+    divergences = [metrics["divergence"]["test"] for metrics in runs]
+    assert rows["exact 2x2"]["test_divergence"] == pytest.approx(statistics.mean(divergences))
+    assert rows["exact 2x2"]["test_divergence_margin"] == pytest.approx(
+        12.706 * abs(divergences[0] - divergences[1]) / 2, rel=1e-3
     )
-    winner = found["budgets"][0]["winner"]
-    assert found["version"] == stored["version"] and winner.keys() >= stored["budgets"][0]["winner"].keys()
-    assert amnn.multipliers.cost(amnn.Multiplier.load(winner["verilog"][0])).baseline_ratio == pytest.approx(
-        winner["share"]
-    )
-    rows = [line.split(",") for line in (here / "o/front.csv").read_text().splitlines()[1:]]
-    assert {row[1] for row in rows} == {"exact", "truncated", "inverting", "learned"}
-    assert winner["share"] <= 0.07 and winner["validation_loss"] == min(float(row[5]) for row in rows)
-    assert ("a plain rival wins" in capsys.readouterr().out) == (winner["kind"] != "learned")
+    assert "=my 3.2: its divergence is" in printed and "nothing meets the budget 0.001" in printed
+    impossible, possible = front["budgets"]
+    within = [row["validation_divergence"] for row in rows.values() if row["share"] <= 0.3]
+    assert impossible["winner"] is None and possible["winner"]["validation_divergence"] == min(within)
+    assert all((here / f"o/{name}").exists() for name in ("front.png", "front.pdf", "front_area.pdf"))
+
+    with pytest.raises(SystemExit, match="does not match.*retrain.epochs was 1 and is 2"):
+        command(*job, "retrain.epochs=2", main=app.front_main)
+    amnn.multipliers.exact((3, 2)).save("=my 3.2.v")
+    with pytest.raises(SystemExit, match="=my 3.2 has changed since it entered"):
+        command(*job, main=app.front_main)
+
+
+def test_learned_circuits_resume_and_a_front_of_version_1_keeps_its_winners(here, capsys, few_rivals):
+    (here / "o").mkdir()
+    shutil.copyfile(ROOT / "tests/fixtures/front_v1.json", here / "o/front.json")
+    (earlier,) = stored_entries(here / "o")
+    assert (earlier["goal"], earlier["winner"]["name"]) == ("lane area", "inverting 2x2")
+    job = *FRONT, "front.goal=area", "front.budgets=[0.25]", "front.seeds=1", "front.per_layer=true"
     command(*job, main=app.front_main)
-    assert " epoch " not in capsys.readouterr().out and json.loads((here / "o/front.json").read_text()) == found
+    front = json.loads((here / "o/front.json").read_text())
+    assert front["budgets"][1] == earlier and "one seed cannot tell" in capsys.readouterr().out
+    rows = {row["kind"]: row for row in front["contenders"]}
+    assert rows["learned per layer"]["share"] <= 0.25 and rows["learned"]["share"] <= 0.25
+    assert not amnn.multipliers.cost(amnn.Multiplier.load(rows["learned"]["verilog"][0])).is_rom
+
+    command(*FRONT, "front.goal=area", "front.seeds=1", main=app.front_main)
+    assert " epoch " not in capsys.readouterr().out and json.loads((here / "o/front.json").read_text()) == front
 
 
-def test_a_budget_that_nothing_meets(here):
-    with pytest.raises(SystemExit, match="nothing meets the budget 0.001"):
-        command("front.budgets=[0.001]", main=app.front_main)
+def test_a_budget_that_nothing_meets(here, few_rivals):
+    with pytest.raises(SystemExit, match="nothing meets the budget 0.001: the cheapest multiplier"):
+        command(*FRONT, "front.budgets=[0.001]", main=app.front_main)
+    with pytest.raises(SystemExit, match="no circuit within 0.1 fJ.*That circuit is run/circuits/closest.v"):
+        command("multiplier=exact", "multiplier.bits=2", "realize.energy_fj=0.1", *FRONT[:3], "output_dir=run")
+    assert amnn.Multiplier.load("run/circuits/closest.v").bits == (2, 2)
 
 
 def test_a_run_that_stops_in_its_second_search_resumes_to_the_same_bits(here):

@@ -28,7 +28,8 @@ def test_screening_writes_an_assignment_that_a_sweep_retrains(tmp_path):
         f"hardware.power={tmp_path / 'power.csv'}",
         "screen.budget=0.7",
     )
-    printed = command("screen_main", *common, *options, f"output_dir={out}")
+    printed = command("screen_main", *common, *options, "data.validation=0.25", f"output_dir={out}")
+    assert "validation loss" in printed
     rows = {row["name"]: row for row in csv.DictReader((out / "screen.csv").read_text().splitlines())}
     assert float(rows["good"]["accuracy"]) > 20 + float(rows["bad"]["accuracy"]) and rows["fair"]["cost"] == "2.0"
     assert (out / "screen.png").exists() and len((out / "sensitivity.csv").read_text().splitlines()) == 5

@@ -12,21 +12,17 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from amnn.deploy.description import bits_for, described
-from amnn.deploy.integer.steps import Layer, Pad, Quantize, Requantize, Step, entry_sums
+from amnn.deploy.description import described
+from amnn.deploy.integer.fixed_point import MOST_SCALE_BITS, fraction_bits_for, room_for_fraction, scaling_for
+from amnn.deploy.integer.steps import Layer, Pad, Quantize, Requantize, Reshape, Step, entry_sums
+from amnn.hardware.unit.widths import bits_for
 from amnn.kernels.geometry import PAD_MODES
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.multiplier import Multiplier
 from amnn.multipliers.trainable import TrainableMultiplier
 from amnn.nn.approximate import ApproximateLayer, Observed
 
-INT32 = (1 << 31) - 1
-
 _HEADROOM = 2.0  # of a tensor's range over the largest value on the batches
-_MULTIPLIER_BITS = 24
-_MAX_SHIFT = 56
-_MAX_FRACTION_BITS = 14
-_ROOMY_BITS = 30  # sums get fraction bits as long as they stay this narrow
 
 
 class Value(NamedTuple):
@@ -51,7 +47,9 @@ class Precision(NamedTuple):
 
     bits: int  # of its tensors
     table_bits: int  # of the input of a function's table
-    splits_tails: bool = False  # whether a function's straight ends are computed apart from its table
+    splits_tails: bool  # whether a function's straight ends are computed apart from its table
+    scale_margin: int  # the bits that the multipliers of a layer's sums have beyond those of its activations
+    output_bits: int  # of the model's outputs
 
 
 class IntegerGrid(NamedTuple):
@@ -78,7 +76,9 @@ class Arithmetic:
         self.precision = precision
         self.narrowest: dict[str, int] = {}
         self.last_layer_input: Value | None = None  # the codes that the last layer took, with what they are worth
+        self.scaling_error = 0.0  # in codes: what the last requantization's integers have changed on the first batch
         self._accumulator_bits = accumulator_bits
+        self._scale_bits: dict[int, int] = {}  # of the steps whose results are a layer's sums
         self._tables: dict[BaseMultiplier, Multiplier] = {}
         self._widths: dict[int, int] = {}  # of the steps whose results are settled
 
@@ -86,6 +86,8 @@ class Arithmetic:
         self.data[len(self.steps)] = [
             step(*inputs) for inputs in zip(*(self.data[n] for n in step.inputs), strict=True)
         ]
+        if isinstance(step, Reshape) and step.inputs[0] in self._scale_bits:
+            self._scale_bits[len(self.steps)] = self._scale_bits[step.inputs[0]]
         self.steps.append(step)
         return len(self.steps) - 1
 
@@ -121,6 +123,7 @@ class Arithmetic:
 
     def on_grid(self, value: Value, grid: IntegerGrid) -> Value:
         """Returns the codes. Only those of a grid without zero point or offset are worth what the result says."""
+        self.scaling_error = 0.0
         if value.step < 0:
             return plain(self.add(Quantize, -1, **grid._asdict()), grid.scale)
         low, high = (
@@ -130,19 +133,13 @@ class Arithmetic:
         gain, added = torch.broadcast_tensors(
             value.scale / grid.scale, (value.offset - grid.offset) / grid.scale + grid.zero_point
         )
-        shift = (_MULTIPLIER_BITS - 1 - gain.abs().log2().floor()).clamp(0, _MAX_SHIFT)
-        multiplier = (gain * 2**shift).round()
-        # A channel that is all but constant, as after a BatchNorm with a weight of 0, has its constant in `offset`.
-        offset = added.round().where(~((added / gain).abs() < INT32), 0)
-        bias = ((added - offset) / gain).nan_to_num(0).clamp(-INT32, INT32).round()
-        for what, values in (("bias", offset), ("multiplier", multiplier)):
-            if not (values.abs() < (INT32 if what == "bias" else 1 << 30)).all():
-                raise ValueError(f"the {what} of channel {int(values.abs().argmax())} would overflow 32 bits")
-        arrays = {"bias": bias, "multiplier": multiplier, "shift": shift, "offset": offset}
-        return plain(
-            self.add(Requantize, value.step, low=low, high=high, **{k: v.int() for k, v in arrays.items()}),
-            grid.scale,
-        )
+        batches = self.data[value.step]
+        reach = min(int(_HEADROOM * max(int(x.abs().max()) for x in batches)) + 1, 1 << 30)
+        scaling = scaling_for(gain, added, reach, self._scale_bits.get(value.step, MOST_SCALE_BITS))
+        wanted = torch.addcmul(added, batches[0], gain).clamp(low, high)
+        self.scaling_error = float((scaling.unrounded(batches[0]).clamp(low, high) - wanted).square().mean().sqrt())
+        arrays = {name: values.int() for name, values in scaling._asdict().items()}
+        return plain(self.add(Requantize, value.step, low=low, high=high, **arrays), grid.scale)
 
     def settled(self, value: Value, most_bits: int = 31) -> Value:
         """Returns the value with one scale and nothing waiting, in the present precision or in `most_bits`."""
@@ -197,8 +194,8 @@ class Arithmetic:
         if layer.equalizer is None:
             return value
         if value.step < 0:  # so finely that the layer's own rounding is the only one that counts
-            value = self.on_grid(value, self.grid_for(value, bits=_MULTIPLIER_BITS))
-            self._widths[value.step] = _MULTIPLIER_BITS
+            value = self.on_grid(value, self.grid_for(value, bits=MOST_SCALE_BITS))
+            self._widths[value.step] = MOST_SCALE_BITS
         shift = 0 if layer.equalizer.shift is None else layer.equalizer.shift[:, None, None]
         return self.affine(value, layer.equalizer.gain[:, None, None], shift)
 
@@ -229,22 +226,30 @@ class Arithmetic:
         sign_bits = 1 if is_signed else 0
         largest_code = max(settings.x_codes.highest, -settings.x_codes.lowest)
         largest_sum = 2 ** (entry["accumulator_bits"] - sign_bits) + zero_terms.abs().max() * taps * largest_code
-        fraction_bits = _fraction_bits(largest_sum, taps)
+        room = room_for_fraction(largest_sum, taps)
         self._note_narrowest(source, table, codes, settings.geometry)
 
         step = Layer(
             self.name,
             [source],
             weight_codes=codes,
-            zero_terms=(zero_terms * 2**fraction_bits).round().int(),
+            zero_terms=torch.zeros_like(zero_terms, dtype=torch.int32),
             geometry=list(settings.geometry),
-            fraction_bits=fraction_bits,
+            fraction_bits=0,
             sum_bits=min(self._accumulator_bits or 32, entry["accumulator_bits"] + sign_bits, 32),
             sum_signed=is_signed,
         )
         step.attach(table, entry, arrays)
+        scale_bits = min(table.bits[0] + self.precision.scale_margin, MOST_SCALE_BITS)
+        checked = self.data[source][0]
+        sums = step.sums(checked).double()
+        step.fraction_bits = fraction_bits_for(
+            sums, step.activation_sums(checked).double(), zero_terms, scale_bits, room
+        )
+        step.zero_terms = (zero_terms * 2**step.fraction_bits).round().int()
+        self._scale_bits[len(self.steps)] = scale_bits
         constant = bias + x_grid["offset"] * (scale * codes.sum((1, 2, 3))[:, None, None] + offset * taps)
-        return Value(self._run(step), x_grid["scale"] * scale / 2**fraction_bits, constant)
+        return Value(self._run(step), x_grid["scale"] * scale / 2**step.fraction_bits, constant)
 
 
 def _check_has_integer_form(layer: ApproximateLayer, call: Observed) -> None:
@@ -257,12 +262,3 @@ def _check_has_integer_form(layer: ApproximateLayer, call: Observed) -> None:
     for obstacle, applies in obstacles.items():
         if applies:
             raise ValueError(f"{obstacle} has no integer form")
-
-
-def _fraction_bits(largest_sum: Tensor, taps: int) -> int:
-    """Returns how many fraction bits a layer's sums have room for."""
-    width = largest_sum.log2().ceil()
-    if not width <= 31:
-        raise ValueError(f"its sums of {taps} products could need {width + 1:.0f} bits, and would overflow 32")
-    fewest = 1 if width < 31 else 0
-    return min(_MAX_FRACTION_BITS, max(_ROOMY_BITS - int(width), fewest))

@@ -18,6 +18,7 @@ CHECKED_IMAGES = 8
 _WRONG = 0.25  # an operation whose result is this far from torch's does something else
 _LAYER_TOLERANCE = 0.01
 _CODE_TOLERANCE = 0.06  # of a layer's input, in codes. Its own rounding has an error of 0.29
+_SCALING_TOLERANCE = 0.02  # of the requantization that gives those codes
 _OUTPUT_TOLERANCE = 0.01  # as a share of each output channel's size
 _SILENT_CHANNEL = 2.0**-18  # as a share of the loudest one
 
@@ -74,7 +75,8 @@ class Checker:
         errors = self._steps.floats(value) - self.floats[source]
         if layer.equalizer is not None:
             errors = errors * layer.equalizer.gain[:, None, None]
-        return bool(_size(errors) <= _CODE_TOLERANCE * self._steps.last_layer_input.scale)
+        is_scaled_well = self._steps.scaling_error <= _SCALING_TOLERANCE
+        return is_scaled_well and bool(_size(errors) <= _CODE_TOLERANCE * self._steps.last_layer_input.scale)
 
     def check_layer(self, layer: ApproximateLayer, call: Observed, result: Value) -> None:
         """Raises a ValueError unless the layer itself gives this result for the same codes."""

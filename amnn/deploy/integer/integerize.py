@@ -9,20 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from amnn.deploy.integer.arithmetic import INT32, Arithmetic, Precision, Value, plain
+from amnn.deploy.integer.arithmetic import Arithmetic, Precision, Value, plain
 from amnn.deploy.integer.checking import CHECKED_IMAGES, Checker
+from amnn.deploy.integer.fixed_point import MOST_SCALE_BITS
 from amnn.deploy.integer.model import IntegerModel
 from amnn.deploy.integer.operations import Rules, applied
 from amnn.deploy.integer.steps import Dequantize
 from amnn.deploy.integer.tracing import IMAGES, Traced, batch_dependent_node, operation, place, sources, traced
+from amnn.hardware.unit.widths import SCALE_MARGIN
 from amnn.native.internals import tree_flatten
 from amnn.nn.approximate import approximate_layers
 from amnn.running.batches import each_feed, structure
 from amnn.running.modes import evaluating, in_float, model_device
 
-_OUTPUT_BITS = 28  # for the outputs that were seen; larger ones still have room in 32
-_WIDTHS = 16, 16, 20, 24  # of tensors, from the first precision that is tried to the last
-_TABLES = (12, False), (16, False), (16, True), (16, True)
+_OUTPUT_HEADROOM_BITS = 2  # beyond the largest output that was seen
+_PRECISIONS = (  # in the order in which they are tried
+    Precision(bits=16, table_bits=12, splits_tails=False, scale_margin=SCALE_MARGIN, output_bits=16),
+    Precision(bits=16, table_bits=16, splits_tails=False, scale_margin=SCALE_MARGIN + 4, output_bits=20),
+    Precision(bits=20, table_bits=16, splits_tails=True, scale_margin=SCALE_MARGIN + 8, output_bits=24),
+    Precision(bits=24, table_bits=16, splits_tails=True, scale_margin=MOST_SCALE_BITS, output_bits=28),
+)
 
 
 def _inputs(model: nn.Module, batches: Iterable[Any]) -> list[Tensor]:
@@ -82,12 +88,14 @@ class _Build:
         self._layers = approximate_layers(model)
         self._checker = Checker(graph, steps)
         self._values: dict[fx.Node, Any] = {}
+        self._precisions = precisions
+        self._levels = levels
 
         nodes = graph.needed()
         uses = Counter(source for node in nodes for source in sources(node))
         for node in nodes:
             steps.name = place(node)
-            steps.precision = precisions[levels[node]]
+            steps.precision = self._precision_of(node)
             try:
                 result = self._result(node)
                 is_shared = uses[node] > 1 and isinstance(result, Value)
@@ -97,6 +105,9 @@ class _Build:
             uses.subtract(sources(node))
             self._forget_all_but([source for source in self._values if uses[source]])
         self.outputs: list[int] = self._values[nodes[-1]]
+
+    def _precision_of(self, node: fx.Node) -> Precision:
+        return self._precisions[self._levels[node]]
 
     def _forget_all_but(self, nodes: list[fx.Node]) -> None:
         values = [value for node in nodes for value in tree_flatten([self._values[node]], _is_value)[0]]
@@ -144,7 +155,8 @@ class _Build:
         if not isinstance(self._values.get(source), Value):
             raise ValueError("an output that does not depend on the input has no integer form")
         value = self._values[source]
-        grid = self.steps.grid_for(value, bits=_OUTPUT_BITS, headroom=1)._replace(low=-INT32, high=INT32)
+        bits = self._precision_of(source).output_bits + _OUTPUT_HEADROOM_BITS
+        grid = self.steps.grid_for(value, bits=bits, headroom=1 << _OUTPUT_HEADROOM_BITS)
         value = self.steps.on_grid(value, grid)
         if not self._checker.reaches_output(source, value):
             self.coarse[source] = place(source) or "the model's output"
@@ -194,8 +206,7 @@ def integerize(
     graph = traced(model, inputs[0])
     _check_batch_size(model, graph, inputs[0])
 
-    precisions = [Precision(activation_bits or bits, *table) for bits, table in zip(_WIDTHS, _TABLES, strict=True)]
-    precisions = list(dict.fromkeys(precisions))
+    precisions = [precision._replace(bits=activation_bits or precision.bits) for precision in _PRECISIONS]
     levels = Counter[fx.Node]()
     nodes = set(graph.needed())
     for data in (inputs[:1], inputs):  # most of the widening shows on the checked batch alone, which is quick

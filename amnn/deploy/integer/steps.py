@@ -139,7 +139,7 @@ class Layer(Step):
         sums = entry_sums(x, self.table, self.weight_codes, self.geometry).long()
         return (((sums - lowest) & (highest - lowest)) + lowest).int()
 
-    def _input_sums(self, x: Tensor) -> Tensor:
+    def activation_sums(self, x: Tensor) -> Tensor:
         """Returns the sum of the input codes under each output, from a table whose entries are those codes."""
         rows = self.table.table_format.rows
         lowest = self.table.table_format.x_lowest
@@ -154,7 +154,7 @@ class Layer(Step):
         out = self.sums(inputs[0]) << self.fraction_bits
         if not self.zero_terms.any():
             return out
-        return out + self.zero_terms * self._input_sums(inputs[0])
+        return out + self.zero_terms * self.activation_sums(inputs[0])
 
 
 class Requantize(Step):

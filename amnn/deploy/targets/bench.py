@@ -8,10 +8,15 @@ import numpy as np
 from torch import Tensor
 
 from amnn.circuits.verilog import module_name
-from amnn.deploy.integer.model import INTEGER_VERSION
-from amnn.deploy.integer.steps import Layer, Requantize
+from amnn.deploy.integer.steps import Layer
 from amnn.deploy.targets.target import IntegerExport, Target
+from amnn.deploy.targets.unit_sizes import UnitLayer, layers_by_table, widths_for
+from amnn.hardware.unit.array import Unit
+from amnn.hardware.unit.widths import Widths
 from amnn.multipliers.files.words import words_of
+from amnn.multipliers.multiplier import Multiplier
+
+BENCH_VERSION = 2
 
 _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 _WORDS_AT_ONCE = 1 << 20
@@ -22,7 +27,7 @@ def _write_words(path: Path, values: Any, bits: int) -> None:
     words = np.asarray(values.cpu() if isinstance(values, Tensor) else values).ravel()
     digit_shifts = range(0, bits, 4)[::-1]
     with path.open("wb") as file:
-        file.write(f"// amnn words version {INTEGER_VERSION}: {list(values.shape)} of {bits} bits\n".encode())
+        file.write(f"// amnn words version {BENCH_VERSION}: {list(values.shape)} of {bits} bits\n".encode())
         for first in range(0, len(words), _WORDS_AT_ONCE):
             part = (words[first : first + _WORDS_AT_ONCE].astype(np.int64) & ((1 << bits) - 1)).astype(np.uint32)
             digits = [_DIGITS[(part >> shift) & 15] for shift in digit_shifts]
@@ -37,73 +42,96 @@ def _checksum(layer: Layer) -> int:
     return int((words * factors).sum(dtype=np.uint32)) % (1 << 31)
 
 
-def _parameters(layer: Layer, requantization: Requantize, vectors: dict[str, Tensor]) -> dict[str, int]:
-    table = layer.table
+def unit_parameters(multiplier: Multiplier, unit: Unit, widths: Widths) -> dict[str, int]:
+    """Returns the parameters of datapath.v."""
+    table_format = multiplier.table_format
+    return {
+        "LANES": unit.lanes,
+        "ARRAY_SIZE": unit.array_size,
+        "HOLDS_WEIGHTS": unit.holds_weights,
+        "REUSE": unit.reuse,
+        "X_BITS": multiplier.bits[0],
+        "W_BITS": multiplier.bits[1],
+        "PRODUCT_BITS": multiplier.output_bits,
+        "X_SIGNED": multiplier.signed.activation,
+        "PRODUCT_SIGNED": bool(multiplier.signed),
+        "IDLE_PRODUCT": int(multiplier.table[-table_format.x_lowest, -table_format.w_lowest]),
+        **{name.upper(): value for name, value in widths._asdict().items() if name != "most_shift"},
+        "HAS_ACTIVATION_SUM": widths.activation_sum_bits > 0,
+        "ACTIVATION_SUM_BITS": max(widths.activation_sum_bits, 1),
+        "SHIFT_BITS": widths.shift_bits,
+        "SCALED_BITS": widths.scaled_bits,
+    }
+
+
+def _layer_parameters(user: UnitLayer, vectors: dict[str, Tensor]) -> dict[str, int]:
+    layer = user.layer
     groups = {
         "IMAGES CHANNELS HEIGHT WIDTH": vectors["inputs"].shape,
         "OUTPUTS OUT_HEIGHT OUT_WIDTH": vectors["sums"].shape[1:],
         "KERNEL_HEIGHT KERNEL_WIDTH": layer.weight_codes.shape[2:],
         "STRIDE_Y STRIDE_X DILATION_Y DILATION_X GROUPS": layer.geometry,
-        "X_BITS W_BITS PRODUCT_BITS": (*table.bits, table.output_bits),
-        "X_SIGNED PRODUCT_SIGNED": (table.signed[0], bool(table.signed)),
-        "SUM_BITS SUM_SIGNED FRACTION_BITS": (layer.sum_bits, layer.sum_signed, layer.fraction_bits),
-        "LOW HIGH": (requantization.low, requantization.high),
+        "LAYER_FRACTION_BITS": [layer.fraction_bits],
+        "LOW HIGH": (user.requantization.low, user.requantization.high),
         "WEIGHT_CHECKSUM": [_checksum(layer)],
     }
     parameters: dict[str, int] = {}
     for names, values in groups.items():
-        parameters.update(zip(names.split(), map(int, values), strict=True))
+        parameters.update(zip(names.split(), values, strict=True))
     return parameters
 
 
-def _requantization_after(steps: Any, number: int) -> int:
-    """Returns the number of the step that requantizes a layer's sums. Only reshapes come between the two."""
-    while not isinstance(steps[number], Requantize):
-        number = next(later for later, step in enumerate(steps) if step.inputs == [number])
-    return number
+def _write_header(path: Path, first_lines: list[str], parameters: dict[str, int]) -> None:
+    lines = [*first_lines, *(f"localparam {name} = {int(value)};" for name, value in parameters.items())]
+    path.write_text("\n".join([*lines, ""]), encoding="utf-8")
 
 
 class VerilogBench(Target):
     """The memory files of every layer and, with an example and Verilog tables, golden vectors and a test bench."""
 
     def write(self, export: IntegerExport) -> None:
-        for number, step in enumerate(export.model.steps):
-            if isinstance(step, Layer):
-                self._write_layer(export, number, step)
-        if export.results is not None and "verilog" in export.manifest["tables"][0]:
+        folder = export.folder / "bench"
+        folder.mkdir(exist_ok=True)
+        has_bench = export.results is not None and all("verilog" in table for table in export.manifest["tables"])
+        for table_number, users in layers_by_table(export).items():
+            multiplier = users[0].layer.table
+            _write_words(folder / f"table_{table_number}.hex", words_of(multiplier.stored()), multiplier.output_bits)
+            for user in users:
+                self._write_layer(export, user, table_number if has_bench else None)
+            if has_bench:
+                first_lines = [
+                    f"// amnn unit version {BENCH_VERSION}",
+                    f"`define MULTIPLIER {module_name(f'table_{table_number}')}",
+                    f'`define TABLE "../table_{table_number}.hex"',
+                ]
+                parameters = unit_parameters(multiplier, export.unit, widths_for(users))
+                _write_header(folder / f"unit_{table_number}.vh", first_lines, parameters)
+        if has_bench:
             for source in Path(__file__).with_name("verilog").iterdir():
-                shutil.copyfile(source, export.folder / "bench" / source.name)
+                shutil.copyfile(source, folder / source.name)
+        for number, result in (export.results or {}).items():
+            if not result.is_floating_point():
+                _write_words(folder / f"step_{number:03d}.hex", result, 32)
 
-    def _write_layer(self, export: IntegerExport, number: int, layer: Layer) -> None:
-        layer_number = export.manifest["steps"][number]["layer"]
-        table_file = export.manifest["layers"][layer_number]["table"]
-        table_name = Path(table_file).stem
-        last_number = _requantization_after(export.model.steps, number)
-        requantization = export.model.steps[last_number]
+    def _write_layer(self, export: IntegerExport, user: UnitLayer, unit_number: int | None) -> None:
+        layer = user.layer
         x_bits, w_bits = layer.table.bits
-        folder = export.folder / "bench" / f"{layer_number:03d}"
-        folder.mkdir(parents=True)
-
+        folder = export.folder / "bench" / f"{user.number:03d}"
+        folder.mkdir()
         _write_words(folder / "weights.hex", layer.weight_codes, w_bits)
-        for name, values in {"zero_terms": layer.zero_terms, **requantization.arrays()}.items():
-            _write_words(folder / f"{name}.hex", values.flatten().expand(len(layer.weight_codes)), 32)
-        table_path = folder.with_name(f"{table_name}.hex")
-        if not table_path.exists():
-            _write_words(table_path, words_of(layer.table.stored()), layer.table.output_bits)
+        for name, values in {"zero_terms": layer.zero_terms, **user.requantization.arrays()}.items():
+            _write_words(folder / f"{name}.hex", user.by_channel(values), 32)
         if export.results is None:
             return
 
         inputs = export.results[layer.inputs[0]]
         sums = layer.sums(inputs)
-        vectors = {"inputs": inputs, "sums": sums, "outputs": export.results[last_number].reshape(sums.shape)}
+        vectors = {"inputs": inputs, "sums": sums, "outputs": export.results[user.last_step].reshape(sums.shape)}
         for name, values in vectors.items():
             _write_words(folder / f"{name}.hex", values, x_bits if name == "inputs" else 32)
-        if "verilog" in export.manifest["tables"][0]:
-            lines = [
-                f"// amnn layer version {INTEGER_VERSION}: {layer.name!a}",
-                f"`define MULTIPLIER {module_name(table_name)}",
-                f'`define TABLE "../{table_name}.hex"',
+        if unit_number is not None:
+            first_lines = [
+                f"// amnn layer version {BENCH_VERSION}: {layer.name!a}",
+                f'`include "../unit_{unit_number}.vh"',
             ]
-            parameters = _parameters(layer, requantization, vectors)
-            lines += [f"localparam {name} = {value};" for name, value in parameters.items()]
-            (folder / "layer.vh").write_text("\n".join([*lines, ""]), encoding="utf-8")
+            _write_header(folder / "layer.vh", first_lines, _layer_parameters(user, vectors))

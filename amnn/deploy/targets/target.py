@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from amnn.deploy.integer.model import IntegerModel
+from amnn.hardware.unit.array import Unit
 
 
 class IntegerExport(NamedTuple):
@@ -15,6 +16,7 @@ class IntegerExport(NamedTuple):
     folder: Path  # a temporary one, which replaces the user's once every target has succeeded
     manifest: dict[str, Any]
     results: dict[int, Tensor] | None  # each step's result on the example, if there is one; -1 is the input
+    unit: Unit  # the one that the network is to run on
 
 
 class Target:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 RISE = 0
 FALL = 1
 INVERTER = 0b01  # as a truth table
+BUFFER = 0b10
 MAX_INPUTS = 6  # of a cell, so that the simulation holds its truth table in 64 bits
 
 Figure = Callable[[float, float], float]  # of an input's transition time and an output's load
@@ -67,10 +68,27 @@ class Cell(NamedTuple):
     outputs: dict[str, Output]
 
 
+class FlipFlop(NamedTuple):
+    """A plain flip-flop for the rising edge. Its output's `truth` is a function of the bit that it last took."""
+
+    name: str
+    area: float
+    pins: tuple[str, str, str]  # the names of the clock, the data and the output
+    clock: Input
+    data: Input
+    output: Output
+    setups: tuple[Figure, Figure]  # for rising and falling data, of the data's and the clock's transition times
+
+    @property
+    def is_inverting(self) -> bool:
+        return self.output.truth == INVERTER
+
+
 @dataclass(frozen=True, eq=False)
 class Library:
     cells: Sequence[Cell]
     volts: float
+    flip_flop: FlipFlop | None
     lacks: str | None = None  # why it gives areas alone
 
     @property
@@ -129,16 +147,43 @@ def _line(base: str, per_slew: str = "0", per_load: str = "0") -> Figure:
     return lambda slew, load: a + b * slew + c * load
 
 
+def _plane(row: dict[str, str], figure: str) -> Figure:
+    return _line(row[f"{figure}_ps"], row[f"{figure}_per_ps"], row[f"{figure}_per_ff"])
+
+
+def _output(row: dict[str, str], pins: Sequence[str], truth: int) -> Output:
+    delay = _plane(row, "delay")
+    slew = _plane(row, "slew")
+    arcs = [Arc(pin, edge, edge, delay, slew) for pin in pins for edge in (RISE, FALL)]
+    return Output(truth, arcs, [_line(row["energy_fj"])])
+
+
+def _input(load: str, energy: str) -> Input:
+    return Input((float(load), float(load)), [_line(energy)])
+
+
+def _flip_flop(row: dict[str, str]) -> FlipFlop:
+    setup = _line(row["setup_ps"], row["setup_per_ps"])
+    return FlipFlop(
+        row["cell"],
+        float(row["area_um2"]),
+        pins=("CLK", "D", "Y0"),
+        clock=_input(row["clock_load_ff"], row["clock_fj"]),
+        data=_input(row["load_ff"], row["idle_fj"]),
+        output=_output(row, ["CLK"], truth_of(row["function"], row["inputs"])),
+        setups=(setup, setup),
+    )
+
+
 @cache
 def default_library() -> Library:
     """Returns the library in cells.csv, whose opening comment says where its figures come from."""
     lines = Path(__file__).with_name("cells.csv").read_text(encoding="utf-8").splitlines()
+    *gate_rows, flip_flop_row = csv.DictReader(line for line in lines if not line.startswith("#"))
     cells: dict[str, Cell] = {}
-    for row in csv.DictReader(line for line in lines if not line.startswith("#")):
-        pin = Input((float(row["load_ff"]),) * 2, [_line(row["idle_fj"])])
+    for row in gate_rows:
         pins = row["inputs"]
-        cell = cells.setdefault(row["cell"], Cell(row["cell"], float(row["area_um2"]), dict.fromkeys(pins, pin), {}))
-        delay, slew = (_line(row[f"{n}_ps"], row[f"{n}_per_ps"], row[f"{n}_per_ff"]) for n in ("delay", "slew"))
-        arcs = [Arc(name, edge, edge, delay, slew) for name in pins for edge in (RISE, FALL)]
-        cell.outputs[f"Y{len(cell.outputs)}"] = Output(truth_of(row["function"], pins), arcs, [_line(row["energy_fj"])])
-    return Library(list(cells.values()), volts=0.7)
+        inputs = dict.fromkeys(pins, _input(row["load_ff"], row["idle_fj"]))
+        cell = cells.setdefault(row["cell"], Cell(row["cell"], float(row["area_um2"]), inputs, {}))
+        cell.outputs[f"Y{len(cell.outputs)}"] = _output(row, pins, truth_of(row["function"], pins))
+    return Library(list(cells.values()), volts=0.7, flip_flop=_flip_flop(flip_flop_row))

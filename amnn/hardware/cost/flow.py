@@ -8,9 +8,10 @@ import numpy as np
 
 from amnn.circuits.adders import LANES, dot_product
 from amnn.circuits.logic import Logic
-from amnn.hardware.cost.activity import energy
-from amnn.hardware.cost.cells import Cell, Library
-from amnn.hardware.cost.mapping import LARGE, Mapped, Placed, lut_count, mappings
+from amnn.hardware.cost.activity import energy, successive
+from amnn.hardware.cost.block_mapping import mapped_by_blocks
+from amnn.hardware.cost.cells import Library
+from amnn.hardware.cost.mapping import LARGE, Mapped, Placed, lut_count, mappings, without_last_inverters
 from amnn.hardware.cost.timing import Timed, timed
 
 _PRODUCTS = 1 << 13  # that are simulated for one figure of energy
@@ -25,6 +26,19 @@ class Figures(NamedTuple):
     energy: float
 
 
+class LaneMultiplier(NamedTuple):
+    """A multiplier as it stands before adders, which take each bit of the product in either polarity."""
+
+    cells: Mapped
+    flips: tuple[int, ...]  # 1 for each output that is inverted
+
+    @property
+    def constants(self) -> tuple[int | None, ...]:
+        """The value of each bit of the product that never changes, and None for the others."""
+        outputs = zip(self.cells.outputs, self.flips, strict=True)
+        return tuple(int(net) ^ flip if net in ("0", "1") else None for net, flip in outputs)
+
+
 def stimulus(shares: np.ndarray, steps: int, lanes: int = 1) -> np.ndarray:
     """Returns the bits [step, input] of pairs that are drawn independently.
 
@@ -34,19 +48,9 @@ def stimulus(shares: np.ndarray, steps: int, lanes: int = 1) -> np.ndarray:
     return (drawn[..., None] >> np.arange(shares.size.bit_length() - 1) & 1).reshape(steps, -1)
 
 
-def _without_last_inverters(multiplier: Mapped, inverter: Cell) -> tuple[Mapped, list[int]]:
-    """Returns the multiplier without its last inverters, and which outputs are now inverted.
-
-    Adders take either polarity.
-    """
-    (source,) = inverter.inputs
-    (result,) = inverter.outputs
-    before = {nets[result]: nets[source] for cell, nets in multiplier.cells if cell is inverter}
-    read = {nets[pin] for cell, nets in multiplier.cells for pin in cell.inputs}
-    gone = {net for net in before if net not in read}
-    cells = [placed for placed in multiplier.cells if placed.cell is not inverter or placed.nets[result] not in gone]
-    outputs = [before[net] if net in gone else net for net in multiplier.outputs]
-    return Mapped(multiplier.inputs, cells, outputs), [int(net in gone) for net in multiplier.outputs]
+def _energy_on_pairs(circuit: Timed, shares: np.ndarray, steps: int, lanes: int = 1) -> float:
+    """Returns the energy of one product, for pairs that are drawn independently."""
+    return energy(circuit, successive(stimulus(shares, steps, lanes))) / lanes
 
 
 def _joined(multiplier: Mapped, adders: Mapped) -> Mapped:
@@ -72,70 +76,88 @@ def _adders(inverted: tuple[int | None, ...], signed: bool, library: Library, ti
     """Returns the adders for products whose bits are plain (0), inverted (1) or constant (None)."""
     wires = Logic(len(inverted))
     wires.outputs = [0 if flip is None else bit ^ flip for bit, flip in zip(wires.inputs, inverted, strict=True)]
-    return mappings(dot_product(wires, signed), library, time_limit, restructure=False)[0]
+    return mapped_by_blocks(dot_product(wires, signed), library, time_limit)
 
 
 class Circuit:
-    """Maps on first use. `signed` says whether the product is."""
+    """A multiplier's logic, which is mapped when a figure first needs that. `signed` says whether the product is."""
 
     def __init__(self, logic: Logic, signed: bool, library: Library, time_limit: float) -> None:
-        self._logic = logic
-        self._signed = signed
-        self._library = library
-        self._time_limit = time_limit
-        self._is_large = len(logic.gates()) > LARGE
+        self.logic = logic
+        self.signed = signed
+        self.library = library
+        self.time_limit = time_limit
+        self.is_large = len(logic.gates()) > LARGE
+        self._last_figures: tuple[bytes, tuple[Figures, Figures]] | None = None  # with the shares that they are for
 
     @cached_property
     def _mappings(self) -> list[Mapped]:
-        return mappings(self._logic, self._library, self._time_limit)
+        return mappings(self.logic, self.library, self.time_limit)
 
     @property
     def alone(self) -> Mapped:
         return self._mappings[0]
 
+    def _lane_multipliers(self) -> list[LaneMultiplier]:
+        """Returns every mapping of the product and of its inverse."""
+        forms = [self._mappings]
+        if not self.is_large:
+            inverted = copy.copy(self.logic)
+            inverted.outputs = [literal ^ 1 for literal in inverted.outputs]
+            forms.append(mappings(inverted, self.library, self.time_limit))
+        multipliers = []
+        for form_flip, form in enumerate(forms):
+            for mapping in form:
+                cells, flips = without_last_inverters(mapping, self.library.inverter)
+                multipliers.append(LaneMultiplier(cells, tuple(flip ^ form_flip for flip in flips)))
+        return multipliers
+
+    def _adders_for(self, multiplier: LaneMultiplier) -> Mapped:
+        bits = zip(multiplier.flips, multiplier.constants, strict=True)
+        inverted = tuple(flip if constant is None else None for flip, constant in bits)
+        return _adders(inverted, self.signed, self.library, self.time_limit)
+
+    def _area_with_adders(self, multiplier: LaneMultiplier) -> float:
+        return multiplier.cells.area + self._adders_for(multiplier).area / LANES
+
     @cached_property
-    def _lane(self) -> tuple[Mapped, Mapped]:
-        """The multiplier and the adders. The product may reach them inverted, if that is smaller."""
-        inverted = copy.copy(self._logic)
-        candidates = []
-        inverted.outputs = [literal ^ 1 for literal in inverted.outputs]
-        forms = self._mappings, [] if self._is_large else mappings(inverted, self._library, self._time_limit)
-        for flip, mapping in ((flip, mapping) for flip, form in enumerate(forms) for mapping in form):
-            multiplier, flips = _without_last_inverters(mapping, self._library.inverter)
-            bits = (None if net in "01" else part ^ flip for net, part in zip(multiplier.outputs, flips, strict=True))
-            candidates.append((multiplier, tuple(bits)))
-        smallest = sorted(candidates, key=lambda pair: round(pair[0].area, 9))[:_LANE_TRIES]
-        lanes = [(part, _adders(bits, self._signed, self._library, self._time_limit)) for part, bits in smallest]
-        return min(lanes, key=lambda parts: round(parts[0].area + parts[1].area / LANES, 9))
+    def in_lane(self) -> LaneMultiplier:
+        """The form of the multiplier that is smallest together with its adders."""
+        smallest = sorted(self._lane_multipliers(), key=lambda multiplier: round(multiplier.cells.area, 9))
+        return min(smallest[:_LANE_TRIES], key=lambda multiplier: round(self._area_with_adders(multiplier), 9))
 
     @property
     def lane_area(self) -> float:
-        return self._lane[0].area + self._lane[1].area / LANES
+        return self._area_with_adders(self.in_lane)
 
     @cached_property
     def luts(self) -> int:
-        return lut_count(self._logic, self._time_limit)
+        return lut_count(self.logic, self.time_limit)
 
     @cached_property
-    def timed(self) -> tuple[Timed, Timed]:
-        """The timed multiplier and the timed dot product. For a large circuit the second is the adders alone."""
-        return timed(self.alone, self._library), timed(
-            self._lane[1] if self._is_large else _joined(*self._lane), self._library
-        )
+    def timed_alone(self) -> Timed:
+        return timed(self.alone, self.library)
+
+    @cached_property
+    def _timed_lanes(self) -> Timed:
+        """The timed dot product or, for a large circuit, its adders alone."""
+        adders = self._adders_for(self.in_lane)
+        return timed(adders if self.is_large else _joined(self.in_lane.cells, adders), self.library)
 
     def figures(self, shares: np.ndarray) -> tuple[Figures, Figures]:
         """Returns the figures of the multiplier alone and of a lane, whose delay is that of the whole dot product."""
-        (alone, lanes) = self.timed
+        key = shares.tobytes()
+        if self._last_figures is None or self._last_figures[0] != key:
+            self._last_figures = key, self._figures(shares)
+        return self._last_figures[1]
+
+    def _figures(self, shares: np.ndarray) -> tuple[Figures, Figures]:
+        lanes = self._timed_lanes
         steps = _PRODUCTS // LANES
-        multiplier_figures = Figures(
-            self.alone.area, alone.delay, energy(alone, stimulus(shares, steps if self._is_large else _PRODUCTS))
-        )
-        if not self._is_large:
-            return multiplier_figures, Figures(
-                self.lane_area, lanes.delay, energy(lanes, stimulus(shares, steps, LANES)) / LANES
-            )
-        words = np.bincount(self._logic.words(), shares.flatten(), 1 << len(self._logic.outputs))
-        adding = energy(lanes, stimulus(words, steps, LANES)) / LANES
-        return multiplier_figures, Figures(
-            self.lane_area, multiplier_figures.delay + lanes.delay, multiplier_figures.energy + adding
-        )
+        alone_energy = _energy_on_pairs(self.timed_alone, shares, steps if self.is_large else _PRODUCTS)
+        alone = Figures(self.alone.area, self.timed_alone.delay, alone_energy)
+        if not self.is_large:
+            return alone, Figures(self.lane_area, lanes.delay, _energy_on_pairs(lanes, shares, steps, LANES))
+        word_shares = np.bincount(self.logic.words(), shares.flatten(), 1 << len(self.logic.outputs))
+        adding = _energy_on_pairs(lanes, word_shares, steps, LANES)
+        return alone, Figures(self.lane_area, alone.delay + lanes.delay, alone.energy + adding)

@@ -1,14 +1,16 @@
-"""This module reads the combinational cells of Liberty files."""
+"""This module reads the combinational cells and the plain flip-flops of Liberty files."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from amnn.hardware.cost.cells import (
+    BUFFER,
     FALL,
     INVERTER,
     MAX_INPUTS,
@@ -16,6 +18,7 @@ from amnn.hardware.cost.cells import (
     Arc,
     Cell,
     Figure,
+    FlipFlop,
     Input,
     Library,
     Lookup,
@@ -31,6 +34,9 @@ _NOT_FOR_LOGIC = "dont_use", "pad_cell", "is_level_shifter", "is_isolation_cell"
 _OTHER_OUTPUT = "equal_or_opposite_output", "related_out"  # the axes for the load on a cell's second output
 _PREFIXES = {"f": 1e-15, "p": 1e-12, "n": 1e-9, "u": 1e-6, "m": 1e-3, "": 1.0}
 _EDGES = {"rise": RISE, "fall": FALL}
+_CLOCK_AXIS = "related_pin_transition"  # of a setup time's table, where other tables have a load
+
+_Read = TypeVar("_Read")
 
 
 @dataclass
@@ -90,6 +96,10 @@ def _numbers(rows: list[str]) -> np.ndarray:
     return np.array(re.findall(r"[-+\d.eE]+", " ".join(rows)), dtype=float)
 
 
+def _pins(cell: _Group, direction: str) -> dict[str, _Group]:
+    return {name: pin for pin in cell.all("pin") for name in pin.names if pin.values.get("direction") == direction}
+
+
 class _Reader:
     """The reader of one library group, whose units and templates it knows."""
 
@@ -114,18 +124,21 @@ class _Reader:
             if names[position].startswith(_OTHER_OUTPUT):  # it is taken to have the lightest load of the table
                 values = values.take(0, position)
                 del names[position], axes[position]
-        axis_by_kind = {"capacitance" in name: axis for name, axis in zip(names, axes, strict=True)}
-        slews = axis_by_kind.get(False, np.zeros(1))
-        loads = axis_by_kind.get(True, np.zeros(1))
-        if names and "capacitance" in names[0]:
+        is_load = ["capacitance" in name or name == _CLOCK_AXIS for name in names]
+        axis_by_kind = dict(zip(is_load, axes, strict=True))
+        slews = self.ps * axis_by_kind.get(False, np.zeros(1))
+        loads = (self.ps if _CLOCK_AXIS in names else self.ff) * axis_by_kind.get(True, np.zeros(1))
+        if names and is_load[0]:
             values = values.T
-        values = values.reshape(len(slews), len(loads))
-        return Lookup((self.ps * slews).tolist(), (self.ff * loads).tolist(), values.tolist())
+        return Lookup(slews.tolist(), loads.tolist(), values.reshape(len(slews), len(loads)).tolist())
 
-    def _energies(self, pin: _Group, grounds: set[str]) -> list[Figure]:
-        """Tables for the ground rail repeat the supply's charge."""
-        groups = [g for g in pin.all("internal_power") if g.values.get("related_pg_pin") not in grounds]
-        return [self._lookup(table, self.ff * self.volt**2) for group in groups for table in group.groups]
+    def _energies(self, pin: _Group) -> list[Figure]:
+        """Returns tables whose mean is the sum, over the supply and ground rails, of each rail's mean energy."""
+        groups = pin.all("internal_power")
+        tables = [(group.values.get("related_pg_pin"), table) for group in groups for table in group.groups]
+        tables_per_rail = Counter(rail for rail, _ in tables)
+        unit = self.ff * self.volt**2
+        return [self._lookup(table, unit * len(tables) / tables_per_rail[rail]) for rail, table in tables]
 
     def _arcs(self, pin: _Group) -> Iterator[Arc]:
         for timing in pin.all("timing"):
@@ -140,53 +153,80 @@ class _Reader:
                     for name in timing.values["related_pin"].split():
                         yield from (Arc(name, cause, edge, delay, slew) for cause in causes)
 
-    def _input(self, pin: _Group, grounds: set[str]) -> Input:
+    def _input(self, pin: _Group) -> Input:
         usual = pin.values.get("capacitance", self.library.values.get("default_input_pin_cap", 0))
         rise, fall = (self.ff * float(pin.values.get(f"{word}_capacitance", usual)) for word in _EDGES)
-        return Input((rise, fall), self._energies(pin, grounds))
+        return Input((rise, fall), self._energies(pin))
 
-    def _cell(self, cell: _Group) -> Cell | None:
-        """Returns the cell, or None unless it is plain logic that synthesis may use."""
-        pins = {name: pin for pin in cell.all("pin") for name in pin.names}
-        inputs, outputs = (
-            {n: p for n, p in pins.items() if p.values.get("direction") == d} for d in ("input", "output")
-        )
-        barred = any(cell.values.get(name) == "true" for name in _NOT_FOR_LOGIC)
-        if barred or any("three_state" in pin.values for pin in outputs.values()):
+    def gate(self, cell: _Group) -> Cell | None:
+        """Returns the cell, or None unless it is plain logic."""
+        inputs = _pins(cell, "input")
+        outputs = _pins(cell, "output")
+        if not (1 <= len(inputs) <= MAX_INPUTS and 1 <= len(outputs) <= 2):
             return None
         try:
-            truths = {
-                name: truth_of(pin.values["function"], list(inputs)[:MAX_INPUTS]) for name, pin in outputs.items()
-            }
+            truths = {name: truth_of(pin.values["function"], list(inputs)) for name, pin in outputs.items()}
         except (KeyError, IndexError):  # no function of the inputs alone, as in a flip-flop
             return None
-        if not (inputs and 1 <= len(outputs) <= 2 and len(inputs) <= MAX_INPUTS and float(cell.values.get("area", 0))):
-            return None
-        grounds = {pin.names[0] for pin in cell.all("pg_pin") if "ground" in pin.values.get("pg_type", "")}
-        made = {n: Output(truths[n], list(self._arcs(p)), self._energies(p, grounds)) for n, p in outputs.items()}
+        made = {name: Output(truths[name], list(self._arcs(pin)), self._energies(pin)) for name, pin in outputs.items()}
         return Cell(
             cell.names[0],
             float(cell.values["area"]),
-            {name: self._input(pin, grounds) for name, pin in inputs.items()},
+            {name: self._input(pin) for name, pin in inputs.items()},
             dict(sorted(made.items(), key=lambda item: any(arc.pin in made for arc in item[1].arcs))),
         )
 
-    def cells(self) -> Iterator[Cell]:
+    def flip_flop(self, cell: _Group) -> FlipFlop | None:
+        """Returns the cell, or None unless it is a timed flip-flop for the rising edge with no other inputs."""
+        inputs = _pins(cell, "input")
+        states = cell.all("ff")
+        if len(states) != 1 or len(inputs) != 2:
+            return None
+        (state,) = states
+        clock = state.values.get("clocked_on", "").strip("() ")
+        if clock not in inputs:
+            return None
+        (data,) = inputs.keys() - {clock}
+        stores_inverse = truth_of(state.values["next_state"], [data]) == INVERTER
+        setups = [group for group in inputs[data].all("timing") if group.values.get("timing_type") == "setup_rising"]
+        tables = {table.kind: self._lookup(table, self.ps) for group in setups for table in group.groups}
+        for name, pin in _pins(cell, "output").items():
+            arcs = [arc for arc in self._arcs(pin) if arc.pin == clock]
+            function = pin.values.get("function", "").strip("() ")
+            if arcs and function in state.names and {"rise_constraint", "fall_constraint"} <= tables.keys():
+                shows_inverse = function != state.names[0]
+                return FlipFlop(
+                    cell.names[0],
+                    float(cell.values["area"]),
+                    pins=(clock, data, name),
+                    clock=self._input(inputs[clock]),
+                    data=self._input(inputs[data]),
+                    output=Output(BUFFER if shows_inverse == stores_inverse else INVERTER, arcs, self._energies(pin)),
+                    setups=(tables["rise_constraint"], tables["fall_constraint"]),
+                )
+        return None
+
+    def usable(self, read_cell: Callable[[_Group], _Read | None]) -> Iterator[_Read]:
+        """Yields what `read_cell` makes of each cell that synthesis may use."""
         for group in self.library.all("cell"):
+            is_barred = any(group.values.get(name) == "true" for name in _NOT_FOR_LOGIC)
+            has_three_states = any("three_state" in pin.values for pin in group.all("pin"))
             try:
-                cell = self._cell(group)
-                if cell:
-                    yield cell
-            except (KeyError, ValueError) as error:
+                has_area = float(group.values.get("area", 0)) > 0
+                cell = read_cell(group) if has_area and not is_barred and not has_three_states else None
+            except (KeyError, ValueError, IndexError) as error:
                 raise ValueError(f"cannot read the cell {''.join(group.names)}: {error}") from error
+            if cell is not None:
+                yield cell
 
 
 @lru_cache(maxsize=2)
 def read(texts: tuple[str, ...]) -> Library:
-    """Keeps the smallest cell for each function."""
+    """Returns the library in these files, with the smallest cell for each function and the smallest flip-flop."""
     readers = [_Reader(library) for text in texts for library in _parse(text)]
     smallest: dict[tuple[int, ...], Cell] = {}
-    for cell in sorted((cell for reader in readers for cell in reader.cells()), key=lambda cell: cell.area):
+    gates = [cell for reader in readers for cell in reader.usable(reader.gate)]
+    for cell in sorted(gates, key=lambda cell: cell.area):
         smallest.setdefault((len(cell.inputs), *(output.truth for output in cell.outputs.values())), cell)
     if (1, INVERTER) not in smallest or not any((2, truth) in smallest for truth in (0b0111, 0b0001, 0b1000, 0b1110)):
         raise ValueError(
@@ -198,6 +238,8 @@ def read(texts: tuple[str, ...]) -> Library:
         raise ValueError("the files are for different voltages; pass those of one corner")
     untimed = [cell.name for cell in smallest.values() if not all(output.arcs for output in cell.outputs.values())]
     lacks = f"it states no {' and no '.join(missing)}" if missing else None
-    return Library(
-        list(smallest.values()), readers[0].volts, lacks or (f"{untimed[0]} has no timing" if untimed else None)
-    )
+    if lacks is None and untimed:
+        lacks = f"{untimed[0]} has no timing"
+    flip_flops = [cell for reader in readers for cell in reader.usable(reader.flip_flop)]
+    flip_flop = min(flip_flops, key=lambda cell: cell.area, default=None)
+    return Library(list(smallest.values()), readers[0].volts, flip_flop, lacks)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from amnn.circuits import yosys
 from amnn.circuits.logic import Logic, from_words
 from amnn.circuits.lowering import lowered
 from amnn.hardware.cost import cells
@@ -79,15 +78,6 @@ def pair_shares(multiplier: BaseMultiplier, weights: Any) -> np.ndarray:
     """Returns how often each pair occurs, by the operands' bit patterns."""
     stored = multiplier.stored()
     return by_pattern(stored._replace(table=checked_weights(weights, stored.table.shape)))
-
-
-def lane_area(multiplier: BaseMultiplier, liberty: Liberty = None, time_limit: float = yosys.TIME_LIMIT) -> float:
-    """Returns `cost(multiplier).lane_area_um2`, without the work for the other figures."""
-    library = library_of(liberty)
-    try:
-        return circuit_of(multiplier, library, time_limit).lane_area
-    except ValueError as error:
-        raise ValueError(f"cannot map {multiplier.label} to cells: {error}") from error
 
 
 def is_rom(multiplier: BaseMultiplier) -> bool:

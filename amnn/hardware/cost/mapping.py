@@ -1,12 +1,12 @@
 """This module maps `Logic` to a library's cells, or to an FPGA's lookup tables, for the least area."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from amnn.circuits import yosys
 from amnn.circuits.logic import Logic
-from amnn.hardware.cost.cells import MAX_INPUTS, Cell, Library
+from amnn.hardware.cost.cells import MAX_INPUTS, Cell, FlipFlop, Library
 
 LARGE = 2000  # gates. A larger circuit is a ROM in all but name, and gets only the first recipe
 
@@ -25,16 +25,27 @@ class Placed(NamedTuple):
     nets: dict[str, str]  # by pin
 
 
+class Register(NamedTuple):
+    """One flip-flop, with the nets on its pins."""
+
+    flip_flop: FlipFlop
+    clock: str
+    data: str
+    output: str
+
+
 class Mapped(NamedTuple):
     """A circuit of a library's cells, which are in order. An output is a net, "0" or "1"."""
 
     inputs: list[str]
     cells: list[Placed]
     outputs: list[str]
+    registers: Sequence[Register] = ()
 
     @property
     def area(self) -> float:
-        return sum(placed.cell.area for placed in self.cells)
+        gates = sum(placed.cell.area for placed in self.cells)
+        return gates + sum(register.flip_flop.area for register in self.registers)
 
 
 def _sum_of_minterms(truth: int, inputs: int) -> str:
@@ -117,11 +128,33 @@ def _results(logic: Logic, recipes: list[str], inputs: dict[str, str], time_limi
     return yosys.run_abc({**inputs, "in.blif": logic.blif()}, commands, files, time_limit)
 
 
-def mappings(logic: Logic, library: Library, time_limit: float, restructure: bool = True) -> list[Mapped]:
+def mappings(logic: Logic, library: Library, time_limit: float) -> list[Mapped]:
     """Returns each recipe's result, the smallest first. ABC's `emap` finds full and half adders."""
-    recipes = [f"{recipe}; emap -a" for recipe in (_RECIPES if restructure else _RECIPES[:1])]
+    recipes = [f"{recipe}; emap -a" for recipe in _RECIPES]
     mapped = (_read(text, library) for text in _results(logic, recipes, {"cells.genlib": _genlib(library)}, time_limit))
     return sorted(mapped, key=lambda result: round(result.area, 9))
+
+
+def plain_mappings(circuits: Sequence[Logic], library: Library, time_limit: float) -> list[Mapped]:
+    """Returns each circuit in cells, with its adders as they are. One run of ABC maps them all."""
+    inputs = {f"in{number}.blif": logic.blif() for number, logic in enumerate(circuits)}
+    files = [f"{number}.blif" for number in range(len(circuits))]
+    commands = ["read_genlib cells.genlib"]
+    commands += [f"read_blif in{file}; {_RECIPES[0]}; emap -a; write_blif {file}" for file in files]
+    texts = yosys.run_abc({"cells.genlib": _genlib(library), **inputs}, commands, files, time_limit)
+    return [_read(text, library) for text in texts]
+
+
+def without_last_inverters(circuit: Mapped, inverter: Cell) -> tuple[Mapped, list[int]]:
+    """Returns the circuit without its last inverters, and which outputs are now inverted."""
+    (source,) = inverter.inputs
+    (result,) = inverter.outputs
+    before = {nets[result]: nets[source] for cell, nets in circuit.cells if cell is inverter}
+    read = {nets[pin] for cell, nets in circuit.cells for pin in cell.inputs}
+    gone = {net for net in before if net not in read}
+    cells = [placed for placed in circuit.cells if placed.cell is not inverter or placed.nets[result] not in gone]
+    outputs = [before[net] if net in gone else net for net in circuit.outputs]
+    return Mapped(circuit.inputs, cells, outputs), [int(net in gone) for net in circuit.outputs]
 
 
 def lut_count(logic: Logic, time_limit: float) -> int:

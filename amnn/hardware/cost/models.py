@@ -1,17 +1,22 @@
 """This module holds the cost models, each of which says what a multiplier costs, and `amnn.multipliers.cost`."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from amnn.circuits import yosys
-from amnn.hardware import gates_library
-from amnn.hardware.cost.mapped_multipliers import Liberty, circuit_of, is_rom, lane_area, library_of, pair_shares
+from amnn.hardware.cost.mapped_multipliers import Liberty, circuit_of, is_rom, library_of, pair_shares
 from amnn.hardware.cost.powers import key_of, read_powers
+from amnn.hardware.unit.array import Unit, checked_unit
+from amnn.hardware.unit.estimate import Estimator
+from amnn.hardware.unit.flip_flops import STAND_IN_REMARK
+from amnn.hardware.unit.operands import Operands, check_operands, typical_operands
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.families import exact
+from amnn.multipliers.metrics import checked_weights
 from amnn.native.build import BuildError
 
 ROM_REMARK = "a bare table, costed as a ROM"
@@ -21,8 +26,9 @@ ROM_REMARK = "a bare table, costed as a ROM"
 class Cost:
     """What a multiplier costs. Every figure but `power` is an estimate, and is None where `power` replaces it.
 
-    A lane is one product's part of a dot product of 16 terms, adders included. Both ratios compare lanes' areas, or
-    else the user's figures of power. Delays and energies are None for a cell library that gives areas alone.
+    The unit's figures count all that a clocked array spends on one product, and are the ones to compare. A lane is
+    only the multiplier with its part of an adder tree of 16 terms. Both ratios compare the units' areas, or else the
+    user's figures of power. Delays and energies are None for a cell library that gives areas alone.
     """
 
     ratio: float  # against the exact multiplier of the same widths
@@ -36,20 +42,26 @@ class Cost:
     lane_area_um2: float | None = None
     lane_delay_ps: float | None = None  # of the whole dot product
     lane_energy_fj: float | None = None
+    unit_area_um2: float | None = None  # for one lane
+    unit_energy_fj: float | None = None  # for one product
+    clock_ps: float | None = None
 
     def __str__(self) -> str:
         if self.power is not None:
             return f"power {self.power:g} (your figure), {self.ratio:.1%} of the exact multiplier's"
-        if self.lane_area_um2 is None or self.area_um2 is None or self.baseline_ratio is None:
+        if self.unit_area_um2 is None or self.baseline_ratio is None:
             return f"{self.ratio:.1%} of the cost of the exact multiplier of the same widths"
-        alone = f"{self.area_um2:.3g} µm²"
+        in_unit = f"{self.unit_area_um2:.3g} µm² a lane"
         lane = f"{self.lane_area_um2:.3g} µm²"
+        alone = f"{self.area_um2:.3g} µm²"
         if self.energy_fj is not None:
-            alone += f", {self.delay_ps:.0f} ps, {self.energy_fj:.3g} fJ a product"
+            in_unit += f", a clock of {self.clock_ps:.0f} ps, {self.unit_energy_fj:.3g} fJ a product"
             lane += f", {self.lane_delay_ps:.0f} ps, {self.lane_energy_fj:.3g} fJ a product"
+            alone += f", {self.delay_ps:.0f} ps, {self.energy_fj:.3g} fJ a product"
         return (
-            f"estimated lane area: {self.ratio:.1%} of the exact multiplier's of the same widths, "
+            f"estimated unit area: {self.ratio:.1%} of the exact multiplier's of the same widths, "
             f"{self.baseline_ratio:.1%} of the baseline's{f' ({ROM_REMARK})' if self.is_rom else ''}\n"
+            f"  in a unit: {in_unit}\n"
             f"  as a lane: {lane}\n"
             f"  alone: {alone}, or {self.luts} LUT6s"
         )
@@ -63,38 +75,66 @@ class CostModel:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class MappedCells(CostModel):
-    """This model maps the multiplier to a library's cells, alone and as a lane, and times and simulates those."""
+def estimator_for(unit: Unit | None = None, liberty: Liberty = None, time_limit: float = yosys.TIME_LIMIT) -> Estimator:
+    """Returns the estimator for a user's options, and warns if the library has no flip-flop."""
+    unit = checked_unit(unit)
+    library = library_of(liberty)
+    if library.flip_flop is None:
+        warnings.warn(
+            f"the cell library has no plain flip-flop, so the unit's figures count {STAND_IN_REMARK}; "
+            "if the flip-flops are in a file of their own, pass that too",
+            stacklevel=2,
+        )
+    return Estimator(unit, library, time_limit)
 
-    liberty: Liberty = None
-    time_limit: float = yosys.TIME_LIMIT
+
+@dataclass(frozen=True, eq=False)
+class MappedCells(CostModel):
+    """This model maps the multiplier to a library's cells, alone, as a lane and in a unit, and simulates those."""
+
+    estimator: Estimator
+    operands: Sequence[Operands] = ()
+
+    def _unit_area(self, multiplier: BaseMultiplier, calls: Sequence[Operands]) -> float:
+        try:
+            return self.estimator.area(multiplier, calls)
+        except ValueError as error:
+            raise ValueError(f"cannot map {multiplier.label} to cells: {error}") from error
+
+    def _area_ratio(self, multiplier: BaseMultiplier, other: BaseMultiplier) -> float:
+        """Returns the ratio of two units' areas, both for typical operands and for sums of the same length."""
+        taps = max((call.shape.taps for call in self.operands), default=0)
+        area, other_area = (self._unit_area(m, [typical_operands(m, taps=taps)]) for m in (multiplier, other))
+        return area / other_area
 
     def cost(self, multiplier: BaseMultiplier, baseline: BaseMultiplier, weights: Any) -> Cost:
-        shares = pair_shares(multiplier, weights)
-        library = library_of(self.liberty)
-        area = lane_area(multiplier, self.liberty, self.time_limit)
-        exact_area = lane_area(exact(multiplier.bits, multiplier.signed), self.liberty, self.time_limit)
-        baseline_area = lane_area(baseline, self.liberty, self.time_limit)
-        circuit = circuit_of(multiplier, library, self.time_limit)
+        estimator = self.estimator
+        calls = self.operands or [typical_operands(multiplier, checked_weights(weights, multiplier.table.shape))]
+        unit_area = self._unit_area(multiplier, calls)
+        circuit = circuit_of(multiplier, estimator.library, estimator.time_limit)
         areas = Cost(
-            ratio=area / max(exact_area, 1e-9),
-            baseline_ratio=area / max(baseline_area, 1e-9),
+            ratio=self._area_ratio(multiplier, exact(multiplier.bits, multiplier.signed)),
+            baseline_ratio=self._area_ratio(multiplier, baseline),
             is_rom=is_rom(multiplier),
             area_um2=circuit.alone.area,
             luts=circuit.luts,
-            lane_area_um2=area,
+            lane_area_um2=circuit.lane_area,
+            unit_area_um2=unit_area,
         )
         try:
-            if library.lacks:
-                raise ValueError(f"the cell library gives none, since {library.lacks}")
-            gates_library.prepare()
-            alone, lane = circuit.figures(shares)
+            estimator.check_has_energy()
         except (ValueError, BuildError) as error:
             warnings.warn(f"{multiplier.label} has no delay and no energy: {error}", stacklevel=3)
             return areas
+        alone, lane = circuit.figures(pair_shares(multiplier, weights))
         return replace(
-            areas, delay_ps=alone.delay, energy_fj=alone.energy, lane_delay_ps=lane.delay, lane_energy_fj=lane.energy
+            areas,
+            delay_ps=alone.delay,
+            energy_fj=alone.energy,
+            lane_delay_ps=lane.delay,
+            lane_energy_fj=lane.energy,
+            unit_energy_fj=sum(estimator.energies(multiplier, calls)),
+            clock_ps=estimator.mapped(multiplier, calls).clock_period,
         )
 
 
@@ -122,16 +162,19 @@ class GivenPower(CostModel):
 def cost(
     multiplier: BaseMultiplier,
     *,
+    unit: Unit | None = None,
     liberty: Liberty = None,
     power: str | PathLike[str] | None = None,
     time_limit: float = yosys.TIME_LIMIT,
     baseline: BaseMultiplier | None = None,
     weights: Any = None,
+    operands: Sequence[Operands] = (),
     model: CostModel | None = None,
 ) -> Cost:
     """Estimates the multiplier's area, delay and energy, in one flow for all circuits. docs/circuits.md describes it.
 
     Args:
+        unit: the unit that the multiplier is part of, by default `amnn.Unit()`.
         liberty: a cell library, or a list of its files, which may be gzipped. By default the figures are ASAP7's.
         power: a CSV of names and the user's own figures. A row named like the multiplier's file replaces the
             estimate, and is compared with the row named `exact`.
@@ -139,12 +182,14 @@ def cost(
         baseline: what `baseline_ratio` compares with, by default exact 8x8. With `power` it needs a row of its own,
             unless it is the exact multiplier of the same widths.
         weights: how often each pair occurs, for the energy. By default all are equally likely.
+        operands: a layer's `operands` from `amnn.report`, for the unit's widths and energy.
         model: a `CostModel` of your own, in place of amnn's estimate.
     """
     if model is None:
-        model = MappedCells(liberty, time_limit)
-    elif liberty is not None:
-        raise ValueError("liberty is for amnn's own cost model, so it does not go with model=")
+        check_operands(multiplier, operands)
+        model = MappedCells(estimator_for(unit, liberty, time_limit), operands)
+    elif liberty is not None or unit is not None:
+        raise ValueError("liberty and unit are for amnn's own cost model, so they do not go with model=")
     if power is not None:
         model = GivenPower(Path(power), otherwise=model)
     return model.cost(multiplier, baseline or exact(), weights)

@@ -1,7 +1,7 @@
 """This module runs the chains of csrc/gates/search.cpp, whose opening comment describes their circuits."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import product
 from typing import Any, NamedTuple
@@ -19,7 +19,6 @@ _CHAINS, _ROUNDS = 8, 3  # whatever the number of threads, so that a seed gives 
 _BINS = 60
 _BINS_IN_BUDGET = 40
 _TEMPERATURES = 0.02, 0.05  # chains take turns with them
-_LANE_AREA = 0.29  # of the adder that each output bit needs in a sum, in the search's own µm²
 _PARITY = 0b10010110
 _MAJORITIES = {
     sum((((pattern ^ flips).bit_count() >= 2) << pattern) for pattern in range(8)): flips for flips in range(8)
@@ -77,15 +76,6 @@ class Adders(Logic):
     def _add(self, gate: Gate) -> int:
         return self._node([gate.a, gate.b, 0]) + 2 if gate.operator == "&" else self._sum([gate.a, gate.b, 0])
 
-    def area(self, lane: bool) -> float:
-        """Returns the circuit's area as the search estimates it."""
-        job = Search(inputs=len(self.inputs), outputs=len(self.outputs), output_area=_LANE_AREA * lane)
-        genes = self.genes()
-        area = np.zeros(1, np.float32)
-        job.start, job.best_areas, job.adders = genes.ctypes.data, area.ctypes.data, (len(genes) - job.outputs) // 3
-        gates_library.run("estimate", job)
-        return float(area[0])
-
     def genes(self) -> np.ndarray:
         """Returns the genes, with an unused adder before each one and more at the end for the search to use."""
         first = 2 * (1 + len(self.inputs))
@@ -100,9 +90,23 @@ class Adders(Logic):
         return np.concatenate([rows.flatten(), moved(self.outputs)]).astype(np.uint16)
 
 
+def estimated_cost(job: Any, circuit: Adders) -> float:
+    """Returns the circuit's cost as the search estimates it, under the goal and the pricing of this job."""
+    genes = circuit.genes()
+    cost = np.zeros(1, np.float32)
+    job = Search(job.goal, job.pricing, start=genes.ctypes.data, best_costs=cost.ctypes.data)
+    job.inputs = len(circuit.inputs)
+    job.outputs = len(circuit.outputs)
+    job.adders = (len(genes) - job.outputs) // 3
+    gates_library.run("estimate", job)
+    return float(cost[0])
+
+
 class Candidate(NamedTuple):
+    """A circuit that the search has seen."""
+
     error: float
-    area: float  # by the search's own estimate
+    cost: float  # by the search's own estimate
     genes: np.ndarray
     outputs: int
 
@@ -121,10 +125,10 @@ class Chain:
         self._job = Search.from_buffer_copy(job)
         self._genes = genes
         self._best = np.zeros((_BINS, len(genes)), np.uint16)
-        self._errors, self._areas = np.full((2, _BINS), np.inf, np.float32)
+        self._errors, self._costs = np.full((2, _BINS), np.inf, np.float32)
         self.done = np.zeros(1, np.int64)
         self.stop = np.zeros(1, np.int32)
-        arrays = {"start": genes, "best": self._best, "best_errors": self._errors, "best_areas": self._areas}
+        arrays = {"start": genes, "best": self._best, "best_errors": self._errors, "best_costs": self._costs}
         for name, array in {**arrays, "done": self.done, "stop": self.stop}.items():
             setattr(self._job, name, array.ctypes.data)
         self._job.adders = (len(genes) - job.outputs) // 3
@@ -132,9 +136,9 @@ class Chain:
         self._job.temperature = temperature
 
     def run(self) -> list[Candidate]:
-        """Runs the chain, and returns the best circuit that it saw for each area."""
+        """Runs the chain, and returns the best circuit that it saw for each cost."""
         gates_library.run("search", self._job)
-        rows = zip(self._errors.tolist(), self._areas.tolist(), self._best, strict=True)
+        rows = zip(self._errors.tolist(), self._costs.tolist(), self._best, strict=True)
         return [Candidate(*row, self._job.outputs) for row in rows if row[0] < np.inf]
 
 
@@ -153,29 +157,37 @@ def _run(chains: Sequence[Chain], bar: Any, end: float) -> list[Candidate]:
 
 def _front(candidates: list[Candidate]) -> list[Candidate]:
     front: list[Candidate] = []
-    for contender in sorted(candidates, key=lambda candidate: (candidate.error, candidate.area)):
-        if not front or contender.area < front[-1].area:
+    for contender in sorted(candidates, key=lambda candidate: (candidate.error, candidate.cost)):
+        if not front or contender.cost < front[-1].cost:
             front.append(contender)
     return front
 
 
 def anneal(
-    goal: Any, starts: Sequence[Adders], lane: bool, budget: float, steps: int, seed: int, time_limit: float
+    job: Any,
+    starts: Sequence[Adders],
+    budget_after: Callable[[list[Candidate]], float],
+    steps: int,
+    seed: int,
+    time_limit: float,
 ) -> tuple[list[Candidate], bool]:
-    """Returns the circuits that no smaller one equals, best first, and whether all `steps` were taken.
+    """Returns the circuits that no cheaper one equals, best first, and whether all `steps` were taken.
 
-    After the first round, half of the chains go on from the best circuits so far.
+    `job` has the goal and the pricing. `budget_after` gives each round its budget, from the circuits so far. After the
+    first round, half of the chains go on from the best of those.
     """
     steps_per_round = max(1, steps // (_CHAINS * _ROUNDS))
     end = time.monotonic() + time_limit
     front = list[Candidate]()
-    job = Search(goal, steps=steps_per_round, inputs=len(starts[0].inputs), outputs=len(starts[0].outputs), bins=_BINS)
-    job.budget = budget
-    job.bin_area = budget / _BINS_IN_BUDGET
-    job.output_area = _LANE_AREA * lane
+    job = Search(job.goal, job.pricing, steps=steps_per_round, bins=_BINS)
+    job.inputs = len(starts[0].inputs)
+    job.outputs = len(starts[0].outputs)
     with tqdm(total=steps, desc="gate search", unit_scale=True, delay=1, leave=False, disable=None) as bar:
         for turn in range(_ROUNDS):
-            best = [candidate.genes for candidate in front if candidate.area <= 1.05 * budget][: _CHAINS // 2]
+            budget = budget_after(front)
+            job.budget = budget
+            job.bin_width = budget / _BINS_IN_BUDGET
+            best = [candidate.genes for candidate in front if candidate.cost <= 1.05 * budget][: _CHAINS // 2]
             fresh = [starts[(turn + number) % len(starts)].genes() for number in range(_CHAINS - len(best))]
             chains = [
                 Chain(job, genes, (seed * _ROUNDS + turn) * _CHAINS + n, _TEMPERATURES[n // 2 % len(_TEMPERATURES)])

@@ -6,19 +6,32 @@ With *free columns* it is what is left once the `table` scheme has done its work
 the activation, and a residue. The constants, the table's scale and a shift of all levels cost nothing, so the error is
 the squared tangent of the angle to the target, in an inner product of three parts: the residues, the levels about
 their mean, and the residue that all columns share.
+
+With *free levels* the target only gives the search its starts. The error is then the noise that the table adds to a
+layer's output when normal weights choose among its columns, so the search also decides how the weights are encoded.
 """
 
 from typing import Any
 
 import numpy as np
+import torch
 
+from amnn.kernels.settings import TableFormat
 from amnn.native import structs
+from amnn.quantization.column_use import CAUTIOUS_RESIDUE_HARM, RETRAINED_RESIDUE_HARM, column_noise, normal_quantiles
 
-_LEVEL_WEIGHT = 0.2  # retraining absorbs an error in the levels, and not the residues
+_LEVEL_WEIGHT = 1 / CAUTIOUS_RESIDUE_HARM  # retraining absorbs an error in the levels, and not the residues
 _SHARED_WEIGHT = 8.0  # a shared residue adds up over a layer's taps, where the others cancel
-_CHUNK = 256
+CHUNK = 256  # the pairs that the native search simulates at a time
+_NORMAL_WEIGHTS = 64  # as in csrc/gates/levels.h
 _ROW_MULTIPLE = 8
 _RAREST = 1e-3  # as a share of a uniform weight: a pair that was not seen may still occur
+
+
+def packed_inputs(patterns: np.ndarray, inputs: int) -> np.ndarray:
+    """Returns input patterns as [chunk, input, byte], with a bit for each pattern."""
+    bits = patterns.reshape(-1, 1, CHUNK) >> np.arange(inputs)[:, None] & 1
+    return np.packbits(bits, -1, "little")
 
 
 class Goal:
@@ -26,6 +39,8 @@ class Goal:
 
     `target` and `weights` are by the operands' bit patterns, and `activations` holds each row's value.
     """
+
+    free_levels = False
 
     def __init__(self, target: np.ndarray, weights: np.ndarray, activations: np.ndarray, free_columns: bool) -> None:
         self.target = target.astype(np.float64)
@@ -35,8 +50,10 @@ class Goal:
         shares = weights / weights.sum() + _RAREST / weights.size
         self.shares = shares / shares.sum()
         self.rows, self.columns = self.shares.sum(1), self.shares.sum(0)
+        self.activations = activations
         centred = activations - self.rows @ activations
-        self.levers = centred / np.sqrt(self.rows @ centred**2)
+        self.variance = float(self.rows @ centred**2)
+        self.levers = centred / np.sqrt(self.variance)
 
     def dual(self, table: np.ndarray) -> np.ndarray:
         """Returns the table whose sum of products with another is the two tables' inner product.
@@ -65,26 +82,66 @@ class Goal:
         """An error from which on a circuit tells next to nothing about the target."""
         return 10.0 if self.free_columns else 0.9 * self.square(self.target) + 1e-9
 
+    @property
+    def error_floor(self) -> float:
+        """An error below which a circuit gains little more."""
+        return 1e-3 if self.free_columns else 1e-2
+
     def record(self, bit_values: list[int]) -> Any:
         """Returns the struct for the native search, which keeps its arrays alive."""
         extra = -len(self.target) % _ROW_MULTIPLE
 
         def by_pair(table: np.ndarray) -> np.ndarray:
             flat = np.pad(table, ((0, extra), (0, 0))).T.flatten()
-            return np.pad(flat, (0, -len(flat) % _CHUNK))
+            return np.pad(flat, (0, -len(flat) % CHUNK))
 
-        patterns = by_pair(np.arange(self.target.size).reshape(self.target.shape)).reshape(-1, 1, _CHUNK)
-        bits = patterns >> np.arange(self.inputs)[:, None] & 1
-        size = self.square(self.target)
-        target = self.dual(self.target) / np.sqrt(size) if self.free_columns else self.target
-        rows = (np.pad(values, (0, extra)) for values in (self.rows, self.levers))
-        floats = by_pair(target), by_pair(self.shares), bit_values, *rows, self.columns
-        arrays: list[np.ndarray] = [
-            np.packbits(bits, -1, "little"),
-            *(np.ascontiguousarray(values, np.float32) for values in floats),
-        ]
-        shape = len(self.target) + extra, len(self.columns), self.free_columns
-        floor = 1e-3 if self.free_columns else 1e-2
-        record = structs.Goal(*(a.ctypes.data for a in arrays), *shape, _LEVEL_WEIGHT, _SHARED_WEIGHT, 1.0, floor)
+        patterns = by_pair(np.arange(self.target.size).reshape(self.target.shape))
+        target = self.dual(self.target) / np.sqrt(self.square(self.target)) if self.free_columns else self.target
+        floats = {
+            "target": by_pair(target),
+            "weights": by_pair(self.shares),
+            "bit_values": np.array(bit_values),
+            "row_shares": np.pad(self.rows, (0, extra)),
+            "row_levers": np.pad(self.levers, (0, extra)),
+            "column_shares": self.columns,
+            "normal_weights": normal_quantiles(_NORMAL_WEIGHTS).numpy(),
+        }
+        arrays = {name: np.ascontiguousarray(values, np.float32) for name, values in floats.items()}
+        arrays["inputs"] = packed_inputs(patterns, self.inputs)
+        record = structs.Goal(
+            **{name: array.ctypes.data for name, array in arrays.items()},
+            rows=len(self.target) + extra,
+            columns=len(self.columns),
+            free_columns=self.free_columns,
+            free_levels=self.free_levels,
+            level_weight=_LEVEL_WEIGHT,
+            shared_weight=_SHARED_WEIGHT,
+            residue_harm=RETRAINED_RESIDUE_HARM,
+            target_square=1.0,
+            error_floor=self.error_floor,
+            activation_variance=self.variance,
+        )
         record.arrays = arrays
         return record
+
+
+class FreeLevels(Goal):
+    """The goal of a search that chooses the levels itself."""
+
+    free_levels = True
+
+    def __init__(self, target: np.ndarray, weights: np.ndarray, activations: np.ndarray) -> None:
+        super().__init__(target, weights, activations, free_columns=True)
+
+    def error(self, table: np.ndarray) -> float:
+        ascending = self.activations.argsort()
+        entries = torch.from_numpy(table[ascending])
+        return column_noise(entries, TableFormat(*table.shape), torch.from_numpy(self.rows[ascending]))
+
+    @property
+    def useless(self) -> float:
+        return 0.9
+
+    @property
+    def error_floor(self) -> float:
+        return 0.02

@@ -24,7 +24,7 @@ from amnn.running.batches import Feed, Forward, each_feed, moved_to, structure
 from amnn.running.graphed import CaptureError
 from amnn.running.modes import evaluating, in_float, model_device
 
-_CALIBRATION_BATCHES = 8
+CALIBRATION_BATCHES = 8
 
 
 class _Objective:
@@ -124,9 +124,14 @@ def _lessons(model: nn.Module, batches: Iterable[Any], forward: Forward | None) 
         yield feed.forward, moved_to(feed.batch, device), moved_to(labels, device)
 
 
-def _check_options(epochs: int, distillation: float, schedule: str, outputs: str | None) -> None:
+def check_epochs(epochs: int) -> None:
+    """Raises a ValueError unless this is a number of epochs."""
     if not isinstance(epochs, int) or epochs < 1:
         raise ValueError(f"epochs must be a positive integer, not {epochs!r}")
+
+
+def _check_options(epochs: int, distillation: float, schedule: str, outputs: str | None) -> None:
+    check_epochs(epochs)
     if not 0 <= distillation <= 1:
         raise ValueError(f"distillation is a share of the loss, not {distillation}")
     if schedule not in SCHEDULES:
@@ -135,7 +140,7 @@ def _check_options(epochs: int, distillation: float, schedule: str, outputs: str
         raise ValueError(f"outputs is 'scores' or 'values', not {outputs!r}")
 
 
-def _repeatable(batches: Iterable[Any]) -> Collection[Any]:
+def repeatable(batches: Iterable[Any]) -> Collection[Any]:
     """Returns batches that have a length and can be read once for each epoch."""
     if isinstance(batches, Tensor | Mapping):
         return [batches]
@@ -149,8 +154,12 @@ def _repeatable(batches: Iterable[Any]) -> Collection[Any]:
     return list(batches) if isinstance(batches, Iterator) else batches  # type: ignore[return-value]
 
 
-def _frozen_copy(model: nn.Module) -> nn.Module:
+def frozen_copy(model: nn.Module) -> nn.Module:
     """Returns a copy that multiplies in float, stays in eval mode and is never trained."""
+    if any(layer.is_retrained() for layer in approximate_layers(model).values()):
+        raise ValueError(
+            "the weights have been retrained already, so they are no longer the float model's; pass it as teacher="
+        )
     teacher = copy.deepcopy(model).eval().requires_grad_(False)
     for layer in approximate_layers(teacher).values():
         layer.is_bypassed = True
@@ -207,19 +216,15 @@ def retrain(
     layers = approximate_layers(model).values()
     for name, rate in (("lr", lr), ("range_lr", range_lr), ("table_lr", table_lr)):
         check_not_negative(name, rate)
-    batches = _repeatable(batches)
+    batches = repeatable(batches)
     outputs = outputs or _kind_of_outputs(model, next(iter(batches)), forward)
     if outputs == "values" and not distillation:
         raise ValueError("outputs='values' compares with the float model, so distillation must not be 0")
     if teacher is None and distillation:
-        if any(layer.is_retrained() for layer in layers):
-            raise ValueError(
-                "the weights have been retrained already, so they are no longer the float model's; pass it as teacher="
-            )
-        teacher = _frozen_copy(model)
+        teacher = frozen_copy(model)
     objective = _Objective(model, teacher if distillation else None, distillation, penalty_weight)
     loss = objective.on_scores if outputs == "scores" else objective.on_values
-    first_lessons = list(islice(_lessons(model, batches, forward), _CALIBRATION_BATCHES))
+    first_lessons = list(islice(_lessons(model, batches, forward), CALIBRATION_BATCHES))
     with evaluating(model), in_float(model):
         loss(*first_lessons[0])  # so that a batch which does not fit is refused before anything changes
 

@@ -36,7 +36,14 @@ _FREE_KEYS = (
     "left_open",
 )
 _MAIN_RESULTS = "metrics.json", "last.pt", "best.pt"
-_RESULTS = *_MAIN_RESULTS, "float.pt", "train.log", "events.out.tfevents.*", "circuits/circuit_*_round_*.npz"
+_RESULTS = (
+    *_MAIN_RESULTS,
+    "float.pt",
+    "train.log",
+    "events.out.tfevents.*",
+    "circuits/circuit_*_round_*.npz",
+    "circuits/closest.v",
+)
 _EXPORTS = "luts", "integer"
 _REWRITTEN = "float.pt", "last.pt", "best.pt", "luts", "integer", "circuits"
 
@@ -65,6 +72,7 @@ def _multiplier_files(config: Config) -> dict[str, Target]:
     targets = {
         "multiplier": config.multiplier,
         **{f"convert.overrides.{k}": t for k, t in config.convert.overrides.items()},
+        **{f"convert.layers.{k}": t for k, t in config.convert.layers.items()},
     }
     return {key: target for key, target in targets.items() if isinstance(target, dict) and "path" in target}
 
@@ -82,7 +90,7 @@ def fingerprints(config: Config, data: Data, model: nn.Module) -> dict[str, str]
     if config.model.get("weights"):
         digests["model.weights"] = fingerprint(*(p.detach().float().cpu().numpy() for p in model.parameters()))
         digests["model.weights (its buffers)"] = fingerprint(*(b.double().cpu().numpy() for b in model.buffers()))
-    if config.realize.area_um2 is not None:
+    if config.realize.budget() is not None:
         files = [np.fromfile(path, np.uint8) for path in liberty_paths(config.hardware.liberty)]
         digests["hardware.liberty"] = fingerprint(*files)
     return digests
@@ -128,6 +136,9 @@ def check_same_run(config: Config, saved: dict[str, Any], inputs: dict[str, str]
         conflicts.append(f"the number of processes was {len(saved['random'])} and is {ranks.count()}")
     if "hardware.liberty" in inputs.keys() - saved.get("inputs", {}).keys():  # in checkpoints of version 2
         conflicts += differences(saved["config"]["hardware"]["liberty"], config.hardware.liberty, ".hardware.liberty")
+    budget = config.realize.budget()
+    if budget is not None and budget.is_for_unit:
+        conflicts += differences(saved["config"]["hardware"]["unit"], config.hardware.unit, ".hardware.unit")
     if conflicts:
         raise ValueError(f"the configuration does not match {path}: {'; '.join(conflicts[:5])}")
     changed = [key.split(" (")[0] for key, before in saved.get("inputs", {}).items() if inputs.get(key) != before]

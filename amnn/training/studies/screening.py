@@ -16,12 +16,14 @@ from torch import nn
 from tqdm import tqdm
 
 from amnn.cli.plots import Point, scatter
-from amnn.hardware.cost.mapped_multipliers import is_rom, lane_area, liberty_paths
-from amnn.hardware.cost.models import ROM_REMARK
+from amnn.hardware.cost.mapped_multipliers import is_rom, liberty_paths
+from amnn.hardware.cost.models import ROM_REMARK, estimator_for
 from amnn.hardware.cost.powers import matched, read_powers
-from amnn.methods.assign import Assignment, assign, sensitivity
+from amnn.hardware.unit.estimate import GOALS, check_goal
+from amnn.methods.assign import Assignment, assign, check_validation_size, sensitivity
 from amnn.methods.screen import Screened, Trial
 from amnn.methods.screen import screen as screen_model
+from amnn.methods.unit_costs import unit_costs
 from amnn.multipliers.files.folders import load_all
 from amnn.multipliers.multiplier import Multiplier
 from amnn.nn.approximate import approximate_layers
@@ -46,24 +48,31 @@ class _Costs(NamedTuple):
         return f"{name} (ROM)" if name in self.roms else name
 
 
-def _costs(multipliers: dict[str, Multiplier], config: ScreenConfig) -> _Costs:
-    """Returns costs in one unit for all: the user's power, or else the lane's area if asked for, or published power."""
+def _given_costs(multipliers: dict[str, Multiplier], config: ScreenConfig) -> _Costs | None:
+    """Returns the user's figures of power, or else the published ones. None means that costs are to be estimated."""
     hardware = config.hardware
     if hardware.power:
         return _Costs("power (your figures)", matched(Path(hardware.power), multipliers))
     published = {name: own.published["power_mw"] for name, own in multipliers.items() if "power_mw" in own.published}
-    if not (hardware.cost or hardware.liberty or (config.screen.budget is not None and not published)):
-        return _Costs("published power, mW", published)
-    areas = {}
-    for name, multiplier in multipliers.items():
-        try:
-            areas[name] = lane_area(multiplier, hardware.liberty)
-        except ValueError as error:
-            tqdm.write(f"warning: {name} has no cost: {error}")
-    roms = tuple(name for name in areas if is_rom(multipliers[name]))
+    if hardware.cost or hardware.liberty or (config.screen.budget is not None and not published):
+        return None
+    return _Costs("published power, mW", published)
+
+
+def _estimated_costs(results: dict[str, Screened], multipliers: dict[str, Multiplier], goal: str) -> _Costs:
+    figures = {
+        name: scores.unit_energy_fj if goal == "energy" else scores.unit_area_um2 for name, scores in results.items()
+    }
+    by_name = {name: figure for name, figure in figures.items() if figure is not None}
+    roms = tuple(name for name in by_name if is_rom(multipliers[name]))
     if roms:
         tqdm.write(f"warning: each of {list(roms)} is {ROM_REMARK}; give its netlist for its real cost")
-    return _Costs("estimated lane area, µm²", areas, roms)
+    return _Costs(f"estimated {GOALS[goal]}", by_name, roms)
+
+
+def _check_has_costs(costs: _Costs) -> None:
+    if not any(costs.by_name.values()):
+        raise ValueError("screen.budget needs costs, but no multiplier has one")
 
 
 def _test_accuracy(config: Config, data: Data, model: nn.Module) -> float:
@@ -91,6 +100,7 @@ def _write_assignment(config: ScreenConfig, assignment: Assignment, multipliers:
         overrides[glob.escape(layer)] = {"_target_": "amnn.Multiplier.load", "path": str(files[name])}
     liberty = [str(path.resolve()) for path in liberty_paths(config.hardware.liberty)]
     hardware: dict[str, Any] = {"cost": config.hardware.cost, "liberty": liberty or None, "power": None}
+    hardware["unit"] = config.hardware.unit
     with suppress(ValueError, TypeError):  # a run's report needs the row named exact
         power = Path(settings["hardware"]["power"])
         read_powers(power)
@@ -153,6 +163,20 @@ def _write_results(
     return rows
 
 
+def _print_assignment(assignment: Assignment, costs: _Costs, costliest: float, score: float) -> None:
+    print("\n".join(f"{layer:<40}{costs.marked(name)}" for layer, name in assignment.layers.items()))
+    share = assignment.cost / costliest
+    print(f"This assignment costs {share:.3f} of the costliest multiplier and scores {score:.2f}%, adapted.")
+    uniform = assignment.best_uniform
+    if set(assignment.layers.values()) == {uniform.name}:
+        print("No mixture within the budget has a lower validation loss than this one multiplier.")
+    else:
+        print(
+            f"Its validation loss is {assignment.loss:.4g}. The best single multiplier within the budget, "
+            f"{uniform.name}, has {uniform.loss:.4g} at a cost of {uniform.cost / costliest:.3f}."
+        )
+
+
 def _remove_earlier_screening(config: ScreenConfig) -> None:
     """Tables that this screening reads stay, even if an earlier one wrote them."""
     folder = Path(config.output_dir).resolve()
@@ -175,10 +199,17 @@ def _screen(config: ScreenConfig) -> list[dict[str, Any]]:
         raise ValueError(f"{folder} holds an earlier screening; choose another output_dir, or pass overwrite=true")
     others = [Path(path).resolve() for path in (folder, config.hardware.power, config.model.get("weights")) if path]
     multipliers = load_all(Path(config.screen.multipliers), others)
-    costs = _costs(multipliers, config)
-    if budget is not None and not any(costs.by_name.values()):
-        raise ValueError("screen.budget needs costs, but no multiplier has one")
+    goal = config.screen.goal
+    check_goal(goal)
+    given_costs = _given_costs(multipliers, config)
+    cost_options: dict[str, Any] = {"unit": config.hardware.built_unit(), "liberty": config.hardware.liberty}
+    if given_costs is None:
+        unit_costs(goal, estimator_for(**cost_options))
+    elif budget is not None:
+        _check_has_costs(given_costs)
     data: Data = build("data", config.data, device=setup.choose_device(config.device))
+    if budget is not None:
+        check_validation_size(len(data.validation))
     config.retrain.learn = "weights"
     model = setup.float_model(config, data)
     print(f"float model: {_test_accuracy(config, data, model):.2f}%")
@@ -191,29 +222,33 @@ def _screen(config: ScreenConfig) -> list[dict[str, Any]]:
         "percentile": config.calibration.percentile,
     }
 
-    results = screen_model(model, multipliers, batches, partial(_test_accuracy, config, data), **options)
+    metric = partial(_test_accuracy, config, data)
+    results = screen_model(model, multipliers, batches, metric, costs=False if given_costs else cost_options, **options)
+    costs = given_costs or _estimated_costs(results, multipliers, goal)
     _remove_earlier_screening(config)
     rows = _write_results(folder, results, multipliers, costs)
     print(f"Screened {len(rows)} multipliers into {folder} ({time.monotonic() - started:.0f} s)")
 
     loss = partial(mean_loss, data=data, split=data.validation, batch_size=config.eval_batch_size)
     if budget is not None:
-        shares = {name: figure / max(costs.by_name.values()) for name, figure in costs.by_name.items()}
-        assignment = assign(model, multipliers, batches, loss, shares, budget, **options)
+        _check_has_costs(costs)
+        costliest = max(costs.by_name.values())
+        if given_costs:
+            shares = {name: figure / costliest for name, figure in costs.by_name.items()}
+            assignment = assign(model, multipliers, batches, loss, shares, budget, **options)
+        else:
+            costed = {name: multipliers[name] for name in costs.by_name}
+            options |= {"goal": goal, **cost_options}
+            assignment = assign(model, costed, batches, loss, budget=budget * costliest, **options)
         damage = assignment.damage
-        print("\n".join(f"{layer:<40}{costs.marked(name)}" for layer, name in assignment.layers.items()))
-        score = _test_accuracy(config, data, assignment.model)
-        print(
-            f"This assignment costs {assignment.cost:.3f} of the costliest multiplier and scores {score:.2f}%, adapted."
-        )
+        _print_assignment(assignment, costs, 1 if given_costs else costliest, metric(assignment.model))
         print(f"To retrain it, run: {_write_assignment(config, assignment, multipliers)}")
     elif config.screen.sensitivity:
         damage = sensitivity(Trial(model, batches, **options), multipliers, loss)
     else:
         return rows
-    write_csv(
-        folder / "sensitivity.csv", ["layer", *multipliers], [[layer, *row.values()] for layer, row in damage.items()]
-    )
+    by_layer = [[layer, *map(row.get, multipliers)] for layer, row in damage.items()]
+    write_csv(folder / "sensitivity.csv", ["layer", *multipliers], by_layer)
     return rows
 
 

@@ -52,7 +52,9 @@ def _plot(rows: list[dict[str, Any]], path: Path) -> None:
         for number, row in enumerate(rows, 1)
     ]
     axis: dict[str, Any] = (
-        {"xlabel": "cost, % of the baseline multiplier's"} if costed else {"xlabel": "setting", "xticks": []}
+        {"xlabel": "unit area or your power figure, % of the baseline's"}
+        if costed
+        else {"xlabel": "setting", "xticks": []}
     )
     float_score = statistics.mean(row["float_mean"] for row in rows)
     scatter({"retrained": points}, path, baseline=float_score, front=costed, ylabel="test accuracy, %", **axis)

@@ -1,0 +1,113 @@
+"""This module decides how wide a unit's accumulators and its requantizer are."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from amnn.kernels.settings import TableFormat
+
+SCALE_MARGIN = 6  # a requantization's multiplier has this many more significant bits than the activations' codes
+
+# These are the widths that `amnn.integerize` gives a typical network.
+_MOST_TYPICAL_FRACTION_BITS = 6
+_ROOMY_SUM_BITS = 19  # a narrower sum gets up to three fraction bits for the sake of its bias
+_TYPICAL_OUT_BITS = 16
+_TYPICAL_SCALED_BITS = 23
+_TYPICAL_SHIFT_SPAN = 12
+
+
+def bits_for(least: int, most: int) -> int:
+    """Returns the bits that this range of integers needs, in two's complement if `least` is negative."""
+    return max(most, -least - 1).bit_length() + 1 if least < 0 else max(most.bit_length(), 1)
+
+
+def partial_sum_range(table: Tensor, w_indices: Tensor) -> tuple[int, int]:
+    """Returns the least and the greatest partial sum of entries, for these weights [sum, tap] and any input."""
+    indices = w_indices.int()
+    table = table.to(indices.device)
+    least = table.amin(0).clamp(max=0)[indices].sum(1).min()
+    most = table.amax(0).clamp(min=0)[indices].sum(1).max()
+    return int(least), int(most)
+
+
+def accumulator_bits(table: Tensor, w_indices: Tensor) -> int:
+    """Returns the bits of an accumulator for these weights [sum, tap], which has a sign if the table has one."""
+    least, most = partial_sum_range(table, w_indices)
+    return bits_for(min(least, -1) if table.min() < 0 else 0, most)
+
+
+class Widths(NamedTuple):
+    """The parameters of datapath.v that a network decides. The requantizer's values are all in two's complement."""
+
+    sum_bits: int
+    sum_signed: bool
+    activation_sum_bits: int  # 0 if no layer needs that sum
+    fraction_bits: int
+    zero_term_bits: int
+    corrected_bits: int  # of a sum with its zero term and its bias
+    scale_bits: int  # of the requantization's multiplier
+    out_bits: int
+    most_shift: int
+    least_shift: int
+
+    @property
+    def shift_bits(self) -> int:
+        """The bits of a shift, less the least one."""
+        return bits_for(0, self.most_shift - self.least_shift)
+
+    @property
+    def scaled_bits(self) -> int:
+        """The bits of a scaled sum that any shift keeps, with one more below them for the rounding."""
+        return max(self.corrected_bits + self.scale_bits + 1 - self.least_shift, 2)
+
+
+def widest(all_widths: Iterable[Widths]) -> Widths:
+    """Returns the widths of one unit that serves all of these."""
+    by_field = dict(zip(Widths._fields, zip(*all_widths, strict=True), strict=True))
+    joined = {name: max(values) for name, values in by_field.items()}
+    return Widths(**joined)._replace(least_shift=min(by_field["least_shift"]))
+
+
+def activation_sum_bits(table_format: TableFormat, taps: int) -> int:
+    """Returns the bits that hold a sum of this many activation codes."""
+    lowest = table_format.x_lowest
+    return bits_for(taps * lowest, taps * (lowest + table_format.rows - 1))
+
+
+def _fraction_bits(zero_terms: Tensor, least: int) -> int:
+    """Returns the fewest fraction bits that hold the zero terms, or the typical number if few do not."""
+    for bits in range(least, _MOST_TYPICAL_FRACTION_BITS):
+        in_units = zero_terms.cpu().double() * 2**bits
+        if torch.allclose(in_units, in_units.round(), rtol=0, atol=1e-3):
+            return bits
+    return _MOST_TYPICAL_FRACTION_BITS
+
+
+def typical_widths(table: Tensor, table_format: TableFormat, w_indices: Tensor, zero_terms: Tensor) -> Widths:
+    """Returns the widths for weights [sum, tap] whose sums each get `zero_term` times the activations' sum.
+
+    The accumulators are those that an export has. The requantizer is a typical one, since its own widths follow from
+    the steps after the layer.
+    """
+    sum_bits = accumulator_bits(table, w_indices)
+    fraction_bits = _fraction_bits(zero_terms, least=min(max(_ROOMY_SUM_BITS - sum_bits, 0), 3))
+    largest_zero_term = round(float(zero_terms.abs().max()) * 2**fraction_bits)
+    corrected_bits = sum_bits + fraction_bits
+    if largest_zero_term:  # it takes away most of what an unsigned sum can reach
+        corrected_bits = max(corrected_bits - 1, 2)
+    scale_bits = table_format.rows.bit_length() + SCALE_MARGIN
+    least_shift = max(corrected_bits + scale_bits + 1 - _TYPICAL_SCALED_BITS, 0)
+    return Widths(
+        sum_bits=sum_bits,
+        sum_signed=bool(table.min() < 0),
+        activation_sum_bits=activation_sum_bits(table_format, w_indices.shape[1]) if largest_zero_term else 0,
+        fraction_bits=fraction_bits,
+        zero_term_bits=bits_for(-largest_zero_term, 0),
+        corrected_bits=corrected_bits,
+        scale_bits=scale_bits,
+        out_bits=_TYPICAL_OUT_BITS,
+        most_shift=least_shift + _TYPICAL_SHIFT_SPAN,
+        least_shift=least_shift,
+    )
