@@ -98,7 +98,7 @@ def _verilog(array: Array, delays: dict[tuple[str, str], int] | None = None) -> 
     lines += [f"wire {net};" for net in sorted(nets)]
     for name, cell, pins in array.instances:
         timed_pins = cell.pins[2:] if isinstance(cell, FlipFlop) else cell.outputs
-        timing = "" if delays is None else f"#({', '.join(str(delays.get((name, pin), 1)) for pin in timed_pins)})"
+        timing = "" if delays is None else f"#({', '.join(str(delays.get((name, pin), 0)) for pin in timed_pins)})"
         lines.append(f"{cell.name} {timing} {name} ({', '.join(f'.{pin}({net})' for pin, net in pins.items())});")
     return "\n".join([*lines, "endmodule", ""])
 
@@ -108,7 +108,8 @@ def _model(cell: Cell | FlipFlop) -> str:
     if isinstance(cell, FlipFlop):
         clock, data, output = cell.pins
         return f"""module {cell.name}(input {clock}, input {data}, output {output}); parameter DELAY = 1; reg taken = 0;
-always @(posedge {clock}) taken <= {data}; assign #DELAY {output} = {"~" if cell.is_inverting else ""}taken; endmodule"""
+always @(posedge {clock}) taken <= {data};
+assign #DELAY {output} = {"~" if cell.is_inverting else ""}taken; endmodule"""
     ports = [*(f"input {pin}" for pin in cell.inputs), *(f"output {pin}" for pin in cell.outputs)]
     lines = [f"module {cell.name}({', '.join(ports)});"]
     for pin, function in cell.outputs.items():
@@ -119,7 +120,7 @@ always @(posedge {clock}) taken <= {data}; assign #DELAY {output} = {"~" if cell
 
 def _delays_in(sdf: str) -> dict[tuple[str, str], int]:
     """Returns the mean of OpenSTA's delays from the inputs to each output, in femtoseconds."""
-    delays = defaultdict(list)
+    delays = defaultdict[tuple[str, str], list[float]](list)
     for name, text in re.findall(r"\(INSTANCE (\w+)\)(.*?)(?=\(CELL\b|\Z)", sdf, re.DOTALL):
         paths = re.findall(r"\(IOPATH (\w+) (\w+) (.*)", text)
         outputs = {output for _, output, _ in paths}

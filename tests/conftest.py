@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from amnn.hardware.search import rivals
-
 from amnn.kernels import reference
 from amnn.kernels.backends import backend_for, cpu_backends, forced_backend
 

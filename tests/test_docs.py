@@ -40,7 +40,7 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page.name == "walkthrough.md":
         printed = run_commands(page, tmp_path)
-        assert all(line in printed for line in ("uint5 x uint5", "as a lane", "exact multiplier instead", "fixed"))
+        assert all(line in printed for line in ("uint5 x uint5", "in a unit", "exact multiplier instead", "fixed"))
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, names)
 

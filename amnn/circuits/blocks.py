@@ -5,13 +5,25 @@ from typing import NamedTuple
 
 from amnn.circuits.logic import Logic
 
+
+def _both(logic: Logic, a: int, b: int) -> list[int]:
+    return [logic.both(a, b)]
+
+
+def _differ(logic: Logic, a: int, b: int) -> list[int]:
+    return [logic.differ(a, b)]
+
+
+def _added(logic: Logic, *bits: int) -> Sequence[int]:
+    return logic.added(*bits)
+
+
+def _selected(logic: Logic, is_high: int, high: int, is_low: int, low: int) -> list[int]:
+    return [logic.either(logic.both(is_high, high), logic.both(is_low, low))]
+
+
 # What each kind of block computes from its inputs.
-KINDS: dict[str, Callable[..., Sequence[int]]] = {
-    "&": lambda logic, a, b: [logic.both(a, b)],
-    "^": lambda logic, a, b: [logic.differ(a, b)],
-    "adder": lambda logic, *bits: logic.added(*bits),
-    "multiplexer": lambda logic, a, b, c, d: [logic.either(logic.both(a, b), logic.both(c, d))],
-}
+KINDS: dict[str, Callable[..., Sequence[int]]] = {"&": _both, "^": _differ, "adder": _added, "multiplexer": _selected}
 
 
 class Block(NamedTuple):

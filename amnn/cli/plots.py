@@ -1,7 +1,7 @@
 """This module draws the pictures that commands write."""
 
 from collections.abc import Mapping, Sequence
-from itertools import cycle
+from itertools import cycle, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,8 +61,8 @@ def pareto_front(points: Sequence[Point]) -> list[Point]:
     return front
 
 
-def _place_labels(axes: Any, points: Sequence[Point]) -> None:
-    """Puts each label near its point, where it covers no marker and no other label."""
+def _place_labels(axes: Any, points: Sequence[Point], line: Sequence[tuple[float, float]] = ()) -> None:
+    """Puts each label near its point, where it covers no marker, no line and no other label."""
     import textalloc  # it imports pyplot, which is slow
 
     labelled = [point for point in points if point.label]
@@ -71,7 +71,10 @@ def _place_labels(axes: Any, points: Sequence[Point]) -> None:
     axes.figure.canvas.draw()
     axes.figure.set_layout_engine("none")
     axes.autoscale(False)
-    with_bars = [point for point in points if point.deviation]
+    bars = [((x, y - deviation), (x, y + deviation)) for _, x, y, deviation in points if deviation]
+    segments = [*bars, *pairwise(line)]
+    x_lines: Any = [[start[0], end[0]] for start, end in segments] or None
+    y_lines: Any = [[start[1], end[1]] for start, end in segments] or None
     textalloc.allocate(
         axes,
         [point.x for point in labelled],
@@ -79,8 +82,8 @@ def _place_labels(axes: Any, points: Sequence[Point]) -> None:
         [point.label.replace("$", r"\$") for point in labelled],  # so that a name is not read as a formula
         x_scatter=[point.x for point in points],
         y_scatter=[point.y for point in points],
-        x_lines=[[point.x] * 2 for point in with_bars] or None,
-        y_lines=[[point.y - point.deviation, point.y + point.deviation] for point in with_bars] or None,
+        x_lines=x_lines,
+        y_lines=y_lines,
         textsize=_LABEL_POINTS,
         linecolor="0.7",
         linewidth=0.4,
@@ -110,7 +113,7 @@ def side_by_side(panels: Sequence[Panel], paths: Sequence[Path]) -> None:
         axes.plot(*zip(*panel.line, strict=True), color="0.45", linewidth=1, label="best hand-made rivals")
     figure.legend(*all_axes[-1].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     for axes, panel in zip(all_axes, panels, strict=True):
-        _place_labels(axes, [point for points in panel.series.values() for point in points])
+        _place_labels(axes, [point for points in panel.series.values() for point in points], panel.line)
     for path in paths:
         _save(figure, path)
 

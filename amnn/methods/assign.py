@@ -149,6 +149,7 @@ class _Chooser:
         self._multipliers = multipliers
         self._loss = loss
         self._costs = costs
+        trial.use(dict.fromkeys(trial.open, exact()), fitted=False)
         working = trial.open_layers()
         products = np.array([working[layer].products if layer in working else 0 for layer in trial.open])
         self.shares = products / products.sum()

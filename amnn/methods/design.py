@@ -12,7 +12,7 @@ from torch import nn
 from amnn.conversion.convert import convert
 from amnn.hardware.cost.mapped_multipliers import Liberty
 from amnn.hardware.cost.models import estimator_for
-from amnn.hardware.search.budgets import unit_budget
+from amnn.hardware.search.budgets import Meter, unit_budget
 from amnn.hardware.search.realizing import Effort, NoCircuit, check_positive
 from amnn.hardware.search.rivals import Rival
 from amnn.hardware.unit.array import Unit
@@ -150,19 +150,21 @@ def design(
         dict.fromkeys(survey.open, survey.best_within(budget_share)) if share else survey.for_each_layer(budget_share)
     )
 
-    train = partial(retrain, batches=batches, teacher=teacher, forward=forward, **recipe_options)
+    train = partial(retrain, teacher=teacher, forward=forward, **recipe_options)
     start_circuits = _begin_learning(working_copy, starts, feeds)
     table_epochs = max(1, round(_TABLE_SHARE * epochs))
-    table_losses = train(working_copy, epochs=table_epochs)
+    table_losses = train(working_copy, batches, epochs=table_epochs)
 
     limit = budget_share * survey.baseline
     budget = unit_budget(goal, limit)
     for attempt in range(_ATTEMPTS):
-        search = partial(circuits_for, working_copy, starts, feeds[0], start_circuits)
-        circuits = search(budget, costs.estimator, Effort(effort, seed))
+        meter = Meter(budget, costs.estimator)
+        circuits = circuits_for(
+            working_copy, starts, feeds[0], start_circuits, meter, Effort(effort, seed), survey.layers
+        )
         result = copy.deepcopy(working_copy)
         replace_tables(result, starts, circuits)
-        losses = train(result, epochs=max(epochs - table_epochs, 1))
+        losses = train(result, batches, epochs=max(epochs - table_epochs, 1))
         cost = costs.mean(working_layers(result, feeds[0], starts).values())
         if cost <= limit:
             names = {name: rival.name for name, rival in starts.items()}

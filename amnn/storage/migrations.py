@@ -45,7 +45,7 @@ _MOVED_NAMES = [
 ]
 
 # How a run behaved whose configuration lacks one of these keys.
-_RECIPE_BEFORE_KEYS = {
+_RECIPE_BEFORE_KEYS: dict[str, Any] = {
     "retrain.range_lr": 2e-3,
     "retrain.learn_overrides": True,
     "retrain.table_bits": 0,

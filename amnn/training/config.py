@@ -154,7 +154,7 @@ class Front:
     seeds: int
     rivals: int
     starts: int
-    per_layer: bool
+    per_layer: list[float]
     jobs: int
 
 

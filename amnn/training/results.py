@@ -87,9 +87,10 @@ def summary(metrics: dict[str, Any], folder: Path) -> str:
         cost = table["cost"]
         if cost and cost["unit_area_um2"] is not None:
             energy = "" if cost["unit_energy_fj"] is None else f"{cost['unit_energy_fj']:.3g} fJ a product and "
+            remark = f" ({ROM_REMARK})" if cost["is_rom"] else ""
             lines.append(
                 f"  in a unit, an estimated {energy}{cost['unit_area_um2']:.3g} µm² a lane, "
-                f"which is {cost['baseline_ratio']:.1%} of the baseline's area{f' ({ROM_REMARK})' if cost['is_rom'] else ''}"
+                f"which is {cost['baseline_ratio']:.1%} of the baseline's area{remark}"
             )
         if table["learned"] and not table["changed_entries"]:
             lines.append(f"warning: the learned table of {name} did not change; raise retrain.table_lr or the epochs")

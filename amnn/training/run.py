@@ -21,12 +21,13 @@ from amnn.deploy.integer.model import IntegerModel
 from amnn.deploy.replay import checking_export
 from amnn.hardware.cost.mapped_multipliers import library_of
 from amnn.hardware.cost.powers import read_powers
-from amnn.hardware.search.budgets import Budget
+from amnn.hardware.search.budgets import Budget, Meter
 from amnn.hardware.search.realizing import Effort, NoCircuit, estimator_of
 from amnn.kernels.backends import backend_for
 from amnn.methods.calibration.calibrate import calibrate, check_method
 from amnn.methods.realize_tables import circuits_for, replace_tables, users_by_table
 from amnn.methods.report import Report, report
+from amnn.methods.unit_costs import UnitCosts
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.learned import LearnedMultiplier
 from amnn.multipliers.multiplier import Multiplier
@@ -143,8 +144,11 @@ class _Run:
         estimator = estimator_of(budget, config.hardware.built_unit(), config.hardware.liberty)
         effort = Effort(config.realize.effort, config.seed, config.realize.time_limit or math.inf)
         example = next(setup.calibration_inputs(config, self.data, 1))
+        wide_layers = {}
+        if budget.is_for_unit:
+            wide_layers = setup.survey_of(self.float_model, config, self.data, UnitCosts(budget.goal, estimator)).layers
         try:
-            circuits = circuits_for(self.model, names, example, starts, budget, estimator, effort)
+            circuits = circuits_for(self.model, names, example, starts, Meter(budget, estimator), effort, wide_layers)
         except NoCircuit as error:
             if error.closest is None:
                 raise

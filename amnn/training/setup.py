@@ -1,10 +1,12 @@
 """This module builds the objects of a run from its configuration."""
 
 import copy
+import glob
 import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from pathlib import Path
@@ -17,8 +19,10 @@ from torch.optim import Optimizer
 from amnn.conversion.convert import convert
 from amnn.fusion.fuse import fuse
 from amnn.methods.calibration.calibrate import Calibration, calibrate_layers
+from amnn.methods.hand_made import Survey
 from amnn.methods.retraining.recipe import fused_where_possible, logits, recipe_optimizers, use_recipe_quantization
 from amnn.methods.trainables import freeze, penalty, trainable_multipliers
+from amnn.methods.unit_costs import UnitCosts
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.families import exact, with_room_to_learn
 from amnn.multipliers.learned import LearnedMultiplier
@@ -29,6 +33,8 @@ from amnn.running.modes import evaluating
 from amnn.training.config import Config, Target, build, parameters_of
 from amnn.training.data.splits import Data, shuffled
 from amnn.training.folders.checkpoints import load_weights
+
+_SURVEY_BATCHES = 2
 
 
 def choose_device(name: str) -> torch.device:
@@ -211,6 +217,13 @@ def calibrate_on(model: nn.Module, config: Config, data: Data, batches: int) -> 
     inputs = calibration_inputs(config, data, batches)
     calibration = Calibration(model, inputs, config.calibration.method, config.calibration.percentile)
     calibrate_layers(model, calibration, ranks_may_differ=False)
+
+
+def survey_of(float_model: nn.Module, config: Config, data: Data, costs: UnitCosts) -> Survey:
+    """Returns the float model on exact multipliers. Every seed gets the same batches, and so the same costs."""
+    model = converted(copy.deepcopy(float_model), config)
+    kept = [glob.escape(name) for name in approximate_layers(model) if is_overridden(name, config)]
+    return Survey(model, calibration_inputs(replace(config, seed=0), data, _SURVEY_BATCHES), kept, costs)
 
 
 def optimizers(

@@ -6,7 +6,7 @@ defaults:
 multiplier:
   bits: [4, 3]
 realize:
-  area_um2: 2.6
+  energy_fj: 10.0
   rounds: 1
   effort: 0.3
 hardware:

@@ -18,6 +18,7 @@ from amnn.hardware.unit.estimate import MappedUnit
 from amnn.multipliers import exact, shifter, truncated
 from benchmarks.gate_level import array_of, run_bench
 from tests.deploy.integer.test_integerize import bench, needs_icarus, trained
+from tests.training.runs import ROOT
 
 pytest.importorskip("pyosys")
 
@@ -99,8 +100,17 @@ def test_zigzag_gets_the_layers_the_widths_and_the_units_figures(tmp_path):
     assert [workload[0]["operand_precision"][operand] for operand in "IW"] == [4, 3]
     assert hardware["operational_array"]["sizes"] == [2, 4] and "register_file" not in hardware["memories"]
     assert hardware["operational_array"]["unit_energy"] == pytest.approx(figures["unit_energy_fj"] / 1000)
+    stored = yaml.safe_load((ROOT / "tests/fixtures/zigzag_workload_v1.yaml").read_text())
+    assert [layer.keys() for layer in workload] == [layer.keys() for layer in stored]
     assert hardware["memories"]["dram"]["served_dimensions"] == ["D1", "D2"]
 
     (tmp_path / "memories.yaml").write_text(MEMORIES.replace("I1, I2, O", "I1, O"))
     with pytest.raises(ValueError, match=r"no memory that serves the whole array holds the operands \['I2'\]"):
         ZigZag(tmp_path / "memories.yaml")
+
+
+@needs_icarus
+def test_the_stored_files_of_a_bench_pass_in_todays_verilog(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/bench_v2", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "amnn/deploy/targets/verilog", tmp_path / "bench", dirs_exist_ok=True)
+    assert bench(tmp_path).stdout.count("PASS") == 1

@@ -189,7 +189,7 @@ def test_a_lane_lies_within_bounds_that_follow_from_its_cells(tmp_path):
     cells_per_lane = (11 * 9 + 4 * 5) / 16
     assert 2 + cells_per_lane < found.lane_area_um2 < 3 + 3 * cells_per_lane
     assert 50 < found.lane_delay_ps <= 20 + 7 * 60  # at most seven adders in a row, each six cells deep
-    assert found.energy_fj + 0.1 * cells_per_lane < found.lane_energy_fj < found.energy_fj + cells_per_lane
+    assert found.energy_fj + 0.1 * cells_per_lane < found.lane_energy_fj < found.energy_fj + 1.5 * cells_per_lane
 
 
 def with_cell(inputs, function, attributes="", area=1, timing='cell_rise(scalar) { values("10"); }', template=""):

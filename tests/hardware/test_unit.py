@@ -29,7 +29,8 @@ def with_flip_flop(area=7):
         liberty(CELLS)[:-1]
         + f"""cell(DFF) {{ area: {area}; ff(IQ, IQN) {{ clocked_on: "CK"; next_state: "D"; }}
         pin(CK) {{ direction: input; clock: true; capacitance: 1; {energies} }}
-        pin(D) {{ direction: input; capacitance: 1; timing() {{ related_pin: "CK"; timing_type: setup_rising; {setups} }} }}
+        pin(D) {{ direction: input; capacitance: 1;
+            timing() {{ related_pin: "CK"; timing_type: setup_rising; {setups} }} }}
         pin(Q) {{ direction: output; function: "IQ"; {energies}
             timing() {{ related_pin: "CK"; timing_type: rising_edge; {tables} }} }} }} }}"""
     )

@@ -103,7 +103,7 @@ def test_screening_and_assignment_on_a_float_model(device):
     assert scores["zero"].adapted is None and type(plain[0]) is nn.Conv2d
     assert 1 <= assignment.cost <= 5 and assignment.layers["6"] == "exact" and error(assignment.model) < 0.1
     assert assignment.damage["6"]["exact"] < assignment.damage["6"]["coarse"] < assignment.damage["6"]["zero"]
-    assert assignment.best_uniform[:2] == ("rough", 3)
+    assert assignment.best_uniform[:2] == ("rough", pytest.approx(3))
     assert assignment.loss == error(assignment.model) < assignment.best_uniform.loss
     with pytest.raises(ValueError, match="below the cheapest"):
         amnn.assign(plain, {"exact": exact()}, [x], error, {"exact": 8}, 5)

@@ -4,10 +4,11 @@ from torch import nn
 
 import amnn
 from amnn.hardware.cost.models import estimator_for
-from amnn.hardware.search.budgets import Budget
+from amnn.hardware.search.budgets import Budget, Meter
 from amnn.hardware.search.realizing import Effort
 from amnn.methods.realize_tables import circuits_for
 from amnn.multipliers import cost, inverting, realize
+from amnn.quantization.column_use import CAUTIOUS_RESIDUE_HARM, column_use
 from tests.cases import column_noise
 
 UNIFORM = torch.full((16,), 1 / 16)
@@ -18,7 +19,8 @@ def test_a_noisy_column_that_weights_would_choose_counts_against_a_table():
     repeated = inverting((4, 3)).table[:, [0, 1, 2, 2, 4, 5, 6, 6]]
     tempting = repeated.clone()
     tempting[:, 3] = x | 2 * x
-    noises = [column_noise(amnn.Multiplier(table), shares / shares.sum()) for table in (repeated, tempting)]
+    tables = [amnn.Multiplier(table) for table in (repeated, tempting)]
+    noises = [column_use(m.table, m.table_format, shares / shares.sum(), CAUTIOUS_RESIDUE_HARM).noise for m in tables]
     assert noises[1] > 1.05 * noises[0]
 
 
@@ -37,7 +39,9 @@ def test_a_circuit_without_the_outer_levels_beats_one_that_follows_them_all():
     model = amnn.convert(nn.Sequential(nn.Linear(32, 16)), table, quant=amnn.QuantConfig(scheme=(None, "table")))
     amnn.calibrate(model.eval(), [x])
     pairs = amnn.report(model, x, pairs=True).layers["0"].pairs
-    (circuit,) = circuits_for(model, ["0"], x, [table], Budget("lane_area_um2", 2.3), estimator_for(), Effort(0.03))
+    (circuit,) = circuits_for(
+        model, ["0"], x, [table], Meter(Budget("lane_area_um2", 2.3), estimator_for()), Effort(0.03), {}
+    )
     plain = realize(table, 2.3, lane=True, weights=pairs, free_columns=True, effort=0.03)
     shares = pairs.sum(1) / pairs.sum()
     assert cost(circuit).lane_area_um2 <= 2.3 and column_noise(circuit, shares) < column_noise(plain, shares)

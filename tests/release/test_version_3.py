@@ -8,7 +8,9 @@ import torch
 
 import amnn
 from amnn.deploy.replay import checking_export
+from amnn.training.results import METRICS_VERSION
 from amnn.training.run import run
+from amnn.training.studies.sweeps import record_job, summarize
 from tests import replay
 from tests.release import present_models
 from tests.training.runs import ROOT, configure, small_data
@@ -51,3 +53,13 @@ def test_an_interrupted_run_goes_on(tmp_path, monkeypatch):
     accuracy = run(configure(*small_data(tmp_path), *job["overrides"], "resume=true"))["accuracy"]
     assert accuracy == pytest.approx(job["accuracy"], abs=2)
     assert "resuming retrain after step 8" in (tmp_path / "run/train.log").read_text()
+
+
+def test_a_sweep_sums_up_stored_metrics(tmp_path):
+    (tmp_path / "0").mkdir()
+    record_job(tmp_path / "0", ["seed=0"], None)
+    shutil.copyfile(FIXTURES / "metrics_v2.json", tmp_path / "0/metrics.json")
+    stored = json.loads((FIXTURES / "metrics_v2.json").read_text())
+    (row,) = summarize(tmp_path)
+    assert stored["version"] == METRICS_VERSION
+    assert (row["trained_mean"], row["baseline_cost"]) == (stored["accuracy"]["trained"], stored["baseline_cost"])

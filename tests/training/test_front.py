@@ -53,7 +53,7 @@ def test_learned_circuits_resume_and_a_front_of_version_1_keeps_its_winners(here
     shutil.copyfile(ROOT / "tests/fixtures/front_v1.json", here / "o/front.json")
     (earlier,) = stored_entries(here / "o")
     assert (earlier["goal"], earlier["winner"]["name"]) == ("lane area", "inverting 2x2")
-    job = *FRONT, "front.goal=area", "front.budgets=[0.25]", "front.seeds=1", "front.per_layer=true"
+    job = *FRONT, "front.goal=area", "front.budgets=[0.25]", "front.seeds=1", "front.per_layer=[0.25]"
     command(*job, main=app.front_main)
     front = json.loads((here / "o/front.json").read_text())
     assert front["budgets"][1] == earlier and "one seed cannot tell" in capsys.readouterr().out

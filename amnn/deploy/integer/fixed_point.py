@@ -27,7 +27,7 @@ class Scaling(NamedTuple):
 
 
 def scaling_for(gain: Tensor, added: Tensor, reach: int, scale_bits: int) -> Scaling:
-    """Returns the requantization that stands for `gain * x + added`, for integers `x` of about the magnitude `reach`."""
+    """Returns the requantization that stands for `gain * x + added`, for integers `x` up to about `reach`."""
     longest_shift = max(reach.bit_length() + _SHIFT_MARGIN, scale_bits)
     shift = (scale_bits - 1 - gain.abs().log2().floor()).clamp(0, longest_shift)
     multiplier = (gain * 2**shift).round()

@@ -41,8 +41,8 @@ def _register(operand: str, bits: int, served_dimensions: list[str]) -> dict[str
     directions = {"tl": "read", "fh": "write"} | ({"th": "read", "fl": "write"} if operand == "O" else {})
     widths = {"bandwidth_min": bits, "bandwidth_max": bits}
     ports = [
-        {"name": f"port_{direction}", "type": kind, **widths, "allocation": [f"{operand}, {direction}"]}
-        for direction, kind in directions.items()
+        {"name": f"{kind[0]}_port_{number}", "type": kind, **widths, "allocation": [f"{operand}, {direction}"]}
+        for number, (direction, kind) in enumerate(directions.items(), 1)
     ]
     costs = {"r_cost": 0, "w_cost": 0, "area": 0, "latency": 1}
     return {"size": bits, **costs, "operands": [operand], "ports": ports, "served_dimensions": served_dimensions}

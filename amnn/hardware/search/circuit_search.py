@@ -24,7 +24,10 @@ from amnn.multipliers.multiplier import Multiplier
 from amnn.multipliers.tables import MAX_OUTPUT_BITS
 from amnn.native.structs import Search
 
+NEAR_TIE = 1.03  # under the table scheme, a cheaper circuit wins if it has at most this many times the noise
+
 _STEPS, _PAIRS = 3e7, 256  # on a table of up to this size
+_MOST_TIES = 6  # that are measured
 _START_SIZES = 1.0, 1.5  # as multiples of the budget
 _LEAST_BUDGET = 0.05  # in the search's own estimate
 
@@ -171,6 +174,12 @@ class CircuitSearch:
     def _is_useful(self, candidate: Candidate) -> bool:
         return candidate.error < self._goal.useless
 
+    def _cheapest_like(self, best: Candidate, candidates: list[Candidate]) -> tuple[Multiplier, float]:
+        """Returns the circuit that really costs the least, of those that are about as good as the best."""
+        ties = [candidate for candidate in candidates if candidate.error <= NEAR_TIE * best.error]
+        ties.sort(key=lambda candidate: candidate.cost)
+        return min(map(self._measure, [best, *ties[:_MOST_TIES]]), key=lambda measured: measured[1])
+
     def _best_within(self, candidates: list[Candidate], line: _Line) -> tuple[Multiplier | None, float]:
         """Returns the best circuit that really fits the budget, or else the cheapest, with its figure."""
         limit = self._meter.budget.limit
@@ -185,7 +194,7 @@ class CircuitSearch:
                 continue
             multiplier, figure = self._measure(candidate)
             if figure <= limit:
-                return multiplier, figure
+                return self._cheapest_like(candidate, useful) if self._goal.free_levels else (multiplier, figure)
             slopes.append((figure - line.fixed) / max(candidate.cost, _LEAST_BUDGET))
             if figure < cheapest[1]:
                 cheapest = multiplier, figure

@@ -5,8 +5,10 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
-from itertools import groupby, product
+from itertools import groupby, islice, product
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from amnn.hardware.search.hulls import lower_hull
 from amnn.multipliers import families
@@ -22,6 +24,7 @@ _TWO_BIT_NOISE = 0.09  # of clipped and rounded activations, as a share of their
 _NOISE_PER_BIT = 0.35
 _ROUNDING_HARM = 3.2  # after retraining, the activations' noise harms this much more than the weights'
 _LEAST_GAIN = 0.97  # a larger multiplier must have at most this share of a smaller one's noise
+_NEAR_TIES = 3
 _NEAR = 0.8, 1.25  # as multiples of a cost
 
 
@@ -68,7 +71,8 @@ class Rival(NamedTuple):
 
 
 def _members() -> Iterator[Rival]:
-    for bits in product(range(MIN_BITS, MAX_BITS + 1), repeat=2):
+    widths = range(MIN_BITS, MAX_BITS + 1)
+    for bits in product(widths, widths):
         yield Rival("exact", bits)
         yield from (Rival("truncated", bits, columns) for columns in range(1, sum(bits) - 1))
         yield Rival("inverting", bits)
@@ -84,18 +88,13 @@ def named(name: str) -> Rival:
     raise ValueError(f"{name!r} is no name such as exact_4x2, truncated_5x2-1, shifter_4x3+1 or shifter_4x2_no_zero")
 
 
-@cache
-def noises(rival: Rival) -> tuple[float, float]:
-    """Returns the harm that the activations' rounding does to a layer's output, and the harm that the table does."""
+def _noise(rival: Rival, shares: Tensor | None) -> float:
+    """Returns the share of error in a layer's output, from the table and from the activations' rounding."""
     multiplier = rival.multiplier()
-    shares = typical_shares(code_formats(QuantConfig(), multiplier.table_format)[0])
+    if shares is None:
+        shares = typical_shares(code_formats(QuantConfig(), multiplier.table_format)[0])
     rounding = _TWO_BIT_NOISE * _NOISE_PER_BIT ** (rival.bits[0] - 2)
-    return _ROUNDING_HARM * rounding, column_noise(multiplier.table, multiplier.table_format, shares)
-
-
-def noise(rival: Rival) -> float:
-    """Returns both harms together, as a share of the output's power."""
-    return sum(noises(rival))
+    return column_noise(multiplier.table, multiplier.table_format, shares) + _ROUNDING_HARM * rounding
 
 
 def _is_worth_a_look(rival: Rival) -> bool:
@@ -117,18 +116,25 @@ def _ladders() -> list[list[Rival]]:
     members = sorted(filter(_is_worth_a_look, _members()), key=lambda rival: (_kind(rival), rival.size))
     for _, of_one_kind in groupby(members, _kind):
         ladder: list[Rival] = []
+        least_noise = math.inf
         for rival in of_one_kind:
             with suppress(ValueError):  # some options do not go together
-                if noise(rival) < _LEAST_GAIN * (noise(ladder[-1]) if ladder else math.inf):
+                noise = _noise(rival, None)
+                if noise < _LEAST_GAIN * least_noise:
                     ladder.append(rival)
+                    least_noise = noise
         ladders.append(ladder)
     return [ladder for ladder in ladders if ladder]
 
 
 class Rivals:
-    """All rivals under one measure of cost. Costs take time, so each is measured only once it is needed."""
+    """All rivals under one measure of cost. Costs take time, so each is measured only once it is needed.
 
-    def __init__(self, measure: Callable[[Multiplier], float]) -> None:
+    `shares_for` says how often each activation occurs at a number of bits, or gives None for typical activations.
+    """
+
+    def __init__(self, measure: Callable[[Multiplier], float], shares_for: Callable[[int], Tensor | None]) -> None:
+        self.noise: Callable[[Rival], float] = cache(lambda rival: _noise(rival, shares_for(rival.bits[0])))
         self.cost: Callable[[Rival], float] = cache(lambda rival: measure(rival.multiplier()))
 
     def _fitting_count(self, ladder: list[Rival], limit: float) -> int:
@@ -144,7 +150,13 @@ class Rivals:
             ladder for ladder in _ladders() if family in (None, ladder[0].family) and zero in (None, ladder[0].zero)
         ]
         fitting = [rival for ladder in ladders for rival in ladder[: self._fitting_count(ladder, limit)]]
-        return (rival for rival in sorted(fitting, key=noise) if self.cost(rival) <= limit)
+        return (rival for rival in sorted(fitting, key=self.noise) if self.cost(rival) <= limit)
+
+    def best_within(self, limit: float) -> Rival | None:
+        """Returns the cheapest of the rivals within the limit that have about the least noise."""
+        ranked = list(islice(self.within(limit), _NEAR_TIES))
+        ties = [rival for rival in ranked if _LEAST_GAIN * self.noise(rival) <= self.noise(ranked[0])]
+        return min(ties, key=self.cost, default=None)
 
     def cheapest(self, family: str | None = None) -> Rival:
         """Returns the cheapest rival."""
@@ -156,7 +168,7 @@ class Rivals:
         for ladder in _ladders():
             first = max(self._fitting_count(ladder, _NEAR[0] * limit) - 1, 0)
             near += ladder[first : self._fitting_count(ladder, _NEAR[1] * limit) + 1]
-        best = lower_hull(near, lambda rival: (self.cost(rival), noise(rival)))
+        best = lower_hull(near, lambda rival: (self.cost(rival), self.noise(rival)))
         first = max(bisect_right(best, _NEAR[0] * limit, key=self.cost) - 1, 0)
         return best[first : bisect_right(best, _NEAR[1] * limit, key=self.cost) + 1]
 

@@ -90,7 +90,7 @@ def row_shares(calls: Sequence[Operands]) -> Tensor:
 
 
 def _drawn(shares: np.ndarray, shape: Sequence[int], seed: int) -> np.ndarray:
-    """Returns independent indices with these shares. Like shares give like indices, so comparisons have little noise."""
+    """Returns independent indices with these shares. Like shares give like indices, which steadies comparisons."""
     fractions = np.random.RandomState(seed).rand(*shape)
     edges = np.cumsum(shares) / np.sum(shares)
     return np.searchsorted(edges[:-1], fractions, "right").astype(np.uint8)
@@ -119,7 +119,7 @@ def typical_operands(multiplier: BaseMultiplier, pair_counts: Tensor | None = No
     return _with_weights(multiplier, x, shape, counts.sum(0).numpy(), centre)
 
 
-def _with_activation_bits(call: Operands, bits: int) -> Operands:
+def with_activation_bits(call: Operands, bits: int) -> Operands:
     """Returns the call with its activations rounded to fewer codes, and clipped where that leaves the least error."""
     rows_before = 1 << call.bits[0]
     rows = 1 << bits
@@ -140,7 +140,7 @@ def with_chosen_columns(calls: Sequence[Operands], multiplier: BaseMultiplier) -
 
     The activations get its width, and the weights are normal ones that choose among its columns.
     """
-    calls = [_with_activation_bits(call, multiplier.bits[0]) for call in calls]
+    calls = [with_activation_bits(call, multiplier.bits[0]) for call in calls]
     use = column_use(multiplier.table, multiplier.table_format, row_shares(calls))
     changed = [_with_weights(multiplier, call.x, call.shape, use.shares.numpy(), use.centre) for call in calls]
     return on_one_unit([new._replace(products=old.products) for new, old in zip(changed, calls, strict=True)])

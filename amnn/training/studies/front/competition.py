@@ -1,7 +1,6 @@
 """This module runs a front: it makes the float model, lets the contenders train, and writes the standings."""
 
 import copy
-import glob
 import multiprocessing
 import os
 from collections.abc import Iterable, Iterator
@@ -21,7 +20,6 @@ from amnn.methods.hand_made import Survey
 from amnn.methods.unit_costs import UnitCosts, unit_costs
 from amnn.multipliers.files.folders import load_all
 from amnn.multipliers.multiplier import Multiplier
-from amnn.nn.approximate import approximate_layers
 from amnn.storage.staging import remove_files
 from amnn.training import setup
 from amnn.training.config import Config, FrontConfig, build
@@ -31,16 +29,15 @@ from amnn.training.studies.front import contenders
 from amnn.training.studies.front.contenders import Contender
 from amnn.training.studies.front.standings import RESULT_FILES, Result, Run, Standings, run_of, stored_entries
 
-_SURVEY_BATCHES = 2
-
 
 def _checked_costs(config: FrontConfig) -> UnitCosts:
     """Returns the measure of cost, after refusing all that is wrong with the configuration."""
     options = config.front
-    if not (options.budgets or options.files or options.named or config.resume):
+    budgets = [*options.budgets, *options.per_layer]
+    if not (budgets or options.files or options.named or config.resume):
         raise ValueError("pass front.budgets, such as [0.15,0.2], or your own multipliers as front.files")
-    if not all(0 < budget <= 1 for budget in options.budgets):
-        raise ValueError(f"front.budgets are shares of what exact 8x8 takes, such as [0.15,0.2], not {options.budgets}")
+    if not all(0 < budget <= 1 for budget in budgets):
+        raise ValueError(f"a front's budgets are shares of what exact 8x8 takes, such as [0.15,0.2], not {budgets}")
     if min(options.rivals, options.starts) < 0 or min(options.seeds, options.jobs) < 1:
         raise ValueError("front.seeds and front.jobs must be at least 1, and front.rivals and front.starts at least 0")
     for name in options.named:
@@ -163,7 +160,8 @@ class _Competition:
         for key in ("data", "quant", "convert", "calibration", "retrain"):
             setattr(self._config, key, copy.deepcopy(getattr(maker_config, key)))
         maker_folder = Path(maker_config.output_dir)
-        if (maker_folder / "config.yaml").exists():
+        # A run that only loads the float model has no checkpoint with which its settings could be compared.
+        if maker_folder.name == contenders.FLOAT_FOLDER and (maker_folder / "config.yaml").exists():
             conflicts = differences(contenders.stored_config(maker_folder), asdict(maker_config))
             if conflicts:
                 raise ValueError(f"the configuration does not match that of {maker_folder}: {'; '.join(conflicts[:5])}")
@@ -173,9 +171,7 @@ class _Competition:
         """Returns the float model on exact multipliers."""
         config = contenders.float_model().run_config(self._config, 0, self._float_weights)
         data = build("data", config.data, device=setup.choose_device(config.device))
-        model = setup.converted(setup.float_model(config, data), config)
-        kept = [glob.escape(name) for name in approximate_layers(model) if setup.is_overridden(name, config)]
-        return Survey(model, setup.calibration_inputs(config, data, _SURVEY_BATCHES), kept, costs)
+        return setup.survey_of(setup.float_model(config, data), config, data, costs)
 
     def enter(self, entrants: Iterable[Contender]) -> None:
         """Trains each contender that is new, for all seeds."""
@@ -202,9 +198,8 @@ def _compete(config: FrontConfig, costs: UnitCosts, multipliers: dict[str, Multi
     options = config.front
     _claim(config)
     earlier_entries = stored_entries(folder)
-    budgets = sorted(
-        {*options.budgets, *(entry["budget"] for entry in earlier_entries if entry["goal"] == options.goal)}
-    )
+    earlier_budgets = [entry["budget"] for entry in earlier_entries if entry["goal"] == options.goal]
+    budgets = sorted({*options.budgets, *options.per_layer, *earlier_budgets})
     entrants = [*map(contenders.of_earlier_run, contenders.run_folders(folder)), *_copy_files(multipliers, config)]
 
     competition = _Competition(config)
@@ -212,9 +207,11 @@ def _compete(config: FrontConfig, costs: UnitCosts, multipliers: dict[str, Multi
     print("Costing exact 8x8 and the hand-made multipliers on this model's operands", flush=True)
     survey = competition.survey(costs)
     refusals = []
-    for budget in budgets:
+    wanted = [(contenders.for_each_layer, budget) for budget in options.per_layer]
+    wanted += [(contenders.for_budget, budget) for budget in options.budgets]
+    for contenders_for, budget in wanted:
         try:
-            entrants += contenders.for_budget(survey, budget, options)
+            entrants += contenders_for(survey, budget, options)
         except ValueError as error:
             refusals.append(str(error))
             print(f"warning: {error}")
@@ -230,7 +227,7 @@ def _compete(config: FrontConfig, costs: UnitCosts, multipliers: dict[str, Multi
             late_entrants += contenders.of_families(survey.rivals, result.cost(options.goal), options.rivals)
     competition.enter(late_entrants)
 
-    results = sorted(competition.results, key=lambda result: result.cost(options.goal))
+    results = sorted(competition.results, key=lambda result: (result.cost(options.goal), result.label))
     standings = Standings(results, options.goal, survey.baseline)
     standings.write(folder, budgets, [entry for entry in earlier_entries if entry["goal"] != options.goal])
     return standings.summary(budgets)

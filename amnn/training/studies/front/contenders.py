@@ -3,7 +3,7 @@
 import copy
 import glob
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from itertools import islice
 from pathlib import Path
@@ -135,35 +135,40 @@ def on_both_sides(rivals: Rivals, cost: float) -> Iterator[Contender]:
         yield from map(of_rival, rivals.bracket(factor * cost))
 
 
-def _starts(survey: Survey, share: float, count: int) -> list[Rival]:
-    """Returns the best rivals within the budget, and the best ones of other widths that are a little beyond it."""
+def _starts(survey: Survey, share: float) -> Iterator[Rival]:
+    """Yields the best rival within the budget, and then the best ones of other widths near it, the nearest first."""
+    best = survey.best_within(share)
+    yield best
     limit = share * survey.baseline
-    within = list(islice(survey.rivals.within(limit), count))
-    widths = {rival.bits for rival in within}
-    beyond = (
-        rival
-        for rival in survey.rivals.best_around(limit)
-        if rival.bits not in widths and survey.rivals.cost(rival) > limit
-    )
-    return within + list(islice(beyond, count))
+    others = [rival for rival in survey.rivals.best_around(limit) if rival.bits != best.bits]
+    yield from sorted(others, key=lambda rival: abs(survey.rivals.cost(rival) - limit))
 
 
-def _layer_targets(rivals: Mapping[str, Rival]) -> dict[str, Target]:
-    return {glob.escape(layer): _target(rival) for layer, rival in rivals.items()}
+def _search_budget(survey: Survey, share: float) -> dict[str, float]:
+    return {_BUDGET_KEYS[survey.costs.goal]: _SEARCHED_SHARE * share * survey.baseline}
+
+
+def _at_budget(survey: Survey, share: float) -> str:
+    return f"at_{100 * share:g}_{survey.costs.goal}"
 
 
 def for_budget(survey: Survey, share: float, front: Front) -> Iterator[Contender]:
     """Yields a budget's contenders, with the slow ones first. A budget that nothing meets gives a ValueError."""
     best = survey.best_within(share)
-    limit = share * survey.baseline
-    budget = {_BUDGET_KEYS[front.goal]: _SEARCHED_SHARE * limit}
-    at_budget = f"at_{100 * share:g}_{front.goal}"
-    if front.per_layer:
-        layers = _layer_targets(survey.for_each_layer(share))
-        if front.starts:
-            yield Contender(f"learned_per_layer_{at_budget}", _target(best), layers, budget)
-        yield Contender(f"hand-made_per_layer_{at_budget}", _target(best), layers)
-    for start in _starts(survey, share, front.starts):
-        yield Contender(f"learned_from_{of_rival(start).folder_name}_{at_budget}", _target(start), budget=budget)
+    for start in islice(_starts(survey, share), front.starts):
+        folder_name = f"learned_from_{of_rival(start).folder_name}_{_at_budget(survey, share)}"
+        yield Contender(folder_name, _target(start), budget=_search_budget(survey, share))
     yield of_rival(best)
-    yield from of_families(survey.rivals, limit, front.rivals)
+    yield from of_families(survey.rivals, share * survey.baseline, front.rivals)
+
+
+def for_each_layer(survey: Survey, share: float, front: Front) -> Iterator[Contender]:
+    """Yields the contenders with a circuit for each layer, as `for_budget` yields the others."""
+    best = survey.best_within(share)
+    layers = {glob.escape(layer): _target(rival) for layer, rival in survey.for_each_layer(share).items()}
+    if front.starts:
+        yield Contender(
+            f"learned_per_layer_{_at_budget(survey, share)}", _target(best), layers, _search_budget(survey, share)
+        )
+    yield Contender(f"hand-made_per_layer_{_at_budget(survey, share)}", _target(best), layers)
+    yield from of_families(survey.rivals, share * survey.baseline, 0)

@@ -193,10 +193,11 @@ class Standings:
         width = max(len(result.label) for result in self.results)
         lines = [f"{'':<{width}}  {self.goal:>6}  {'fJ':>6}  {'µm²':>6}  {'accuracy, %':<14} divergence"]
         for result in self.results:
+            share = result.cost(self.goal) / self.baseline
             accuracy = _with_margin(mean_of(result.values("test_accuracy")), 2)
             divergence = _with_margin(mean_of(result.values("test_divergence")), 4)
             lines.append(
-                f"{result.label:<{width}}  {result.cost(self.goal) / self.baseline:6.1%}  {result.cost('energy'):6.2f}  "
+                f"{result.label:<{width}}  {share:6.1%}  {result.cost('energy'):6.2f}  "
                 f"{result.cost('area'):6.2f}  {accuracy:<14} {divergence}"
             )
         if any(result.runs[0].is_rom for result in self.results):
