@@ -139,7 +139,7 @@ def test_a_bare_table_is_marked_and_stays_apart_from_its_netlist(tmp_path):
     options = {"baseline": exact(2)}
     candidates = {"bare": bare, "netlist": netlist}
     with pytest.warns(UserWarning, match="'bare'.* ROM"):
-        assignment = amnn.assign(model, candidates, [x], lambda own: own(x).abs().sum().item(), budget=1e3)
+        assignment = amnn.assign(model, candidates, [x], lambda own: own(x).abs().sum().item(), budget=1e3, goal="area")
     assert assignment.roms == ("bare",)
 
     amnn.calibrate(amnn.convert(model, netlist, overrides={"0": bare}), [x])

@@ -5,10 +5,11 @@ import torch
 from torch import nn
 
 import amnn
+from amnn.hardware.cost.mapped_multipliers import is_rom
 from amnn.hardware.cost.models import estimator_for
 from amnn.methods.hand_made import Survey
 from amnn.methods.unit_costs import UnitCosts
-from amnn.multipliers import cost, exact
+from amnn.multipliers import exact
 from tests.cases import relative_error
 
 pytest.importorskip("pyosys")
@@ -34,13 +35,13 @@ def test_a_design_meets_its_budget_and_leaves_the_model_with_its_circuit(tmp_pat
     result = amnn.design(model, batches, energy=0.3, keep="head", unit=UNIT, epochs=3, effort=0.004)
     assert model.loud.multiplier is model.faint.multiplier is result.circuits["loud"] and len(result.losses) == 3
     assert model.head.multiplier.identity() == exact().identity() and not model.training
-    layers = amnn.report(model, batches[0], costs=True, unit=UNIT).layers
+    layers = amnn.report(model, batches[0], costs={"baseline": exact(2)}, unit=UNIT).layers
     energy = (layers["loud"].cost.unit_energy_fj + layers["faint"].cost.unit_energy_fj) / 2
     assert energy == pytest.approx(result.cost) and 0.2 < result.share <= 0.3
     assert relative_error(model(batches[0]), plain(batches[0])) < 0.25
 
     result.circuits["loud"].save(tmp_path / "circuit.v")
-    assert not cost(amnn.Multiplier.load(tmp_path / "circuit.v")).is_rom
+    assert not is_rom(amnn.Multiplier.load(tmp_path / "circuit.v"))
     amnn.save(model, tmp_path / "model.safetensors")
     assert torch.equal(amnn.load(plain, tmp_path / "model.safetensors")(batches[0]), model(batches[0]))
 

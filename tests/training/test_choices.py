@@ -11,7 +11,7 @@ import amnn
 from amnn.multipliers import drum, exact
 from amnn.training import app, models
 from amnn.training.folders import checkpoints
-from amnn.training.studies import front
+from amnn.training.studies.front import competition
 from tests.training.runs import command, configure, quick_run
 
 
@@ -92,35 +92,41 @@ def test_screening_marks_a_bare_table_and_replaces_all_of_an_earlier_one(here):
     pytest.importorskip("pyosys")
     for name, multiplier in {"exact.npz": exact(4), "netlist.npz": drum(4, 2), "bare.csv": drum(4, 2)}.items():
         multiplier.save(here / "t" / name)
-    job = "pretrain.epochs=0", "screen.multipliers=t", "output_dir=o"
-    command(*job, "screen.budget=1", main=app.screen_main)
+    job = "pretrain.epochs=0", "screen.multipliers=t", "hardware.unit.lanes=4", "output_dir=o"
+    with pytest.raises(SystemExit, match="measured on 15 inputs"):
+        command(*job, "screen.budget=1", main=app.screen_main)
+    command(*job, "screen.budget=1", "data.validation=0.25", main=app.screen_main)
     rows = {row["name"]: row for row in csv.DictReader((here / "o/screen.csv").read_text().splitlines())}
     assert {name: row["costed_as"] for name, row in rows.items()} == {"bare": "ROM", "exact": "", "netlist": ""}
-    assert float(rows["exact"]["cost"]) == amnn.multipliers.cost(exact(4), baseline=exact(2)).lane_area_um2
+    assert rows["exact"]["cost_unit"] == "estimated unit energy, fJ"
+    assert float(rows["netlist"]["cost"]) < float(rows["bare"]["cost"])
     assert rows["bare"]["exact_accuracy"] == rows["exact"]["accuracy"]
     command(*job, "overwrite=true", main=app.screen_main)
     assert {path.name for path in (here / "o").glob("[!.]*")} == {"screen.csv", "screen.png", "screen.pdf"}
 
 
-def test_a_front_names_winners_only_when_it_is_whole_and_keeps_them(here):
+def test_a_front_names_winners_only_when_it_is_whole_and_keeps_them(here, few_rivals):
     pytest.importorskip("pyosys")
 
     def compete(budgets, *more):
-        job = "retrain.epochs=0", "front.starts=0", f"front.budgets={budgets}", "output_dir=o"
-        command(*job, *more, main=app.front_main)
+        job = "retrain.epochs=0", "front.starts=0", "front.seeds=1", "hardware.unit.lanes=4", "output_dir=o"
+        command(*job, f"front.budgets={budgets}", *more, main=app.front_main)
         return {
             entry["budget"]: entry["winner"] for entry in json.loads((here / "o/front.json").read_text())["budgets"]
         }
 
-    runs = iter([front.run, mock.Mock(side_effect=OSError("stopped"))])
-    with mock.patch.object(front, "run", lambda config: next(runs)(config)), pytest.raises(SystemExit, match="stopped"):
-        compete([0.065])
+    runs = iter([competition.run, mock.Mock(side_effect=OSError("stopped"))])
+    with (
+        mock.patch.object(competition, "run", lambda config: next(runs)(config)),
+        pytest.raises(SystemExit, match="stopped"),
+    ):
+        compete([0.4])
     assert not list(here.glob("o/front.*"))
-    first = compete([0.065], "resume=true")
+    first = compete([0.4], "resume=true")
     for more, message in [((), "holds an earlier run"), (("resume=true", "seed=1"), "seed was 0 and is 1")]:
         with pytest.raises(SystemExit, match=message):
-            compete([0.045], *more)
-    both = compete([0.045], "resume=true")
-    assert both.keys() == {0.045, 0.065} and both[0.065]["validation_loss"] <= first[0.065]["validation_loss"]
+            compete([0.3], *more)
+    both = compete([0.3], "resume=true")
+    assert both.keys() == {0.3, 0.4} and both[0.4] == first[0.4]
     weights = [checkpoints.read(path)["model"]["classifier.weight"] for path in here.glob("o/*/float.pt")]
     assert len(weights) >= 3 and all(torch.equal(weights[0], other) for other in weights)

@@ -5,9 +5,17 @@ import statistics
 from unittest import mock
 
 import pytest
+import torch
+from torch import nn
 
 import amnn
+from amnn.hardware.cost.mapped_multipliers import is_rom
+from amnn.hardware.cost.models import estimator_for
+from amnn.methods.hand_made import Survey
+from amnn.methods.unit_costs import UnitCosts
 from amnn.training import app, run
+from amnn.training.config import Front
+from amnn.training.studies.front import contenders
 from amnn.training.studies.front.standings import stored_entries
 from tests.training.runs import ROOT, assert_same_end, command
 
@@ -53,13 +61,13 @@ def test_learned_circuits_resume_and_a_front_of_version_1_keeps_its_winners(here
     shutil.copyfile(ROOT / "tests/fixtures/front_v1.json", here / "o/front.json")
     (earlier,) = stored_entries(here / "o")
     assert (earlier["goal"], earlier["winner"]["name"]) == ("lane area", "inverting 2x2")
-    job = *FRONT, "front.goal=area", "front.budgets=[0.25]", "front.seeds=1", "front.per_layer=[0.25]"
+    job = *FRONT, "front.goal=area", "front.per_layer=[0.25]", "front.seeds=1"
     command(*job, main=app.front_main)
     front = json.loads((here / "o/front.json").read_text())
     assert front["budgets"][1] == earlier and "one seed cannot tell" in capsys.readouterr().out
     rows = {row["kind"]: row for row in front["contenders"]}
-    assert rows["learned per layer"]["share"] <= 0.25 and rows["learned"]["share"] <= 0.25
-    assert not amnn.multipliers.cost(amnn.Multiplier.load(rows["learned"]["verilog"][0])).is_rom
+    assert rows["learned per layer"]["share"] <= 0.25 and rows["hand-made per layer"]["share"] <= 0.25
+    assert not is_rom(amnn.Multiplier.load(rows["learned per layer"]["verilog"][0]))
 
     command(*FRONT, "front.goal=area", "front.seeds=1", main=app.front_main)
     assert " epoch " not in capsys.readouterr().out and json.loads((here / "o/front.json").read_text()) == front
@@ -81,3 +89,14 @@ def test_a_run_that_stops_in_its_second_search_resumes_to_the_same_bits(here):
         command(*job, "output_dir=parts")
     command(*job, "output_dir=parts")
     assert_same_end(here / "whole", here / "parts")
+
+
+def test_a_budget_gets_a_learned_circuit_and_the_best_of_each_family(few_rivals):
+    survey = Survey(
+        nn.Sequential(nn.Linear(16, 8)), [torch.rand(16, 16)], (), UnitCosts("area", estimator_for(amnn.Unit(lanes=4)))
+    )
+    options = Front([0.5], "area", [], [], seeds=1, rivals=1, starts=1, per_layer=[], jobs=1)
+    learned, *rivals = contenders.for_budget(survey, 0.5, options)
+    assert (learned.name, learned.kind) == ("learned from shifter 4x4 at 50% area", "learned")
+    assert 0.49 < learned.budget["unit_area_um2"] / survey.baseline <= 0.5
+    assert {rival.name for rival in rivals} == {"exact 2x2", "shifter 4x4"}

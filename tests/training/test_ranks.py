@@ -20,8 +20,8 @@ KEEP_EACH_RANK = """
 import os, sys, torch
 from amnn.training import app, run
 original = run._Run.train
-def train(self, phase):
-    starts = original(self, phase)
+def train(self):
+    starts = original(self)
     torch.save(self.model.state_dict(), f"{self.config.output_dir}/rank{os.environ['RANK']}.pt")
     return starts
 run._Run.train = train

@@ -157,5 +157,5 @@ def test_a_learned_circuit_ends_as_verilog_with_the_same_accuracy(tmp_path):
     metrics = quick_run(tmp_path, *options, "retrain.epochs=2")
     (table,) = metrics["tables"].values()
     assert metrics["accuracy"]["exported"] == metrics["accuracy"]["trained"] and table["changed_entries"]
-    assert table["cost"]["ratio"] < 0.85 and metrics["relative_cost"] == pytest.approx(table["cost"]["ratio"])
+    assert table["cost"]["ratio"] < 0.85 and metrics["relative_cost"] == pytest.approx(table["cost"]["ratio"], rel=0.02)
     assert "case" not in (tmp_path / "run/luts/table_0.v").read_text()

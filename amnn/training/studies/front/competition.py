@@ -23,7 +23,7 @@ from amnn.multipliers.multiplier import Multiplier
 from amnn.storage.staging import remove_files
 from amnn.training import setup
 from amnn.training.config import Config, FrontConfig, build
-from amnn.training.folders.folder import checkpoint_to_resume, differences, locked, remove_results
+from amnn.training.folders.folder import checkpoint_to_resume, differences, locked, remove_results, use_kept_inputs
 from amnn.training.run import run, run_in_float
 from amnn.training.studies.front import contenders
 from amnn.training.studies.front.contenders import Contender
@@ -156,6 +156,7 @@ class _Competition:
     def make_float_model(self) -> None:
         """Trains or loads the float model. In a resumed front, all runs then get the recipe that it began with."""
         maker_config = self._run_config(self._maker, 0)
+        use_kept_inputs(maker_config, always=maker_config.resume)
         checkpoint_to_resume(maker_config)
         for key in ("data", "quant", "convert", "calibration", "retrain"):
             setattr(self._config, key, copy.deepcopy(getattr(maker_config, key)))
