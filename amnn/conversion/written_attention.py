@@ -16,7 +16,7 @@ from amnn.conversion.watching import Watched, Watcher, used_names
 from amnn.functional.attention import (
     MASKED_BELOW,
     Product,
-    attend,
+    attention_output,
     exact_product,
     flat_columns,
     flat_rows,
@@ -129,7 +129,7 @@ class _AttentionWatcher(Watcher):
         self.watch_recomputations()
         if enable_gqa:
             key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-        return own_copy(attend(query, key, value, self.products, attn_mask, dropout_p, is_causal, scale)[0])
+        return own_copy(attention_output(query, key, value, self.products, attn_mask, dropout_p, is_causal, scale))
 
     def _softmax(self, scores: Tensor, probabilities: Tensor) -> Tensor:
         self.watch_recomputations()

@@ -25,6 +25,10 @@ from amnn.quantization.weights import typical_shares
 
 MASKED_BELOW = -1e4  # an additive mask at or below this masks a tap
 
+_CPU_SCORES_AT_ONCE = 1 << 21
+_GPU_SCORES_AT_ONCE = 1 << 27  # enough that launching a strip's kernels takes less time than running them
+_LEAST_STRIP = 128  # queries, for all of which the keys and the values are quantized once
+
 # Multiplies rows [batch, L, K] with columns [batch, S, K], leaving out taps where `active` [batch, L, K] is false.
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -92,6 +96,19 @@ def _softmax(scores: Tensor, like: Tensor) -> Tensor:
     return scores.movedim(-2, 0).softmax(-1, like.dtype if scores.dtype == like.dtype else None).movedim(0, -2)
 
 
+def _diagonal_of(mask: CausalBias, length: int, keys: int) -> int:
+    return keys - length if mask.variant == CausalVariant.LOWER_RIGHT else 0
+
+
+def _check_mask(mask: Tensor | None, shape: Sequence[int]) -> None:
+    if mask is None:
+        return
+    if mask.dim() > len(shape) or any(m not in (1, s) for m, s in zip(mask.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"attn_mask of shape {tuple(mask.shape)} does not broadcast to the scores, {tuple(shape)}")
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise ValueError(f"attn_mask must be boolean or floating, not {mask.dtype}")
+
+
 def _split_mask(
     mask: Tensor | None, causal: bool, shape: Sequence[int], device: torch.device
 ) -> tuple[Tensor | None, Tensor | None]:
@@ -99,13 +116,10 @@ def _split_mask(
     active = None
     added = None
     if isinstance(mask, CausalBias):
-        diagonal = shape[-1] - shape[-2] if mask.variant == CausalVariant.LOWER_RIGHT else 0
+        diagonal = _diagonal_of(mask, shape[-2], shape[-1])
         mask = torch.ones(shape[-2], shape[-1], dtype=torch.bool, device=device).tril(diagonal)
+    _check_mask(mask, shape)
     if mask is not None:
-        if mask.dim() > len(shape) or any(m not in (1, s) for m, s in zip(mask.shape[::-1], shape[::-1], strict=False)):
-            raise ValueError(f"attn_mask of shape {tuple(mask.shape)} does not broadcast to the scores, {tuple(shape)}")
-        if mask.dtype != torch.bool and not mask.is_floating_point():
-            raise ValueError(f"attn_mask must be boolean or floating, not {mask.dtype}")
         active, added = (mask, None) if mask.dtype == torch.bool else (~(mask <= MASKED_BELOW), mask)
     if causal:
         earlier = torch.ones(shape[-2], shape[-1], dtype=torch.bool, device=device).tril()
@@ -146,6 +160,63 @@ def attend(
     return out.view(*batch, query.shape[-2], value.shape[-1]), probabilities
 
 
+def _takes_strips(product: Any) -> bool:
+    """Returns whether the product gives each query the same result, whichever others it comes with."""
+    return product is exact_product or product.is_by_position()
+
+
+def _mask_of_strip(mask: Tensor | None, diagonal: int | None, queries: range, keys: int, like: Tensor) -> Tensor | None:
+    """Returns the mask of some queries and the first keys. With a `diagonal`, none sees further ahead than that."""
+    if mask is not None:
+        mask = torch.atleast_2d(mask)
+        mask = mask[..., slice(None) if mask.shape[-2] == 1 else slice(queries.start, queries.stop), :keys]
+    if diagonal is None:
+        return mask
+    earlier = torch.ones(len(queries), keys, dtype=torch.bool, device=like.device).tril(queries.start + diagonal)
+    if mask is None:
+        return earlier
+    return mask & earlier if mask.dtype == torch.bool else mask.where(earlier, -math.inf)
+
+
+def attention_output(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    products: Sequence[Product],
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """Returns what `attend` does, without the probabilities.
+
+    Where no gradient is needed it takes a strip of the queries at a time, so its memory is linear in the length. Keys
+    that causality hides from a whole strip are left out.
+    """
+    batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+    length = query.shape[-2]
+    keys = key.shape[-2]
+    scores_at_once = _GPU_SCORES_AT_ONCE if query.is_cuda else _CPU_SCORES_AT_ONCE
+    height = max(scores_at_once // max(math.prod(batch) * keys, 1), _LEAST_STRIP)
+    is_whole = torch.is_grad_enabled() or torch.compiler.is_compiling() or dropout > 0 or length <= height
+    if is_whole or not all(map(_takes_strips, products)):
+        return attend(query, key, value, products, mask, dropout, causal, scale)[0]
+
+    diagonals = [0] if causal else []
+    if isinstance(mask, CausalBias):
+        diagonals.append(_diagonal_of(mask, length, keys))
+        mask = None
+    _check_mask(mask, (*batch, length, keys))
+    diagonal = min(diagonals, default=None)
+    strips = []
+    for first in range(0, length, height):
+        queries = range(first, min(first + height, length))
+        seen = keys if diagonal is None else min(max(queries.stop + diagonal, 1), keys)
+        operands = query[..., first : queries.stop, :], key[..., :seen, :], value[..., :seen, :]
+        strips.append(attend(*operands, products, _mask_of_strip(mask, diagonal, queries, seen, query), scale=scale)[0])
+    return torch.cat(strips, -2)
+
+
 def exact_product(rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
     return rows @ columns.mT
 
@@ -175,6 +246,10 @@ class _TableProduct:
         self.row_bounds = row_bounds
         self.column_bounds = column_bounds
         self.is_mix = is_mix
+
+    def is_by_position(self) -> bool:
+        """Returns True, since none of its ranges reaches across positions."""
+        return True
 
     def __call__(self, rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
         if rows.numel() == 0 or columns.numel() == 0:
@@ -263,4 +338,4 @@ def scaled_dot_product_attention(
         _TableProduct(multiplier, quant, bounds[0], bounds[1], is_mix=False),
         _TableProduct(multiplier, quant, bounds[2], bounds[3], is_mix=True),
     ]
-    return own_copy(attend(query, key, value, products, attn_mask, dropout_p, is_causal, scale)[0])
+    return own_copy(attention_output(query, key, value, products, attn_mask, dropout_p, is_causal, scale))

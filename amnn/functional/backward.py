@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from amnn.functional.estimators import Codes, Estimator
+from amnn.functional.float_gradients import convolution_gradients, fold_padding
+from amnn.functional.low_rank import LowRank
 from amnn.kernels import masked, pairs, token_scales
-from amnn.kernels.geometry import PAD_MODES, Geometry, Padding, memory_format
+from amnn.kernels.geometry import Padding, memory_format
 from amnn.kernels.plans.plan import Output, Plan, Unfinished, Wanted
 from amnn.kernels.plans.traced import TracedPlan
 from amnn.kernels.settings import OFFSET, SCALE, ZERO, Inputs
@@ -33,60 +35,6 @@ def save_for_backward(ctx: Any, call: Call, estimator: Estimator | None, inputs:
     x = (inputs.x, x_stretch) if x_stretch is not None and x_stretch.requires_grad else (None, None)
     w = (inputs.weight, w_stretch) if w_stretch is not None and w_stretch.requires_grad else (None, None)
     ctx.save_for_backward(saved, None if estimator is None else inputs.entries, inputs.active, *x, *w)
-
-
-def _fold_padding(grad: Tensor, padding: Padding) -> Tensor:
-    """Returns the gradient of the input, from that of the padded input."""
-    inner = grad[:, :, padding.top : grad.shape[2] - padding.bottom, padding.left : grad.shape[3] - padding.right]
-    mode = PAD_MODES[padding.mode]
-    if mode == "zeros":
-        return inner.clone()
-    if mode == "reflect":
-        return torch.ops.aten.reflection_pad2d_backward(grad, inner, padding.sides)
-    if mode == "replicate":
-        return torch.ops.aten.replication_pad2d_backward(grad, inner, padding.sides)
-    for dim, before, after in ((2, padding.top, padding.bottom), (3, padding.left, padding.right)):
-        size = inner.shape[dim]
-        head, middle, tail = grad.split([before, size, after], dim)
-        grad = middle.clone()
-        grad.narrow(dim, size - before, before).add_(head)
-        grad.narrow(dim, 0, after).add_(tail)
-    return grad
-
-
-def _float_backward(
-    grad: Tensor, x: Tensor, w: Tensor, geometry: Geometry, padding: Sequence[int], needs: Sequence[bool]
-) -> tuple[Any, Any, Any]:
-    """Returns the gradients of an exact convolution.
-
-    Linear layers and attention are a column of pixels: matrix products.
-    """
-    batch, channels, length, width = x.shape
-    if width == 1 and w.shape[2:] == (1, 1) and grad.shape[2:] == (length, 1) and not any(padding):
-        groups = geometry.groups
-        (for_x, for_w, for_bias) = needs
-
-        def matrices(image: Tensor) -> Tensor:
-            if groups == length == 1:
-                return image.flatten(1)
-            return image.permute(0, 2, 3, 1).reshape(batch * length, groups, image.shape[1] // groups).transpose(0, 1)
-
-        rows = matrices(grad)
-        grad_x = None
-        if for_x and groups == length == 1:
-            grad_x = (rows @ w.flatten(1)).view(x.shape)
-        elif for_x:
-            weights = w.reshape(groups, -1, w.shape[1])
-            if is_plain(rows, weights):  # written straight into its place
-                grad_x = rows.new_empty(batch * length, groups, w.shape[1])
-                torch.bmm(rows, weights, out=grad_x.transpose(0, 1))
-            else:
-                grad_x = (rows @ weights).transpose(0, 1)
-            grad_x = grad_x.reshape(batch, length, 1, channels).permute(0, 3, 1, 2)
-        grad_w = (rows.mT @ matrices(x)).view(w.shape) if for_w else None
-        return grad_x, grad_w, grad.sum((0, 2, 3)) if for_bias else None
-    sliding = geometry.stride, padding, geometry.dilation, False, [0, 0], geometry.groups
-    return torch.ops.aten.convolution_backward.default(grad, x, w, [w.shape[0]], *sliding, list(needs))
 
 
 def _estimate(estimator: Estimator, plan: Plan, saved: Tensor, entries: Tensor) -> tuple[Tensor, Tensor]:
@@ -150,19 +98,6 @@ def _pair_gradients(
     return grad_x, grad_w
 
 
-def _convolution_gradients(
-    plan: Plan, grad: Tensor, x: Tensor | None, w: Tensor | None, crops: bool, for_bias: bool
-) -> tuple[Any, Any, Any]:
-    """Runs an ordinary backward pass. Each operand's values are there if the other one needs a gradient."""
-    needs = (w is not None, x is not None, for_bias)
-    padding = plan.settings.padding
-    if x is None:
-        x = grad.new_empty(1).expand(plan.shapes.x if crops else plan.padded_shape)
-    if w is None:
-        w = grad.new_empty(1).expand(plan.shapes.w)
-    return _float_backward(grad, x, w, plan.settings.geometry, [padding.top, padding.left] if crops else [0, 0], needs)
-
-
 def _allows_tf32(plan: Plan, grad: Tensor) -> bool:
     """Returns whether torch's own gradient of such a layer would be no more precise than that."""
     if not grad.is_cuda or torch.compiler.is_compiling():
@@ -182,14 +117,15 @@ def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | N
     for_w = for_w or w_stretch is not None
     plan, settings = plan if is_plain(grad, saved) else TracedPlan(plan.shapes), plan.settings
     pad = settings.padding
-    by_pairs = False
+    is_factored = isinstance(estimator, LowRank)
+    by_pairs = is_factored
     x_levels = None
     w_levels = None
-    if estimator is not None and (for_x or for_w):
+    if estimator is not None and not is_factored and (for_x or for_w):
         by_x, by_w = _estimate(estimator, plan, saved, entries)
         by_pairs = by_x.shape[0] > 1 or by_w.shape[1] > 1
         x_levels, w_levels = (None, None) if by_pairs else _stand_ins(plan, saved, by_x, by_w)
-    crops = pad.mode == 0 if by_pairs else estimator is None and plan.pads_like_torch
+    crops = pad.mode == 0 if by_pairs and not is_factored else estimator is None and plan.pads_like_torch
 
     weighted = token_scales.scaled(grad, plan.layout.x.scales(saved)).to(grad.dtype) if for_table or by_pairs else grad
     coarse = for_table and _allows_tf32(plan, grad)
@@ -209,13 +145,19 @@ def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | N
         x_values = x_values - plan.skipped_values(saved).to(grad.dtype)
 
     if by_pairs or not (for_x or for_w):
-        grad_x, grad_w = _pair_gradients(plan, saved, grad, weighted, wanted, by_x, by_w) if by_pairs else (None, None)
+        grad_x = None
+        grad_w = None
+        if is_factored:
+            grad_x = estimator.input_gradient(plan, saved, grad) if for_x else None
+            grad_w = estimator.weight_gradient(plan, saved, weighted) if for_w else None
+        elif by_pairs:
+            grad_x, grad_w = _pair_gradients(plan, saved, grad, weighted, wanted, by_x, by_w)
         grad_bias = grad.sum((0, 2, 3)) if for_bias else None
     else:
-        grad_x, grad_w, grad_bias = _convolution_gradients(plan, grad, x_values, w_values, crops, for_bias)
+        grad_x, grad_w, grad_bias = convolution_gradients(plan, grad, x_values, w_values, crops, for_bias)
     grad_x = grad_x if for_x else None
     grad_w = grad_w if for_w else None
     if grad_x is not None and not crops and any(pad.sides):
-        grad_x = _fold_padding(grad_x, pad)
+        grad_x = fold_padding(grad_x, pad)
     stretches = plan.finish_backward(saved, Unfinished(grad_x, x, x_stretch), Unfinished(grad_w, weight, w_stretch))
     return grad_x, grad_w, grad_bias if for_bias else None, grad if for_residual else None, grad_table, *stretches

@@ -1,4 +1,4 @@
-"""This module estimates dT/dx and dT/dw, from the table at each backward pass, so that no estimate is ever stale."""
+"""This module estimates dT/dx and dT/dw, which take the place of the operands in the backward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,11 +22,16 @@ class Codes(NamedTuple):
 class Estimator:
     """The base of what a layer takes as its `gradient`."""
 
+    @property
+    def follows_table_alone(self) -> bool:
+        """Whether it gives values for each pair that stay the same for as long as the table does."""
+        return False
+
     def estimate(self, table: Tensor, activation: Codes, weight: Codes) -> tuple[Tensor, Tensor]:
         """Returns dT/dx and dT/dw of a float table, each in a shape that broadcasts to the table's.
 
         If dT/dx is one row and dT/dw one column, the backward pass is an ordinary convolution. Any other shapes take
-        amnn's far slower kernels for pairs.
+        amnn's far slower kernels for pairs. It is called in every backward pass, so no estimate is ever stale.
         """
         raise NotImplementedError
 
@@ -74,6 +79,10 @@ class Difference(Estimator):
         if self.half_width is not None and (not isinstance(self.half_width, int) or self.half_width < 0):
             raise ValueError(f"half_width must be an integer of at least 0, not {self.half_width!r}")
 
+    @property
+    def follows_table_alone(self) -> bool:
+        return type(self) is Difference
+
     def _along_rows(self, table: Tensor) -> Tensor:
         """Returns the difference of two moving averages along the rows. All but four of their terms cancel."""
         rows = len(table)
@@ -97,6 +106,10 @@ class GivenTables(FixedDtypeModule, Estimator):
     def __init__(self, tables: Tensor) -> None:
         super().__init__()
         self.register_constant("tables", tables)
+
+    @property
+    def follows_table_alone(self) -> bool:
+        return True
 
     def estimate(self, table: Tensor, activation: Codes, weight: Codes) -> tuple[Tensor, Tensor]:
         by_x, by_w = self.tables.to(table.device)

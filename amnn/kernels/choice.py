@@ -9,6 +9,8 @@ from amnn.kernels.settings import KERNELS, NARROW_DEPTH, FactorLayout
 _SLAB_GROUP_OUTPUTS = 4  # in narrower groups most of a slab would go unread
 _SLAB_CPU_PIXELS = 48  # with fewer pixels, filling a slab costs more than direct lookups
 _SCALED_TAPS = 128  # as in csrc/cuda/kernel_scales_conv.cu
+_SLAB_SHARED_BYTES = 65536  # kSlabBytes of csrc/cuda/slab.cuh
+_SCALES_SHARED_BYTES = 1152  # that a slab with per-kernel scales needs besides: kStaticBytes of kernel_scales_conv.cu
 _CPU_WIDTH = 8  # planes that take as long as the slab kernel
 
 # Per microsecond.
@@ -75,6 +77,9 @@ def _obstacles(work: Work, per_kernel: bool, layout: FactorLayout, machine: Mach
         unfit = work.taps > _SCALED_TAPS or (work.groups > 1 and work.outputs % 4) or work.in_pixels >= 2**31
         if machine.kind == "cuda" and unfit:
             obstacles["slab"] = f"with per-kernel scales it takes up to {_SCALED_TAPS} taps, and groups of 4n outputs"
+    slab_bytes = _SLAB_SHARED_BYTES + _SCALES_SHARED_BYTES if per_kernel else _SLAB_SHARED_BYTES
+    if machine.kind == "cuda" and machine.shared_bytes < slab_bytes:
+        obstacles["slab"] = f"it needs {slab_bytes} bytes of shared memory, and the card has {machine.shared_bytes}"
     if machine.kind == "cuda" and (work.taps if per_kernel else depth) > NARROW_DEPTH:
         obstacles["direct"] = f"on a GPU it sums at most {NARROW_DEPTH} products with one scale"
     if not machine.int8_products:

@@ -109,6 +109,11 @@ class BaseMultiplier(FixedDtypeModule):
         """Whether it multiplies only if weights choose their columns. Layers then use the table scheme by default."""
         return self._is_for_table_scheme or self._is_product_by_columns_only
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether training leaves it as it is."""
+        return True
+
     def is_exact(self) -> bool:
         """Returns whether its table holds the true products."""
         return torch.equal(self.table.cpu().long(), torch.mul(*operand_codes(self.bits, self.signed)))
@@ -118,8 +123,7 @@ class BaseMultiplier(FixedDtypeModule):
 
         On a wide exact table that only takes the level 0 from them.
         """
-        is_fixed = next(self.parameters(), None) is None
-        return not (is_fixed and self.bits[1] >= _WIDE_WEIGHT_BITS and self.is_exact())
+        return not (self.is_fixed and self.bits[1] >= _WIDE_WEIGHT_BITS and self.is_exact())
 
     def has_other_columns(self) -> bool:
         """Returns whether its columns do not stand for their codes, so that errors against the product mean nothing."""

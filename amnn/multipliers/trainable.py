@@ -77,6 +77,10 @@ class TrainableMultiplier(BaseMultiplier):
             raise ValueError(f"output_bits must be an integer from 1 to {MAX_OUTPUT_BITS}, not {output_bits!r}")
         super().__init__(widths, checked_signed(signed), output_bits or sum(widths))
 
+    @property
+    def is_fixed(self) -> bool:
+        return False
+
     def forward(self) -> Tensor:
         """Returns the float table T[activation, weight], with both operands in ascending order."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(), which returns its table")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from amnn.functional.estimators import Estimator, GivenTables, Gradient, description_of, estimator_of
+from amnn.functional.low_rank import LowRank, low_rank_form
 from amnn.functional.product import Quantized, call_for, float_product, quantized, settings_for, table_product
 from amnn.kernels.choice import check_kernel
 from amnn.kernels.geometry import Sliding
@@ -160,6 +161,7 @@ class ApproximateLayer(nn.Module):
 
     def table_was_loaded(self, load_errors: list[str]) -> None:
         """Treats a table that was loaded into the multiplier as a new one, unless the layer's state came with it."""
+        self._factor_estimator()
         if load_errors is not self._load_errors:
             self._forget_table()
             self.use_quant(self._settled_quant())
@@ -169,6 +171,7 @@ class ApproximateLayer(nn.Module):
         self.multiplier.users.discard(self)
         super().__setattr__("multiplier", frozen.to(self.activation_range.bounds.device))
         frozen.users.add(self)
+        self._factor_estimator()
 
     def _main_parameter(self) -> Tensor | None:
         return max(self.parameters(recurse=False), key=Tensor.numel, default=None)
@@ -202,6 +205,13 @@ class ApproximateLayer(nn.Module):
         self._modules.pop("_estimator", None)
         self._estimator: Estimator | None = estimator.to(device) if isinstance(estimator, nn.Module) else estimator
         vars(self)["_gradient"] = None if isinstance(estimator, nn.Module) else gradient
+        self._factor_estimator()
+
+    def _factor_estimator(self) -> None:
+        """Lets float convolutions compute per-pair gradients, if the present table and estimator allow that."""
+        self._modules.pop("_low_rank", None)
+        low_rank = low_rank_form(self._estimator, self.multiplier)
+        self._low_rank: LowRank | None = low_rank and low_rank.to(self.activation_range.bounds.device)
 
     @property
     def gradient(self) -> Gradient:
@@ -331,7 +341,7 @@ class ApproximateLayer(nn.Module):
             if self.is_bypassed:
                 out = float_product(x, weight, bias, residual, observed.settings)
             else:
-                out = table_product(call, *self._inputs(observed, rows == "none"), self._estimator)
+                out = table_product(call, *self._inputs(observed, rows == "none"), self._low_rank or self._estimator)
             if self._hooks and rows != "none":
                 observed = _with_divided_rows(observed)
             for hook in self._hooks.values():
@@ -343,7 +353,8 @@ class ApproximateLayer(nn.Module):
 
     def graph_key(self) -> tuple[Any, ...]:
         """Returns what a CUDA graph of this module depends on, besides its tensors and submodules."""
-        return self.quant, self.kernel, id(self._estimator), self.is_bypassed, self.arithmetic_version, *self._hooks
+        estimators = id(self._estimator), id(self._low_rank)
+        return self.quant, self.kernel, *estimators, self.is_bypassed, self.arithmetic_version, *self._hooks
 
     def get_extra_state(self) -> Tensor:
         return packed(layer_state.conversion_of(self))
@@ -392,7 +403,8 @@ class ApproximateLayer(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """Returns the state of a copy, which has no product hooks and is not bypassed."""
         fresh = {"_hooks": OrderedDict(), "is_bypassed": False, "_load_errors": None, "_pickled": PICKLE_VERSION}
-        return {**super().__getstate__(), **fresh}
+        modules = {name: module for name, module in self._modules.items() if name != "_low_rank"}
+        return {**super().__getstate__(), **fresh, "_modules": modules}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         version = state.pop("_pickled", 1)
@@ -402,6 +414,7 @@ class ApproximateLayer(nn.Module):
             migrations.upgrade_pickled_layer(state, version, weight_range)
         super().__setstate__(state)
         self.multiplier.users.add(self)
+        self._factor_estimator()
 
 
 def approximate_layers(model: nn.Module) -> dict[str, ApproximateLayer]:

@@ -13,11 +13,13 @@ from amnn.functional.attention import (
     as_convolution,
     as_matrices,
     attend,
+    attention_output,
     exact_product,
     unit_bounds,
     value_scales,
 )
 from amnn.kernels.settings import Inputs, Motion
+from amnn.native.internals import has_hooks
 from amnn.nn.approximate import ApproximateLayer, Observed
 from amnn.nn.layers import AMLinear
 from amnn.quantization.config import QuantConfig, code_formats
@@ -38,6 +40,11 @@ class AMProduct(ApproximateLayer):
 
     def _scales_values(self) -> bool:
         return self.is_mix and self.arithmetic_version != EARLIER_ARITHMETIC
+
+    def is_by_position(self) -> bool:
+        """Returns whether a call may be split by rows, since no range spans them, and no hook waits for the whole."""
+        is_moving = self.training and not self.activation_range.per_row
+        return not (is_moving or self._hooks or has_hooks(self) or self.arithmetic_version == EARLIER_ARITHMETIC)
 
     def forward(self, rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
         if rows.numel() == 0 or columns.numel() == 0 or (self.is_bypassed and not self._hooks):
@@ -165,15 +172,17 @@ class AMMultiheadAttention(AttentionBlock, nn.MultiheadAttention):
         q, k, v = (x.unflatten(2, (self.num_heads, -1)).transpose(1, 2) for x in (q, k, v))
         products = self._products()
         options = (mask, self.dropout if self.training else 0.0, is_causal and attn_mask is None)
+        weights = None
         suits_flash = q.is_cuda and q.dtype.itemsize == 2 and mask is None and not need_weights
         if suits_flash and all(product is exact_product for product in products):
             out = F.scaled_dot_product_attention(q, k, v, *options)
-            weights = None
-        else:
+        elif need_weights:
             out, weights = attend(q, k, v, products, *options)
+        else:
+            out = attention_output(q, k, v, products, *options)
         out = self.out_proj(out.transpose(1, 2).flatten(2))
         out = out[0] if not batched else out if self.batch_first else out.transpose(0, 1)
-        if weights is None or not need_weights:
+        if weights is None:
             return out, None
         weights = (weights.mean(1) if average_attn_weights else weights).contiguous()
         return out, weights if batched else weights[0]

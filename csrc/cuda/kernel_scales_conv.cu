@@ -22,6 +22,7 @@ struct TileTerms {
   Pack<int, 8> zeros[2];
 };
 constexpr int kTermWords = sizeof(TileTerms) / sizeof(int), kStaticBytes = 2 * sizeof(TileTerms) + kMostTaps * 4;
+static_assert(kSlabBytes == 65536 && kStaticBytes == 1152, "amnn/kernels/choice.py chooses by these sizes");
 
 struct Packed {
   int quads, steps, output_tiles;  // of a channel's taps; and the other two per group

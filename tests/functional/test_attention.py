@@ -1,7 +1,12 @@
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
+from torch.nn.attention.bias import causal_lower_right
 
 import amnn
+from amnn.functional import attention as in_strips
 from amnn.functional import scaled_dot_product_attention as attention
 from amnn.multipliers import exact
 from tests.cases import random_multiplier, relative_error
@@ -113,3 +118,25 @@ def test_the_output_of_a_single_head_can_change_in_place():
     q = torch.randn(1, 1, 4, 8, requires_grad=True)
     attention(q, q, q, multiplier=exact()).relu_().sum().backward()
     assert q.grad.any()
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "lower right", "padding", "added"])
+def test_strips_of_queries_give_the_whole_result_and_never_hold_all_scores(device, masking, monkeypatch):
+    for name, value in (("_CPU_SCORES_AT_ONCE", 1), ("_GPU_SCORES_AT_ONCE", 1), ("_LEAST_STRIP", 7)):
+        monkeypatch.setattr(in_strips, name, value)
+    query, key, value = (torch.randn(2, heads, n, 8, device=device) for heads, n in ((4, 30), (2, 37), (2, 37)))
+    options = {
+        "none": {},
+        "causal": {"is_causal": True},
+        "lower right": {"attn_mask": causal_lower_right(30, 37)},
+        "padding": {"attn_mask": torch.rand(2, 1, 1, 37, device=device) > 0.3, "is_causal": True},
+        "added": {"attn_mask": torch.randn(30, 37, device=device).relu().log(), "is_causal": True},
+    }[masking]
+    call = partial(attention, enable_gqa=True, multiplier=amnn.multipliers.mitchell(6))
+    whole = call(query, key, value, **options)
+    with torch.no_grad(), mock.patch.object(in_strips, "attend", wraps=in_strips.attend) as attend:
+        strips = call(query, key, value, **options)
+    torch.testing.assert_close(strips, whole, rtol=1e-5, atol=1e-6)
+    assert [part.args[0].shape[-2] for part in attend.call_args_list] == [7, 7, 7, 7, 2]
+    first_keys = {"none": 37, "lower right": 14}.get(masking, 7)
+    assert attend.call_args_list[0].args[1].shape[-2] == first_keys

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -88,3 +90,34 @@ def test_appmult_file(tmp_path):
     (tmp_path / "m.txt").write_text(text)
     with pytest.raises(ValueError, match="second operand:' is missing"):
         load_tables(tmp_path / "m.txt")
+
+
+@pytest.mark.parametrize("number", range(8))
+def test_low_rank_gradients_equal_those_of_the_kernels_for_pairs(device, number):
+    shape = [*EDGES[:2], *EDGES[3:9]][number]
+    fixed = truncated([(8, 8), (6, 4)][number % 2], 4 + number % 5, signed=number % 3 == 1)
+    options = [{}, {"granularity": "kernel"}, {"skip_zeros": True}, {"ranges": "token"}, {"scheme": "offset"}]
+    quant = QuantConfig(**[*options, {"scheme": (None, "table")}, {"ranges": "learned"}, {}][number])
+    arguments = {**shape.sliding, "padding_mode": "reflect" if number == 1 else "zeros", "gradient": "difference"}
+    conv = AMConv2d(shape.channels, shape.outputs, shape.kernel, **arguments, multiplier=fixed, quant=quant).to(device)
+    x = torch.randn(shape.batch, shape.channels, *shape.size, device=device).pow(3).relu().requires_grad_()
+    grad = torch.randn_like(conv(x))
+    conv.eval()
+    assert conv._low_rank is not None
+    factored = torch.autograd.grad(conv(x), [x, conv.weight], grad)
+    conv.multiplier = LearnedMultiplier(fixed)
+    assert conv._low_rank is None
+    for found, wanted in zip(factored, torch.autograd.grad(conv(x), [x, conv.weight], grad), strict=True):
+        assert (found - wanted).norm() <= 1e-3 * wanted.norm()
+
+
+def test_low_rank_gradients_follow_a_loaded_table_and_leave_others_to_the_kernels():
+    x = torch.rand(4, 8, requires_grad=True)
+    layer = amnn.AMLinear(8, 3, multiplier=truncated(8, 2), gradient="difference")
+    for multiplier, has_low_rank in ((truncated(8, 9), True), (random_multiplier((8, 8), (False, False)), False)):
+        other = amnn.AMLinear(8, 3, multiplier=multiplier, gradient="difference")
+        other(x)
+        layer.load_state_dict(other.state_dict())
+        assert (layer._low_rank is not None) == has_low_rank
+        gradients = [torch.autograd.grad(each.eval()(x).sum(), x)[0] for each in (layer, other, copy.deepcopy(layer))]
+        assert torch.equal(gradients[0], gradients[1]) and torch.equal(gradients[0], gradients[2])

@@ -10,6 +10,8 @@ import amnn
 from amnn.cli import doctor
 from amnn.deploy import description
 from amnn.kernels import backends, native_backend, reference
+from amnn.kernels.choice import Machine, Work, choose_kernel
+from amnn.kernels.settings import NO_FACTORS
 from amnn.native import build
 from amnn.training import setup
 from tests.training.runs import configure
@@ -116,3 +118,16 @@ def test_the_doctor_says_what_ran_and_why(capsys, monkeypatch):
     doctor.main([])
     printed = capsys.readouterr().out
     assert "backend reference" in printed and "far more slowly: found no compiler" in printed
+
+
+@pytest.mark.parametrize(
+    ("shared_bytes", "per_kernel", "kernel"),
+    [(49152, False, "direct"), (65536, False, "slab"), (65536, True, "direct"), (101376, True, "slab")],
+)
+def test_a_kernel_is_chosen_only_if_the_card_has_its_shared_memory(shared_bytes, per_kernel, kernel):
+    work = Work(in_pixels=4096, pixels=4096, groups=1, channels=64, outputs=64, taps=9)
+    card = Machine("cuda", False, 40, shared_bytes)
+    assert choose_kernel(work, per_kernel, NO_FACTORS, card, "auto") == kernel
+    if kernel == "direct":
+        with pytest.raises(ValueError, match=f"shared memory, and the card has {shared_bytes}"):
+            choose_kernel(work, per_kernel, NO_FACTORS, card, "slab")
