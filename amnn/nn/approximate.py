@@ -97,6 +97,7 @@ class ApproximateLayer(nn.Module):
     is_converted_by_default = False  # since `convert` was given no `kinds`
     shares_multiplier = True  # false if `convert` gave it a copy
     arithmetic_version = ARITHMETIC_VERSION  # lower while it holds the state of an earlier release
+    _low_rank: LowRank | None = None  # no submodule, since it changes while torch goes through those to load a state
     _agrees_with_other_ranks = False
     _load_errors: list[str] | None = None  # identifies the last call of `load_state_dict` that reached it
 
@@ -209,9 +210,13 @@ class ApproximateLayer(nn.Module):
 
     def _factor_estimator(self) -> None:
         """Lets float convolutions compute per-pair gradients, if the present table and estimator allow that."""
-        self._modules.pop("_low_rank", None)
         low_rank = low_rank_form(self._estimator, self.multiplier)
-        self._low_rank: LowRank | None = low_rank and low_rank.to(self.activation_range.bounds.device)
+        vars(self)["_low_rank"] = None if low_rank is None else low_rank.to(self.activation_range.bounds.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if self._low_rank is not None:
+            self._low_rank._apply(fn)
+        return super()._apply(fn, recurse)
 
     @property
     def gradient(self) -> Gradient:
@@ -403,8 +408,7 @@ class ApproximateLayer(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """Returns the state of a copy, which has no product hooks and is not bypassed."""
         fresh = {"_hooks": OrderedDict(), "is_bypassed": False, "_load_errors": None, "_pickled": PICKLE_VERSION}
-        modules = {name: module for name, module in self._modules.items() if name != "_low_rank"}
-        return {**super().__getstate__(), **fresh, "_modules": modules}
+        return {**super().__getstate__(), **fresh, "_low_rank": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         version = state.pop("_pickled", 1)
