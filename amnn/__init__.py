@@ -1,6 +1,8 @@
 """amnn trains neural networks for approximate multipliers, and trains the multipliers themselves."""
 
-from amnn import functional, gradients, multipliers, nn, quantization
+from amnn import multipliers  # isort: skip - its documented names reach up to the adders, so it has to come first
+from amnn import adders, functional, gradients, nn, quantization
+from amnn.adders.adder import Adder
 from amnn.conversion.convert import convert
 from amnn.deploy.choices import Choices
 from amnn.deploy.export import export
@@ -19,8 +21,10 @@ from amnn.methods.retraining.retrain import retrain
 from amnn.methods.screen import Screened, screen
 from amnn.methods.trainables import freeze, penalty
 from amnn.multipliers import Cost, LearnedCircuit, LearnedMultiplier, Metrics, Multiplier, TrainableMultiplier
+from amnn.multipliers.wide import Mac
 from amnn.nn import AMConv2d, AMLinear
 from amnn.quantization.config import QuantConfig
+from amnn.quantization.numbers.levels import Levels
 from amnn.running.graphed import graphed
 from amnn.running.modes import bypassed
 from amnn.storage.migrations import register_moved_names
@@ -28,6 +32,7 @@ from amnn.storage.migrations import register_moved_names
 __all__ = [
     "AMConv2d",
     "AMLinear",
+    "Adder",
     "Assignment",
     "Choices",
     "Cost",
@@ -36,6 +41,8 @@ __all__ = [
     "LayerReport",
     "LearnedCircuit",
     "LearnedMultiplier",
+    "Levels",
+    "Mac",
     "Metrics",
     "Multiplier",
     "QuantConfig",
@@ -44,6 +51,7 @@ __all__ = [
     "TrainableMultiplier",
     "Unit",
     "adapt",
+    "adders",
     "assign",
     "bypassed",
     "calibrate",

@@ -4,6 +4,7 @@ defaults:
   - model: small_cnn
   - data: fashion_sample
   - multiplier: starter
+  - adder: null
   - quant: default
   - optimizer: adam
   - optimizer@pretrain.optimizer: sgd

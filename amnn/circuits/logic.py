@@ -4,11 +4,17 @@ A *literal* is twice the number of a signal, plus 1 if it is inverted. Signal 0 
 stand for themselves. Then come the inputs, the weight's bits before the activation's, and then the gates.
 """
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+
+MAX_INT64_BITS = 62  # of words that are simulated as int64; wider ones are Python's integers
+
+_WIRE = re.compile(r"wire (n\d+) = (\S+) ([&^]) (\S+);")
+_OUTPUTS = re.compile(r"assign o = \{(.*)};")
 
 
 class Gate(NamedTuple):
@@ -93,6 +99,25 @@ class Logic:
             moved[literal] = (other.both if gate.operator == "&" else other.differ)(at(gate.a), at(gate.b))
         return [at(literal) for literal in self.outputs]
 
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Returns the outputs' planes from the inputs'. A plane holds one wire, with a bit for each case."""
+        planes = {0: np.zeros_like(inputs[0]), **dict(zip(self.inputs, inputs, strict=True))}
+
+        def at(literal: int) -> np.ndarray:
+            return ~planes[literal ^ 1] if literal & 1 else planes[literal]
+
+        for gate, literal in self._gates.items():
+            planes[literal] = at(gate.a) & at(gate.b) if gate.operator == "&" else at(gate.a) ^ at(gate.b)
+        return [at(literal) for literal in self.outputs]
+
+    def results(self, *buses: tuple[np.ndarray, int], signed: bool = False) -> np.ndarray:
+        """Returns the output's words for these words of the inputs. Each bus comes with its width, the lowest first."""
+        words = np.broadcast_arrays(*(values for values, _ in buses))
+        inputs = [
+            plane for values, (_, width) in zip(words, buses, strict=True) for plane in planes_of(values.ravel(), width)
+        ]
+        return words_from(self.run(inputs), words[0].size, signed).reshape(words[0].shape)
+
     def values(self, literals: Sequence[int]) -> list[np.ndarray]:
         """Returns the value of each literal for every input pattern."""
         patterns = np.arange(1 << len(self.inputs))
@@ -133,9 +158,51 @@ class Logic:
         return "\n".join([*lines, ".end", ""])
 
 
+def planes_of(words: np.ndarray, width: int) -> list[np.ndarray]:
+    """Returns a plane for each bit of the words, whose last axis is packed eight to a byte."""
+    return [np.packbits((words >> bit & 1).astype(np.uint8), axis=-1) for bit in range(width)]
+
+
+def words_from(planes: Sequence[np.ndarray], count: int, signed: bool) -> np.ndarray:
+    """Returns the `count` words along the last axis of these planes."""
+    dtype = np.int64 if len(planes) <= MAX_INT64_BITS else object
+    words = np.zeros((*planes[0].shape[:-1], count), dtype)
+    for bit, plane in enumerate(planes):
+        words |= np.unpackbits(plane, axis=-1, count=count).astype(dtype) << bit
+    return words - (words >> (len(planes) - 1) << len(planes)) if signed else words
+
+
+def from_body(body: str, widths: Sequence[int]) -> Logic:
+    """Returns the circuit that `Logic.body` wrote. `widths` are those of `a` and `b`."""
+    a_bits, b_bits = widths
+    logic = Logic(a_bits + b_bits)
+    names = [*(f"b[{bit}]" for bit in range(b_bits)), *(f"a[{bit}]" for bit in range(a_bits))]
+    literals = {"1'b0": 0, "1'b1": 1, **dict(zip(names, logic.inputs, strict=True))}
+
+    def literal_of(name: str) -> int:
+        if name.lstrip("~") not in literals:
+            raise ValueError(f"its netlist is damaged: nothing drives {name[:40]!r}")
+        return literals[name.lstrip("~")] ^ name.startswith("~")
+
+    *wires, last_line = body.split("\n")
+    for line in wires:
+        wire = _WIRE.fullmatch(line)
+        if wire is None:
+            raise ValueError(f"its netlist is damaged: {line[:40]!r} is no gate")
+        add_gate = logic.both if wire[3] == "&" else logic.differ
+        literals[wire[1]] = add_gate(literal_of(wire[2]), literal_of(wire[4]))
+    outputs = _OUTPUTS.fullmatch(last_line)
+    if outputs is None:
+        raise ValueError("its netlist is damaged: it has no outputs")
+    logic.outputs = [literal_of(name) for name in reversed(outputs[1].split(", "))]
+    return logic
+
+
 def from_words(words: np.ndarray, output_bits: int) -> Logic:
     """Returns a decision diagram of the table, which is by bit patterns."""
     logic = Logic(words.size.bit_length() - 1)
-    planes = (np.packbits(words.flatten() >> bit & 1, bitorder="little") for bit in range(output_bits))
+    planes = (
+        np.packbits((words.flatten() >> bit & 1).astype(np.uint8), bitorder="little") for bit in range(output_bits)
+    )
     logic.outputs = [logic.function(int.from_bytes(plane.tobytes(), "little"), logic.inputs) for plane in planes]
     return logic

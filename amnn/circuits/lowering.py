@@ -6,7 +6,8 @@ from typing import Any
 from amnn.circuits import yosys
 from amnn.circuits.adders import Term, summed, terms_of
 from amnn.circuits.logic import Logic
-from amnn.circuits.netlist import in_order
+from amnn.circuits.reading.gates import GATES
+from amnn.circuits.reading.netlist import in_order
 
 _COMMANDS = [
     *("read_verilog design.v", "hierarchy -auto-top", "proc", "flatten", "opt -fast", "wreduce", "opt_clean"),
@@ -63,15 +64,6 @@ def _ripple(logic: Logic, cell: dict[str, Any], pins: Pins) -> Pins:
 
 
 _ARITHMETIC = {"$macc_v2": _sum_of_products, "$alu": _ripple}
-_GATES: dict[str, Any] = {
-    "$_BUF_": lambda logic, A: A,
-    "$_NOT_": lambda logic, A: A ^ 1,
-    "$_AND_": lambda logic, A, B: logic.both(A, B),
-    "$_OR_": lambda logic, A, B: logic.either(A, B),
-    "$_XOR_": lambda logic, A, B: logic.differ(A, B),
-    "$_XNOR_": lambda logic, A, B: logic.differ(A, B) ^ 1,
-    "$_MUX_": lambda logic, A, B, S: logic.choose(S, A, B),
-}
 
 
 def lowered(verilog: str, time_limit: float) -> Logic:
@@ -81,14 +73,14 @@ def lowered(verilog: str, time_limit: float) -> Logic:
     a, b, out = (module["ports"][name]["bits"] for name in "ABO")
     logic = Logic(len(a) + len(b))
     literals = {"1": 1, **dict(zip(b + a, logic.inputs, strict=True))}
-    for cell in in_order(module, (*_GATES, *_ARITHMETIC)):
+    for cell in in_order(module, (*GATES, *_ARITHMETIC)):
         wires = cell["connections"]
         kind = cell["type"]
         pins = {pin: [literals.get(bit, 0) for bit in bits] for pin, bits in wires.items()}
         if kind in _ARITHMETIC:
             results = _ARITHMETIC[kind](logic, cell["parameters"], pins)
         else:
-            results = {"Y": [_GATES[kind](logic, **{pin: bits[0] for pin, bits in pins.items() if pin != "Y"})]}
+            results = {"Y": [GATES[kind](logic, **{pin: bits[0] for pin, bits in pins.items() if pin != "Y"})]}
         for pin, result_bits in results.items():
             literals.update(zip(wires.get(pin, ()), result_bits, strict=False))
     logic.outputs = [literals.get(bit, 0) for bit in out]

@@ -13,7 +13,7 @@ MAX_TERMS = 400  # of a sum of partial products; with more, a ROM is the plainer
 
 _KEYWORD_LIKE = re.compile(r"[a-z_]+[01]?")  # every Verilog keyword has this form
 _MODULE = re.compile(
-    r"module \w+ \(A, B, O\);\n  input (signed )?(\[\d:0]) A;\n  input (signed )?(\[\d:0]) B;\n"
+    r"module \w+ \(A, B, O\);\n  input (signed )?(\[\d+:0]) A;\n  input (signed )?(\[\d+:0]) B;\n"
     r"  output (signed )?(\[\d+:0]) O;\n"
     r"  wire \2 a = A;\n  wire \4 b = B;\n  wire \6 o;\n(?P<body>.*)\n  assign O = o;\nendmodule",
     re.DOTALL,

@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from amnn.adders.adder import Adder
 from amnn.circuits.yosys import TIME_LIMIT
 from amnn.cli.console import plain_warnings
 from amnn.cli.plots import error_map
 from amnn.hardware.cost.models import cost
 from amnn.hardware.unit.array import DATAFLOWS, Unit
 from amnn.multipliers.files import NAMED_WRITERS, SUFFIXES
+from amnn.multipliers.metrics import SAMPLES
 from amnn.multipliers.multiplier import Multiplier
-from amnn.multipliers.tables import operand_codes
+from amnn.multipliers.wide import Mac
+
+_KINDS = "multiplier", "mac", "adder"
 
 
 def _pair(kind: Any) -> Any:
@@ -54,6 +56,9 @@ def _parser() -> argparse.ArgumentParser:
         options: Any = {"type": _settings, "action": "extend", "default": [], "metavar": f"{example},..."}
         common.add_argument(f"--{name}", **options, help=f"the hint {name}=")
     common.add_argument("--output", metavar="NAME", help="the hint output=")
+    common.add_argument("--numbers", metavar="FORMAT[,FORMAT]", help="the hint numbers=, such as float8_e4m3fn")
+    common.add_argument("--result", metavar="FORMAT", help="the hint result=, such as bfloat16")
+    common.add_argument("--kind", choices=_KINDS, default=_KINDS[0], help="what FILE holds")
     parser = argparse.ArgumentParser(prog="amnn-lut", description="Looks at, converts and costs multiplier files.")
     commands = parser.add_subparsers(dest="command", required=True)
     info = commands.add_parser("info", parents=[common], help="error metrics and rank")
@@ -66,56 +71,87 @@ def _parser() -> argparse.ArgumentParser:
     costs = commands.add_parser("cost", parents=[common], help="estimate area, delay and energy")
     costs.add_argument("--liberty", type=Path, action="append", help="a cell library; repeat it for each of its files")
     costs.add_argument("--power", type=Path, metavar="CSV", help="your own figures by name, which replace the estimate")
+    costs.add_argument("--adder", type=Path, metavar="FILE", help="the unit's adder")
+    costs.add_argument("--sum-bits", type=int, metavar="BITS", help="the width of the sum around that adder")
     costs.add_argument("--dataflow", choices=DATAFLOWS, default=Unit.dataflow, help="of the unit")
     costs.add_argument("--lanes", type=int, default=Unit.lanes, help="of the unit")
     costs.add_argument("--time-limit", type=float, default=TIME_LIMIT, metavar="SECONDS")
     return parser
 
 
-def _info(multiplier: Multiplier, plot: str | None) -> None:
-    m = multiplier.metrics()
-    rows = {
-        "MAE": f"{m.mae:.6g}",
-        "NMED": f"{100 * m.nmed:.4g}%",
-        "WCE": m.wce,
-        "MSE": f"{m.mse:.6g}",
-        "error rate": f"{100 * m.error_rate:.4g}%",
-        "MRE": f"{100 * m.mre:.4g}%",
-        "bias": f"{m.bias:.6g}",
-        "rank": m.rank,
-        "int8 planes": multiplier.factor_layout.planes or "too many for tensor cores",
-        **{f"published {name}": f"{value:g}" for name, value in multiplier.published.items()},
+def _info(circuit: Multiplier | Adder) -> None:
+    metrics = circuit.metrics()
+    errors = metrics.standard_errors or {}
+
+    def shown(name: str, factor: int = 1, digits: int = 6) -> str:
+        sign = "%" if factor == 100 else ""
+        doubt = f" ± {factor * errors[name]:.2g}{sign}" if name in errors else ""
+        return f"{factor * getattr(metrics, name):.{digits}g}{sign}{doubt}"
+
+    rows: dict[str, Any] = {
+        "MAE": shown("mae"),
+        "NMED": shown("nmed", 100, 4),
+        "WCE": f"at least {metrics.wce}" if errors else metrics.wce,
+        "MSE": shown("mse"),
+        "error rate": shown("error_rate", 100, 4),
+        "MRE": shown("mre", 100, 4),
+        "bias": shown("bias"),
     }
+    if isinstance(circuit, Multiplier) and circuit.has_table:
+        rows |= {"rank": metrics.rank, "int8 planes": circuit.factor_layout.planes or "too many for tensor cores"}
+    if errors:
+        rows["sampled inputs"] = f"{SAMPLES:,}; ± is one standard error"
+    rows |= {f"published {name}": f"{value:g}" for name, value in getattr(circuit, "published", {}).items()}
     print("\n".join(f"  {name:<20}{value}" for name, value in rows.items()))
-    if plot is not None:
-        x, w = operand_codes(multiplier.bits, multiplier.signed)
-        path = Path(plot or f"{multiplier.name}.png")
-        error_map(
-            (multiplier.table - torch.mul(x, w)).numpy(), (int(x[0, 0]), int(w[0, 0])), str(multiplier.name), path
-        )
-        print(f"wrote {path}")
+
+
+def _plot(multiplier: Multiplier, file: str) -> None:
+    path = Path(file or f"{multiplier.name}.png")
+    lowest = multiplier.table_format.x_lowest, multiplier.table_format.w_lowest
+    error_map(multiplier.errors().numpy(), lowest, str(multiplier.name), path)
+    print(f"wrote {path}")
+
+
+def _loaded(options: argparse.Namespace) -> Multiplier | Adder:
+    paths = [options.file, *options.others]
+    hints = {name: getattr(options, name) for name in ("signed", "transpose", "top", "output")}
+    hints |= {name: dict(getattr(options, name)) for name in ("parameters", "ties")}
+    if options.kind == "multiplier":
+        numbers = options.numbers.split(",") if "," in (options.numbers or "") else options.numbers
+        return Multiplier.load(paths, **hints, bits=options.bits, numbers=numbers, result=options.result)
+    if options.numbers or options.result or options.bits:
+        raise ValueError(f"--numbers, --result and --bits are for a multiplier, not for --kind {options.kind}")
+    return Mac.load(paths, **hints) if options.kind == "mac" else Adder.load(paths, **hints)
+
+
+def _run(options: argparse.Namespace) -> None:
+    circuit = _loaded(options)
+    if isinstance(circuit, Adder):
+        if options.command != "info" or options.plot is not None:
+            raise ValueError("an adder has only its info; to cost it, give it to a multiplier's cost with --adder")
+        print(f"{options.file}: an adder")
+        return _info(circuit)
+    print(f"{options.file}: {circuit.extra_repr()}")
+    if options.command == "info":
+        _info(circuit)
+        if options.plot is not None:
+            _plot(circuit, options.plot)
+    elif options.command == "convert":
+        circuit.save(options.out, format=options.format)
+        print(f"wrote {options.out}")
+    else:
+        adder = None if options.adder is None else Adder.load(options.adder, bits=options.sum_bits)
+        flow = {name: getattr(options, name) for name in ("liberty", "power", "time_limit")}
+        print(cost(circuit, unit=Unit(options.lanes, options.dataflow), adder=adder, **flow))
 
 
 @plain_warnings()
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     try:
-        hints = {name: getattr(options, name) for name in ("signed", "bits", "transpose", "top", "output")}
-        hints |= {name: dict(getattr(options, name)) for name in ("parameters", "ties")}
-        multiplier = Multiplier.load([options.file, *options.others], **hints)
-        print(f"{options.file}: {multiplier.extra_repr()}")
-        if options.command == "info":
-            _info(multiplier, options.plot)
-        elif options.command == "convert":
-            multiplier.save(options.out, format=options.format)
-            print(f"wrote {options.out}")
-        else:
-            unit = Unit(options.lanes, options.dataflow)
-            print(
-                cost(multiplier, unit=unit, liberty=options.liberty, power=options.power, time_limit=options.time_limit)
-            )
+        _run(options)
     except (ValueError, OSError, ImportError) as error:
-        message = re.sub(r"\b(signed|bits|top|parameters|ties|output)=", r"--\1=", str(error))
+        message = re.sub(r"\b(signed|bits|top|parameters|ties|output|numbers|result)=", r"--\1=", str(error))
         sys.exit(f"error: {message.replace('a list of the design', 'with --with all the design')}")
 
 

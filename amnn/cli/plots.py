@@ -42,7 +42,7 @@ def _axes(size: tuple[float, float] = (7.5, 5), **labels: Any) -> Any:
 
 def error_map(error: np.ndarray, lowest: tuple[int, int], title: str, path: Path) -> None:
     axes = _axes(xlabel="weight", ylabel="activation")
-    limit = max(int(np.abs(error).max()), 1)
+    limit = float(np.abs(error).max()) or 1
     axes.set_title(title, parse_math=False)
     extent = [
         first + end - 0.5 for first, side in zip(lowest[::-1], error.shape[::-1], strict=True) for end in (0, side)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from amnn.adders.adder import Adder
 from amnn.conversion.derived import base_named, reclass, set_class
 from amnn.conversion.own_forward import BorrowedWeights, OwnForward, may_borrow_weights
 from amnn.conversion.sites import ATTENTION_KINDS, KINDS, TOKEN_KINDS, Site, sites_of
@@ -19,9 +20,10 @@ from amnn.fusion import dataflow
 from amnn.fusion.modules import BatchNorm2d, FoldedNorm
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.trainable import TrainableMultiplier, build_tables_once
-from amnn.nn.approximate import ARITHMETIC_VERSION, ApproximateLayer, check_options
+from amnn.nn.approximate import ARITHMETIC_VERSION, ApproximateLayer
 from amnn.nn.attention import known_block
 from amnn.nn.layers import AMConv2d
+from amnn.nn.options import check_options
 from amnn.quantization.config import QuantConfig
 from amnn.running.modes import model_device
 
@@ -44,6 +46,7 @@ class LayerOptions(NamedTuple):
     shares_multiplier: bool = True
     usual_ranges: str = "moving"
     is_by_default: bool = False  # whether no `kinds` named it
+    adder: Adder | None = None
 
 
 def _as_list(values: str | Iterable[str]) -> list[str]:
@@ -152,7 +155,7 @@ def convert_sites(model: nn.Module, options_by_site: Mapping[Site, LayerOptions]
         layer.is_converted_by_default = options.is_by_default
         layer.arithmetic_version = ARITHMETIC_VERSION
         gradient = "ste" if site.kind in ATTENTION_KINDS else options.gradient
-        layer.configure(options.multiplier, options.quant, gradient, options.kernel, device)
+        layer.configure(options.multiplier, options.quant, gradient, options.kernel, device, options.adder)
         if options.fold_bn:
             layers_to_fold.add(layer)
     if any(isinstance(options.multiplier, TrainableMultiplier) for options in options_by_site.values()):
@@ -175,6 +178,7 @@ def convert(
     share: bool = True,
     kernel: str = "auto",
     fold_bn: bool = False,
+    adder: Adder | None = None,
 ) -> Model:
     """Makes the model's layers approximate, in place, and returns it. On an error the model is unchanged.
 
@@ -191,6 +195,7 @@ def convert(
         share: if false, each layer gets a copy of its multiplier.
         fold_bn: folds each BatchNorm into the convolution before it, ahead of quantizing the weights. Its running
             statistics then stand still, and its weight and bias go on training.
+        adder: takes each product into its sum, in all these layers. By default sums are exact.
     """
     skip = _as_list(skip)
     overrides = dict(overrides or {})
@@ -200,7 +205,7 @@ def convert(
     if not chosen_kinds or set(chosen_kinds) - set(KINDS):
         raise ValueError(f"kinds must be 'all' or name some of {', '.join(KINDS)}, not {chosen_kinds}")
     for candidate in (multiplier, *overrides.values()):
-        check_options(candidate, quant, gradient, kernel)
+        check_options(candidate, quant, gradient, kernel, adder)
         if candidate.needs_table_scheme and quant is not None and quant.weight_scheme not in (None, "table"):
             warnings.warn(
                 f"{candidate.label} is no product on a uniform grid of weights; leave the weight's scheme open",
@@ -232,6 +237,7 @@ def convert(
             shares_multiplier=share,
             usual_ranges="token" if takes_tokens and site.kind in TOKEN_KINDS else "moving",
             is_by_default=kinds is None,
+            adder=adder,
         )
     convert_sites(model, options_by_site)
     _warn_of_exact(model, all_sites, chosen_kinds, fold_bn)

@@ -18,9 +18,10 @@ class Choices:
     equalized: bool  # each input channel has a gain of its own
     centred: bool  # each input channel has a shift of its own
     hardware_needs: tuple[str, ...]  # what the hardware must do for this, besides products, sums and requantization
+    block: int | None = None  # the channels that share a scale
 
     def __str__(self) -> str:
-        words = [f"{self.ranges} ranges"]
+        words = [f"blocks of {self.block}" if self.block else f"{self.ranges} ranges"]
         if self.weight_scheme == "table":
             words.append("table scheme")
         if self.equalized:
@@ -43,6 +44,7 @@ def choices_of(layer: ApproximateLayer) -> Choices:
     is_attention = layer.export_kind == "attention"
     needs = {
         "a maximum and a division for each row of inputs": layer.activation_range.per_row,
+        "a maximum for each block of inputs, and a float32 total of the blocks' sums": bool(layer.quant.block),
         "a gain for each input channel, in the requantization before the layer": equalized,
         "a shift for each input channel, in the requantization before the layer": centred,
         "a scale for each key and each value, found at run time": is_attention,
@@ -57,4 +59,5 @@ def choices_of(layer: ApproximateLayer) -> Choices:
         equalized=equalized,
         centred=centred,
         hardware_needs=tuple(need for need, applies in needs.items() if applies),
+        block=layer.quant.block,
     )

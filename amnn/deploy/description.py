@@ -7,28 +7,74 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from amnn.adders.taps import chained_tap
 from amnn.deploy.choices import choices_of
 from amnn.functional.product import Quantized
-from amnn.hardware.unit.widths import bits_for, partial_sum_range
+from amnn.hardware.unit.widths import bits_for, exact_sum_bits, partial_sum_range
 from amnn.kernels import masked
 from amnn.kernels.column_fit import UNIT
 from amnn.kernels.geometry import PAD_MODES
-from amnn.kernels.plans.saved import Operand
+from amnn.kernels.numbers.stairs import Stairs
+from amnn.kernels.numbers.sums import entry_sums
+from amnn.kernels.plans.saved import Blocks, Operand
 from amnn.kernels.product import integer_sums
-from amnn.kernels.settings import NO_FACTORS, OFFSET, SCALE, ZERO, CodeFormat, Settings
+from amnn.kernels.settings import NO_FACTORS, OFFSET, PLAIN_DATAPATH, SCALE, ZERO, CodeFormat, Settings
+from amnn.kernels.sliced.sums import tap_sums
+from amnn.multipliers.base import BaseMultiplier
 from amnn.nn.approximate import ApproximateLayer, Observed
 
 
 def codes_of(index: Tensor, codes: CodeFormat) -> np.ndarray:
     """Returns NHWC indices as NCHW codes."""
-    values = index.permute(0, 3, 1, 2).cpu().numpy().astype(np.int16) + codes.lowest
-    return np.ascontiguousarray(values, dtype=np.int8 if codes.lowest else np.uint8)
+    values = index.permute(0, 3, 1, 2).cpu().numpy().astype(np.int32) + codes.lowest
+    return np.ascontiguousarray(values, dtype=code_type(codes.lowest, codes.highest))
 
 
-def _accumulator_bits(table: Tensor, w: Operand, settings: Settings) -> int:
+def code_type(lowest: int, highest: int) -> np.dtype[Any]:
+    """Returns the type in which an export stores codes of this range."""
+    return np.dtype(f"{'i' if lowest else 'u'}{1 if highest - lowest < 256 else 2}")
+
+
+def _accumulator_bits(layer: ApproximateLayer, w: Operand, settings: Settings) -> int:
     """Returns the bits that hold every partial sum of entries, in two's complement if one can be negative."""
+    tap = chained_tap(layer.multiplier, layer.adder)
+    if tap is not None:
+        return tap.sum_bits
+    if not layer.multiplier.has_table:
+        return exact_sum_bits(layer.multiplier, w.indices.flatten(1))
+    table = layer.multiplier.table
     indices = w.indices.movedim(3, 1).flatten(0, 1) if settings.granularity == "kernel" else w.indices
     return bits_for(*partial_sum_range(table, indices.flatten(1)))
+
+
+def datapath_sums(
+    x: Operand, w: Operand, multiplier: BaseMultiplier, active: Tensor | None, settings: Settings
+) -> Tensor:
+    """Returns the NCHW sums of a layer that has `numbers`, a netlist or an adder, as its hardware holds them."""
+    table = multiplier.for_kernels(x.indices.device)
+    if settings.datapath.tap:
+        return tap_sums(x.indices, w.indices, table.entries, masked.active_taps(x, active, settings), settings)
+    return entry_sums(x, w, table.entries, table.planes, active, settings)
+
+
+def _block_scales(blocks: Blocks) -> np.ndarray:
+    return blocks.scales.flatten(3).permute(0, 3, 1, 2).cpu().numpy()
+
+
+def _level_arrays(layer: ApproximateLayer, call: Observed, w: Operand) -> dict[str, np.ndarray]:
+    """Returns what each code is worth under `numbers`, and the thresholds by which the layer rounds its input."""
+    inputs = layer.inputs(call)
+    assert inputs.x_stairs is not None and w.levels is not None
+    stairs = Stairs(*inputs.x_stairs.detach().cpu())
+    thresholds = stairs.thresholds[stairs.thresholds.isfinite()]
+    tensors = {
+        "input_levels": stairs.levels,
+        "input_thresholds": thresholds,
+        "input_step_codes": stairs.codes[: len(thresholds) + 1].int(),
+        "weight_levels": w.levels.cpu(),
+    }
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    return arrays if w.blocks is None else {**arrays, "weight_block_scales": _block_scales(w.blocks)}
 
 
 def golden_vectors(layer: ApproximateLayer, call: Observed) -> dict[str, np.ndarray]:
@@ -37,6 +83,14 @@ def golden_vectors(layer: ApproximateLayer, call: Observed) -> dict[str, np.ndar
     settings = call.settings
     if not qx.grids.isfinite().all():
         raise ValueError("the example input gives NaN or infinite activations")
+    vectors = {"input_codes": codes_of(qx.indices, settings.x_codes)}
+    if active is not None:
+        vectors["active"] = active.permute(0, 3, 1, 2).cpu().numpy()
+    for name, operand in (("input", qx), ("weight", qw)):
+        if operand.blocks is not None:
+            vectors[f"{name}_block_scales"] = _block_scales(operand.blocks)
+    if settings.datapath != PLAIN_DATAPATH:
+        return {**vectors, "sums": datapath_sums(qx, qw, layer.multiplier, active, settings).cpu().numpy()}
     table = layer.multiplier.table.to(call.x.device)
     if settings.table.skip_zeros:
         table[int(qx.grids[0, 0, ZERO])] = 0
@@ -44,10 +98,8 @@ def golden_vectors(layer: ApproximateLayer, call: Observed) -> dict[str, np.ndar
     def sums(x_index: Tensor, w_index: Tensor) -> Tensor:
         return integer_sums(x_index, w_index, table, settings.table, settings.geometry)
 
-    vectors = {"input_codes": codes_of(qx.indices, settings.x_codes)}
     if active is not None:
         total = masked.sums(qx, qw, active, table, None, settings._replace(kernel="auto", factors=NO_FACTORS))
-        vectors["active"] = active.permute(0, 3, 1, 2).cpu().numpy()
     elif settings.granularity == "kernel":
         channels = call.weight.shape[1]
         total = torch.stack([sums(qx.indices[..., c::channels], qw.indices[..., c, None]) for c in range(channels)], 2)
@@ -112,7 +164,7 @@ def described(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], 
         "padding": dict(zip(("left", "right", "top", "bottom"), padding.sides, strict=True)),
         "padding_mode": PAD_MODES[padding.mode],
         "skip_zeros": bool(settings.table.skip_zeros),
-        "accumulator_bits": _accumulator_bits(layer.multiplier.table, w, settings),
+        "accumulator_bits": _accumulator_bits(layer, w, settings),
         "activation": {
             "scheme": x_codes.scheme_name,
             "scale": x_grid[SCALE],
@@ -127,6 +179,12 @@ def described(layer: ApproximateLayer, call: Observed) -> tuple[dict[str, Any], 
         "weight_offset": w_grids[..., OFFSET],
         "weight_zero_point": w_grids[..., ZERO].astype(np.int32) + w_codes.lowest,
     }
+    numbers = layer.multiplier.present_numbers()
+    if numbers is not None:
+        arrays |= _level_arrays(layer, call, w)
+        entry["activation"] |= {"numbers": numbers[0].description(), "full_scale": numbers[0].full_scale}
+        entry["weight"]["numbers"] = numbers[1].description()
+        entry["block"] = settings.datapath.block or None
     entry["choices"] = asdict(choices_of(layer))
     if layer.equalizer is not None:
         arrays |= {f"input_{name}": values.cpu().numpy() for name, values in layer.equalizer.named_buffers()}

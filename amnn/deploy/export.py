@@ -14,7 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from amnn.deploy.description import described, golden_vectors, without_input
+from amnn.adders.adder import Adder
+from amnn.adders.taps import chained_tap
+from amnn.circuits.tap import Tap
+from amnn.deploy.description import code_type, described, golden_vectors, without_input
 from amnn.deploy.integer.model import IntegerModel
 from amnn.deploy.integer.steps import Layer
 from amnn.deploy.targets.bench import VerilogBench
@@ -22,11 +25,14 @@ from amnn.deploy.targets.target import IntegerExport, Target
 from amnn.fusion.modules import FoldedNorm
 from amnn.hardware.cost.mapped_multipliers import is_rom
 from amnn.hardware.unit.array import Unit, checked_unit
+from amnn.kernels.settings import code_range
 from amnn.multipliers.base import BaseMultiplier
+from amnn.multipliers.files.described import proven_verilog
 from amnn.multipliers.trainable import TrainableMultiplier
 from amnn.native.internals import refresh_weights
 from amnn.nn.approximate import Observed, approximate_layers
 from amnn.nn.attention import AMProjection
+from amnn.quantization.numbers.names import described_pair
 from amnn.quantization.state import FixedDtypeModule
 from amnn.running.batches import Feed, Forward, example_feed
 from amnn.running.modes import evaluating, run_example
@@ -35,7 +41,8 @@ from amnn.storage.staging import staging
 EXPORT_VERSION = 3
 
 _OWN_FILE = re.compile(
-    r"table_\d+\.(npz|v)|(layers|norms|steps)/\d+\.npz|model\.onnx|bench/(\d+/)?\w+\.(hex|vh?|sh)|targets/(\w[\w.-]*/)*\w[\w.-]*"
+    r"table_\d+\.(npz|v)|adder_\d+\.v|(layers|norms|steps)/\d+\.npz|model\.onnx|"
+    r"bench/(\d+/)?\w+\.(hex|vh?|sh)|targets/(\w[\w.-]*/)*\w[\w.-]*"
 )
 _NORM_TENSORS = "weight", "bias", "running_mean", "running_var"
 
@@ -47,6 +54,7 @@ class _Writer:
         self.folder = folder
         self._verilog = verilog
         self._tables = dict[tuple[Any, ...], dict[str, Any]]()
+        self._adders = dict[Tap, int]()
         self.manifest: dict[str, Any] = {"format": "amnn-export", "version": EXPORT_VERSION, "tables": [], "layers": []}
 
     def table(self, multiplier: BaseMultiplier) -> dict[str, Any]:
@@ -55,6 +63,9 @@ class _Writer:
             name = f"table_{len(self._tables)}"
             widths = {"bits": multiplier.bits, "signed": tuple(multiplier.signed)}
             entry = {"file": f"{name}.npz", **widths, "output_bits": multiplier.output_bits, "name": multiplier.label}
+            if not multiplier.is_plain:
+                entry |= {"numbers": described_pair(multiplier.present_numbers()), "has_table": multiplier.has_table}
+                entry |= {"fraction_bits": multiplier.fraction_bits, "addend_bits": multiplier.addend_bits}
             entry["is_rom"] = is_rom(multiplier)
             if isinstance(multiplier, TrainableMultiplier):
                 multiplier.warn_if_unmoved()
@@ -65,6 +76,23 @@ class _Writer:
             self.manifest["tables"].append(self._tables.setdefault(key, entry))
         return self._tables[key]
 
+    def adder(self, multiplier: BaseMultiplier, adder: Adder | None) -> int | None:
+        """Returns the number of the adder that takes this multiplier's products, or None if amnn adds them."""
+        tap = chained_tap(multiplier, adder)
+        if tap is None or tap.adder is None:
+            return None
+        if tap not in self._adders:
+            number = self._adders[tap] = len(self._adders)
+            entry: dict[str, Any] = {"name": (adder or multiplier).label, "adder": adder and adder.description()}
+            entry |= {"sum_bits": tap.sum_bits, "product_bits": tap.product_bits, "signed": tap.is_sum_signed}
+            if self._verilog:
+                entry["verilog"] = f"adder_{number}.v"
+                header = "// A is the sum, and B the product or, for a whole unit, the activation above the weight.\n"
+                text = proven_verilog(tap.adder, (tap.sum_bits, tap.product_bits), f"adder_{number}", header)
+                (self.folder / entry["verilog"]).write_text(text, encoding="utf-8")
+            self.add("adders", entry, {})
+        return self._adders[tap]
+
     def add(self, section: str, entry: dict[str, Any], arrays: dict[str, Any]) -> None:
         entries = self.manifest.setdefault(section, [])
         if arrays:
@@ -74,12 +102,11 @@ class _Writer:
             np.savez_compressed(self.folder / entry["arrays"], version=EXPORT_VERSION, **plain)
         entries.append(entry)
 
-    def layer(self, name: str, multiplier: BaseMultiplier, entry: dict[str, Any], arrays: dict[str, Any]) -> None:
-        self.add(
-            "layers",
-            {"name": name, "multiplier": multiplier.label, "table": self.table(multiplier)["file"], **entry},
-            arrays,
-        )
+    def layer(
+        self, name: str, multiplier: BaseMultiplier, adder: Adder | None, entry: dict[str, Any], arrays: dict[str, Any]
+    ) -> None:
+        parts = {"multiplier": multiplier.label, "table": self.table(multiplier)["file"]}
+        self.add("layers", {"name": name, **parts, "adder": self.adder(multiplier, adder), **entry}, arrays)
 
 
 def _write_layers(model: nn.Module, writer: _Writer, example: Feed | None) -> None:
@@ -109,7 +136,7 @@ def _write_layers(model: nn.Module, writer: _Writer, example: Feed | None) -> No
             calls[name] = without_input(layer.describe(None, *parameters)), {}
         call, vectors = calls[name]
         entry, arrays = described(layer, call)
-        writer.layer(name, layer.multiplier, entry, arrays | vectors)
+        writer.layer(name, layer.multiplier, layer.adder, entry, arrays | vectors)
 
 
 def _is_batch_norm(module: nn.Module) -> bool:
@@ -161,11 +188,14 @@ def _golden_vectors(layer: Layer, results: dict[int, Tensor] | None) -> dict[str
     if results is None:
         return {}
     inputs = results[layer.inputs[0]]
-    codes = inputs.cpu().numpy().astype(np.int8 if layer.table.signed.activation else np.uint8)
+    codes = inputs.cpu().numpy().astype(code_type(*code_range(layer.table.bits[0], layer.table.signed.activation)))
     return {"input_codes": codes, "sums": layer.sums(inputs)}
 
 
-def _usual_targets() -> list[Target]:
+def _usual_targets(model: IntegerModel) -> list[Target]:
+    if any(isinstance(step, Layer) and step.runs_netlist for step in model.steps):
+        warnings.warn("the export gets no model.onnx, since ONNX has no form for a netlist or an adder", stacklevel=3)
+        return [VerilogBench()]
     from amnn.deploy.targets.onnx_graph import OnnxGraph  # the extra may be missing
 
     return [OnnxGraph(), VerilogBench()]
@@ -180,7 +210,7 @@ def _write_integer(
         if isinstance(step, Layer):
             entry["layer"] = len(writer.manifest["layers"])
             arrays = step.description | step.arrays() | _golden_vectors(step, results)
-            writer.layer(step.name, step.table, step.entry, arrays)
+            writer.layer(step.name, step.table, step.adder, step.entry, arrays)
             writer.add("steps", entry, {})
         else:
             writer.add("steps", entry, step.arrays())
@@ -228,12 +258,15 @@ def export(
         verilog = verilog or find_spec("pyosys") is not None
         if not verilog:
             warnings.warn("the export gets no Verilog and no test bench without the extra 'hardware'", stacklevel=2)
+        targets = _usual_targets(model) if targets is None else targets
+        for target in targets:
+            target.check(model)
     elif targets is not None or unit is not None:
         raise TypeError("targets and units take an integer network; pass the result of amnn.integerize(model, batches)")
     with staging(folder, exported_files(folder)) as staged, torch.no_grad():
         writer = _Writer(staged, verilog)
         if isinstance(model, IntegerModel):
-            _write_integer(model, writer, example, _usual_targets() if targets is None else targets, checked_unit(unit))
+            _write_integer(model, writer, example, targets or (), checked_unit(unit))
         else:
             _write_layers(model, writer, example)
             _write_norms(model, writer)

@@ -12,16 +12,20 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from amnn.adders.adder import adder_from
 from amnn.conversion.convert import LayerOptions, convert_sites
 from amnn.conversion.sites import Site, sites_of
 from amnn.functional.estimators import Gradient, gradient_from
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.circuit import LearnedCircuit
 from amnn.multipliers.learned import LearnedMultiplier
+from amnn.multipliers.learned_levels import LearnedLevels
 from amnn.multipliers.multiplier import Multiplier
+from amnn.multipliers.wide import from_description
 from amnn.nn.approximate import ApproximateLayer, approximate_layers
 from amnn.nn.layer_state import stored_conversion, stored_layers
 from amnn.quantization.config import QuantConfig
+from amnn.quantization.numbers.names import numbers_pair
 from amnn.storage.files import check_version, fingerprint, replacing
 from amnn.storage.packing import EXTRA_STATE, unpacked
 
@@ -157,10 +161,17 @@ def _multiplier(state: State) -> BaseMultiplier:
     signed = description["signed"]
     output_bits = description["output_bits"]
     multiplier: BaseMultiplier
-    if description["class"] == "Multiplier":
-        multiplier = Multiplier(state["_table"], signed, output_bits=output_bits)
+    widths = {"output_bits": output_bits}
+    if description.get("numbers"):
+        widths |= {"numbers": description["numbers"], "fraction_bits": description["fraction_bits"]}
+    if not description.get("has_table", True):
+        multiplier = from_description(description)
+    elif description["class"] == "Multiplier":
+        multiplier = Multiplier(state["_table"], signed, **widths)
+    elif description["class"] == "LearnedLevels":
+        multiplier = LearnedLevels(numbers_pair(description["numbers"]))
     elif description["class"] == "LearnedMultiplier":
-        start = Multiplier(state["_start"].round(), signed, output_bits=output_bits)
+        start = Multiplier(state["_start"].round(), signed, **widths)
         multiplier = LearnedMultiplier(start, **description["options"])
     elif description["class"] == "LearnedCircuit":
         multiplier = LearnedCircuit(description["bits"], signed, budget=description["budget"])
@@ -190,14 +201,16 @@ def _options(layer_states: dict[Site, State], sites: dict[Site, list[str]]) -> d
         identity = fingerprint(*(tensor.double().numpy() for tensor in table_state.values()))
         if not conversion["share"] or identity not in shared_multipliers:
             shared_multipliers[identity] = _multiplier(table_state)
-        quant_keys = "scheme", "granularity", "skip_zeros", "momentum", "ranges"
+        quant: Any = {key: conversion.get(key) for key in ("granularity", "skip_zeros", "momentum", "ranges", "block")}
+        scheme = None if conversion.get("numbers") else conversion["scheme"]
         options[site] = LayerOptions(
             name=sites[site][0],
             multiplier=shared_multipliers[identity],
-            quant=QuantConfig(**{key: conversion[key] for key in quant_keys}),
+            quant=QuantConfig(scheme=scheme, **quant),
             gradient=_gradient(state, conversion["gradient"]),
             fold_bn=conversion["fold_bn"],
             shares_multiplier=conversion["share"],
+            adder=adder_from(conversion.get("adder")),
         )
     return options
 

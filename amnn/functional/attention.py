@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from amnn.functional.product import new_call, settings_for, table_product
+from amnn.adders.taps import datapath_for
+from amnn.functional.product import inputs_for, new_call, settings_for, table_product
 from amnn.kernels.geometry import Sliding
-from amnn.kernels.settings import CodeFormat, Inputs
+from amnn.kernels.settings import CodeFormat
 from amnn.multipliers.base import BaseMultiplier
 from amnn.native.structs import TABLE_SIDE
 from amnn.quantization.config import QuantConfig, code_formats
@@ -267,8 +268,9 @@ class _TableProduct:
 
     def _multiply(self, rows: Tensor, columns: Tensor, active: Tensor | None, column_bounds: Tensor | None) -> Tensor:
         x, weight, active, sliding = as_convolution(rows, columns, active, self.quant)
-        scaled_rows = "group" if self.row_bounds is None else "none"
-        settings = settings_for(self.multiplier, self.quant, "auto", sliding, weight, scaled_rows)
+        scaled_rows = "group" if self.row_bounds is None and not self.quant.block else "none"
+        datapath = datapath_for(self.multiplier, None, self.quant.block)
+        settings = settings_for(self.multiplier, self.quant, "auto", sliding, weight, scaled_rows, datapath)
         settings = settings._replace(granularity="channel" if column_bounds is None else "tensor")
         row_bounds = self.row_bounds
         if row_bounds is None:
@@ -278,10 +280,7 @@ class _TableProduct:
             shares = typical_shares(settings.x_codes).float().to(x.device)
             shares = torch.nn.functional.pad(shares, (0, TABLE_SIDE - len(shares)))
         table = self.multiplier.for_kernels(x.device)
-        inputs = Inputs(
-            *(x, weight, None, None, table.entries, None, None),
-            *(row_bounds, column_bounds, shares, table.planes, table.check, active),
-        )
+        inputs = inputs_for(table, x, weight, row_bounds, w_bounds=column_bounds, shares=shares, active=active)
         return as_matrices(table_product(new_call(x, weight, settings), inputs, None, None), len(rows))
 
 
@@ -333,7 +332,7 @@ def scaled_dot_product_attention(
             )
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     bounds = _checked_ranges(ranges, query.device)
-    quant = (quant or QuantConfig()).uniform().settled(multiplier.needs_table_scheme)
+    quant = multiplier.settled((quant or QuantConfig()).uniform())
     products = [
         _TableProduct(multiplier, quant, bounds[0], bounds[1], is_mix=False),
         _TableProduct(multiplier, quant, bounds[2], bounds[3], is_mix=True),

@@ -11,7 +11,9 @@ from amnn.functional.float_gradients import convolution_gradients, fold_padding
 from amnn.functional.low_rank import LowRank
 from amnn.kernels import masked, pairs, token_scales
 from amnn.kernels.geometry import Padding, memory_format
+from amnn.kernels.numbers.stairs import stairs_gradient
 from amnn.kernels.plans.plan import Output, Plan, Unfinished, Wanted
+from amnn.kernels.plans.saved import OperandLayout
 from amnn.kernels.plans.traced import TracedPlan
 from amnn.kernels.settings import OFFSET, SCALE, ZERO, Inputs
 from amnn.native.internals import is_plain
@@ -26,14 +28,31 @@ class Call(NamedTuple):
     output: Output
 
 
+def _learned_parts(values: Tensor, stretch: Tensor | None, stairs: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Returns an operand's stretch and its stairs if they are learned, after the values that they need."""
+    if stretch is not None and not stretch.requires_grad:
+        stretch = None
+    if stairs is not None and not stairs.requires_grad:
+        stairs = None
+    return None if stretch is None and stairs is None else values, stretch, stairs
+
+
+def _stairs_gradient(
+    layout: OperandLayout, saved: Tensor, stairs: Tensor | None, values: Tensor, grad: Any
+) -> Tensor | None:
+    if stairs is None:
+        return None
+    operand = layout.within(saved)
+    scales = token_scales.scaled(operand.grids[:, :, None, None, SCALE].expand(values.shape), operand.scales)
+    return stairs_gradient(stairs, values, scales, grad)
+
+
 def save_for_backward(ctx: Any, call: Call, estimator: Estimator | None, inputs: Inputs, saved: Tensor) -> None:
-    """Saves what the backward pass needs. A float operand is kept only for the gradient of its learned range."""
-    x_stretch = inputs.x_stretch
-    w_stretch = inputs.w_stretch
+    """Saves what the backward pass needs. A float operand is kept only if its range or its levels are learned."""
     ctx.call = call
     ctx.estimator = estimator
-    x = (inputs.x, x_stretch) if x_stretch is not None and x_stretch.requires_grad else (None, None)
-    w = (inputs.weight, w_stretch) if w_stretch is not None and w_stretch.requires_grad else (None, None)
+    x = _learned_parts(inputs.x, inputs.x_stretch, inputs.x_stairs)
+    w = _learned_parts(inputs.weight, inputs.w_stretch, inputs.w_stairs)
     ctx.save_for_backward(saved, None if estimator is None else inputs.entries, inputs.active, *x, *w)
 
 
@@ -108,13 +127,13 @@ def _allows_tf32(plan: Plan, grad: Tensor) -> bool:
 
 
 def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | None, ...]:
-    """Returns the gradients of the `Inputs` up to `w_stretch`. An operand's is zero where it was clipped."""
+    """Returns the gradients of the `Inputs` up to `w_stairs`. An operand's is zero where it was clipped."""
     (plan, output) = ctx.call
     estimator = ctx.estimator
-    saved, entries, active, x, x_stretch, weight, w_stretch = ctx.saved_tensors
+    saved, entries, active, x, x_stretch, x_stairs, weight, w_stretch, w_stairs = ctx.saved_tensors
     for_x, for_w, for_bias, for_residual, for_table, *_ = needs
-    for_x = for_x or x_stretch is not None
-    for_w = for_w or w_stretch is not None
+    for_x = for_x or x is not None
+    for_w = for_w or weight is not None
     plan, settings = plan if is_plain(grad, saved) else TracedPlan(plan.shapes), plan.settings
     pad = settings.padding
     is_factored = isinstance(estimator, LowRank)
@@ -140,7 +159,9 @@ def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | N
         assert active is not None
         x_values = None if x_values is None else x_values * active.permute(0, 3, 1, 2)
         if for_table:
-            grad_table = masked.gradient(*operands, plan.layout.columns(saved), active, weighted, settings)
+            grad_table = (
+                masked.gradient(*operands, plan.layout.columns(saved), active, weighted, settings) * plan.entry_unit
+            )
     elif x_values is not None and plan.skips_inexact_zero:
         x_values = x_values - plan.skipped_values(saved).to(grad.dtype)
 
@@ -159,5 +180,17 @@ def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | N
     grad_w = grad_w if for_w else None
     if grad_x is not None and not crops and any(pad.sides):
         grad_x = fold_padding(grad_x, pad)
+    stairs = (
+        _stairs_gradient(plan.layout.x, saved, x_stairs, x, grad_x),
+        _stairs_gradient(plan.layout.w, saved, w_stairs, weight, grad_w),
+    )
     stretches = plan.finish_backward(saved, Unfinished(grad_x, x, x_stretch), Unfinished(grad_w, weight, w_stretch))
-    return grad_x, grad_w, grad_bias if for_bias else None, grad if for_residual else None, grad_table, *stretches
+    return (
+        grad_x,
+        grad_w,
+        grad_bias if for_bias else None,
+        grad if for_residual else None,
+        grad_table,
+        *stretches,
+        *stairs,
+    )

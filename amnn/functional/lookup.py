@@ -44,6 +44,10 @@ class _Table(NamedTuple):
 
 def _kernel_table(table: Tensor | BaseMultiplier, kernel: str, device: torch.device) -> _Table:
     if isinstance(table, BaseMultiplier):
+        if not table.has_narrow_table:
+            raise ValueError(
+                f"lut_conv2d takes a table of {MAX_OUTPUT_BITS}-bit entries, but {table.label} is {table.extra_repr()}"
+            )
         planes = table.for_kernels(device).planes
         planes = None if planes is None else planes.to(device)
         return _Table(table.table.to(device), table.table_format, planes, table.factor_layout)

@@ -18,15 +18,17 @@ from amnn.kernels.plans import traced
 from amnn.kernels.plans.native_plan import plan_for
 from amnn.kernels.plans.plan import Output, Plan, Shapes
 from amnn.kernels.plans.saved import Columns, Operand
-from amnn.kernels.settings import Inputs, Motion, Settings, decoded
+from amnn.kernels.settings import PLAIN_DATAPATH, Datapath, Inputs, Motion, Settings, decoded
 from amnn.kernels.tracking import track_range
-from amnn.multipliers.base import BaseMultiplier
+from amnn.multipliers.base import BaseMultiplier, KernelTable
 from amnn.native.internals import are_plain_types, is_plain, quick_apply
 from amnn.native.registry import LIBRARY
 from amnn.native.structs import TABLE_SIDE
 from amnn.quantization.config import QuantConfig, code_formats, weight_granularity
 
 _NAMES = {"entries": "table", "x_bounds": "activation range", "active": "mask"}
+
+_TRAINED_INPUTS = Inputs._fields.index("w_stairs") + 1
 
 _known_calls: dict[Any, Call] = {}
 _MAX_KNOWN_CALLS = 4096
@@ -39,6 +41,7 @@ def settings_for(
     sliding: Sequence[Any],
     weight: Tensor,
     rows: str = "none",
+    datapath: Datapath = PLAIN_DATAPATH,
 ) -> Settings:
     """Returns the settings of a product.
 
@@ -49,7 +52,8 @@ def settings_for(
     (x_codes, w_codes) = code_formats(quant, table)
     granularity = weight_granularity(quant, weight.shape)
     table = table._replace(skip_zeros=int(quant.skip_zeros))
-    return Settings(geometry, padding, x_codes, w_codes, table, multiplier.factor_layout, granularity, kernel, rows)
+    factors = multiplier.factor_layout
+    return Settings(geometry, padding, x_codes, w_codes, table, factors, granularity, kernel, rows, datapath)
 
 
 def _real_plan(x: Tensor, weight: Tensor, settings: Settings) -> Plan:
@@ -58,7 +62,7 @@ def _real_plan(x: Tensor, weight: Tensor, settings: Settings) -> Plan:
 
 def kernel_of(x: Tensor, weight: Tensor, settings: Settings) -> str:
     """Returns the name of the kernel that multiplies these."""
-    return _real_plan(x, weight, settings).choice.kernel
+    return _real_plan(x, weight, settings).kernel_name(x.device)
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -90,18 +94,26 @@ def call_for(
     kernel: str,
     sliding: Sequence[Any],
     rows: str,
+    datapath: Datapath,
 ) -> Call:
     """Checks the shapes and finds the plan, or remembers both from an earlier call of the same kind."""
     if not is_plain(x, weight):
-        return new_call(x, weight, settings_for(multiplier, quant, kernel, sliding, weight, rows))
+        return new_call(x, weight, settings_for(multiplier, quant, kernel, sliding, weight, rows, datapath))
     tensors = x.shape, x.stride(), x.dtype, x.device, weight.shape, weight.stride(), _autocast_dtype(x)
-    key = tensors, multiplier.table_format, multiplier.factor_layout, quant, kernel, sliding, rows, forced()
+    key = tensors, multiplier.table_format, multiplier.factor_layout, quant, kernel, sliding, rows, datapath, forced()
     call = _known_calls.get(key)
     if call is None:
         if len(_known_calls) >= _MAX_KNOWN_CALLS:
             _known_calls.clear()
-        call = _known_calls[key] = new_call(x, weight, settings_for(multiplier, quant, kernel, sliding, weight, rows))
+        settings = settings_for(multiplier, quant, kernel, sliding, weight, rows, datapath)
+        call = _known_calls[key] = new_call(x, weight, settings)
     return call
+
+
+def inputs_for(table: KernelTable, x: Tensor, weight: Tensor, x_bounds: Tensor, **others: Any) -> Inputs:
+    """Returns the tensors of a call that learns no range. `others` are any further fields."""
+    operands = x, weight, None, None, table.entries, None, None, table.x_stairs, table.w_stairs, x_bounds
+    return Inputs(*operands, planes=table.planes, check=table.check)._replace(**others)
 
 
 def _check(inputs: Inputs, plan: Plan) -> None:
@@ -231,8 +243,7 @@ def table_product(call: Call, inputs: Inputs, motion: Motion | None, estimator: 
     _check(inputs, plan)
     if type(plan) is not traced.TracedPlan and are_plain_types(inputs):
         if torch.is_grad_enabled():
-            trained = inputs.weight, inputs.bias, inputs.residual, inputs.entries, inputs.x_stretch, inputs.w_stretch
-            out = _apply_direct((call, estimator, inputs, motion), x, *trained)
+            out = _apply_direct((call, estimator, inputs, motion), *inputs[:_TRAINED_INPUTS])
         else:
             out = plan.forward(inputs, motion, call.output, plan.new_saved(x))
     else:

@@ -21,7 +21,7 @@ def active_taps(x: Operand, active: Tensor | None, settings: Settings) -> Tensor
     """Returns the taps that are neither masked nor skipped, or None for all."""
     if not settings.table.skip_zeros:
         return active
-    nonzero = x.indices != x.grids[0, 0, ZERO]
+    nonzero = ~x.is_zero()
     return nonzero if active is None else nonzero & active
 
 

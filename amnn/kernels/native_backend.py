@@ -12,7 +12,7 @@ from amnn.kernels.choice import Machine
 from amnn.kernels.geometry import is_channels_last, memory_format
 from amnn.native import structs
 from amnn.native.binding import load
-from amnn.native.build import BuildError, cpu_recipe, cuda_compilers, cuda_recipe
+from amnn.native.build import BuildError, Recipe, cpu_recipe, cuda_compilers, cuda_recipe
 from amnn.native.internals import current_gpu, current_stream
 from amnn.native.structs import DTYPES
 
@@ -29,6 +29,7 @@ class NativeBackend:
 
     name: str
     machine: Machine
+    recipe: Recipe
     library: Any
     dtypes: tuple[torch.dtype, ...]
 
@@ -36,8 +37,9 @@ class NativeBackend:
         """Returns the `Device` record for a call from this thread."""
         raise NotImplementedError
 
-    def run(self, command: str, *arguments: Any) -> None:
-        getattr(self.library, command)(self.device(), *arguments)
+    def run(self, command: str, *arguments: Any, library: Any = None) -> None:
+        """Runs a command of its own library, or of a generated one."""
+        getattr(library or self.library, command)(self.device(), *arguments)
 
     def ask(self, question: str, *arguments: Any) -> int:
         return getattr(self.library, question)(self.device(), *arguments)
@@ -56,7 +58,8 @@ class CpuBackend(NativeBackend):
 
     def __init__(self, isa: str) -> None:
         self.name = isa
-        self.library = load(cpu_recipe(isa))
+        self.recipe = cpu_recipe(isa)
+        self.library = load(self.recipe)
         self.machine = Machine("cpu", bool(self.ask("can_factor")))
 
     def device(self) -> Any:
@@ -84,7 +87,8 @@ class CudaBackend(NativeBackend):
         failures = []
         for self.compiler in cuda_compilers():
             try:
-                self.library = load(cuda_recipe(self.compiler, properties.major, properties.minor, norms))
+                self.recipe = cuda_recipe(self.compiler, properties.major, properties.minor, norms)
+                self.library = load(self.recipe)
                 self.library.error_text.restype = ctypes.c_char_p
                 return self.run("probe")
             except (RuntimeError, OSError) as error:
@@ -95,11 +99,11 @@ class CudaBackend(NativeBackend):
         machine = self.machine
         return _gpu_record(current_stream(self.index), self.index, machine.multiprocessors, machine.shared_bytes)
 
-    def run(self, command: str, *arguments: Any) -> None:
+    def run(self, command: str, *arguments: Any, library: Any = None) -> None:
         if current_gpu() != self.index:
             with torch.cuda.device(self.index):
-                return self.run(command, *arguments)
-        error = getattr(self.library, command)(self.device(), *arguments)
+                return self.run(command, *arguments, library=library)
+        error = getattr(library or self.library, command)(self.device(), *arguments)
         if error:
             raise RuntimeError(f"amnn's CUDA call {command} failed: {self.library.error_text(error).decode()}")
 

@@ -13,7 +13,7 @@ from amnn.kernels import column_fit as table_scheme
 from amnn.kernels.choice import Machine
 from amnn.kernels.geometry import Geometry, Padding
 from amnn.kernels.plans.saved import Columns, Operand
-from amnn.kernels.settings import OFFSET, SCALE, ZERO, CodeFormat, Grid, Motion, TableFormat
+from amnn.kernels.settings import OFFSET, SCALE, ZERO, ZERO_VALUE, CodeFormat, Grid, Motion, TableFormat
 from amnn.kernels.token_scales import divided, scaled
 
 name = "reference"
@@ -72,7 +72,7 @@ def track_range(values: Tensor, bounds: Tensor, motion: Motion) -> None:
 
 def fit_columns(entries: Tensor, table: TableFormat, x_grid: Tensor, shares: Tensor | None, out: Columns) -> None:
     assert shares is not None
-    fitted = table_scheme.fit(_entries(entries, table, None), table, int(x_grid[0, 0, ZERO]), shares.float())
+    fitted = table_scheme.fit(integer_entries(entries, table, None), table, int(x_grid[0, 0, ZERO]), shares.float())
     for field, values in zip(out, fitted, strict=True):
         field.zero_()[: len(values)] = values
 
@@ -94,18 +94,26 @@ def quantize(x: Tensor, padding: Padding, codes: CodeFormat, out: Operand, colum
         position = codes.number_format.positions(padded, grid, codes)
         index = position.nan_to_num(0).clamp(0, codes.highest - codes.lowest)
         clipped = index != position
+    store_indices(index, clipped, x, padding, out)
+
+
+def store_indices(index: Tensor, clipped: Tensor, x: Tensor, padding: Padding, out: Operand) -> None:
+    """Stores the padded NCHW indices of `x` and which of them were clipped, and marks an `x` that is not finite."""
     out.indices.copy_(index.permute(0, 2, 3, 1))
     flags = clipped.permute(0, 2, 3, 1).narrow(1, padding.top, x.shape[2])
     flags = torch.nn.functional.pad(flags.narrow(2, padding.left, x.shape[3]), (0, -x.shape[1] % 8))
     out.clipped.copy_((flags.unflatten(3, (-1, 8)) * _bit_values(x.device)).sum(-1))
     if out.grids.shape[0] == 1:
-        grid.zero_value.masked_fill_(~x.float().isfinite().all(), torch.nan)
+        out.grids[..., ZERO_VALUE].masked_fill_(~x.float().isfinite().all(), torch.nan)
 
 
 def dequantize(operand: Operand, crop: Padding | None, levels: Tensor | None) -> Tensor:
     """Returns the values of the indices, NCHW and less a border. `levels` stand in for the indices."""
     grid = Grid(*operand.grids[:, :, None, None].unbind(-1))
-    index = (operand.indices if levels is None else levels.float()[operand.indices.long()]).permute(0, 3, 1, 2)
+    levels = operand.levels if levels is None else levels
+    index = (operand.indices if levels is None else levels.float()[operand.indices.int()]).permute(0, 3, 1, 2)
+    if operand.blocks is not None:
+        index = index * operand.blocks.by_channel(index.shape[1])
     if crop is not None:
         index = index[:, :, crop.top : index.shape[2] - crop.bottom, crop.left : index.shape[3] - crop.right]
     return scaled(grid.values_of(index), operand.scales)
@@ -154,7 +162,7 @@ def _batches(x: Tensor, w: Tensor, out: Tensor) -> tuple[list[slice], int]:
     return [slice(first, first + images) for first in range(0, len(x), images)], channels
 
 
-def _entries(table: Tensor, form: TableFormat, x_grid: Tensor | None) -> Tensor:
+def integer_entries(table: Tensor, form: TableFormat, x_grid: Tensor | None) -> Tensor:
     """Returns the integer entries.
 
     With `skip_zeros` the row of 0.0 holds exact products, which zero-point terms cancel.
@@ -217,7 +225,7 @@ def table_conv(
     x: Tensor, w: Tensor, table: Tensor, geometry: Geometry, form: TableFormat, epilogue: Epilogue | None, out: Tensor
 ) -> None:
     """Fills `out` with the layer's output or, without an epilogue, with the integer sums."""
-    entries = _entries(table, form, epilogue.x_grid if epilogue else None)
+    entries = integer_entries(table, form, epilogue.x_grid if epilogue else None)
     columns = epilogue.columns if epilogue else None
     per_kernel = epilogue is not None and epilogue.w_grids.shape[1] > 1
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from amnn.kernels.geometry import Geometry, Padding
-from amnn.native.structs import FACTOR_BYTES
+from amnn.native.structs import FACTOR_BYTES, TABLE_SIDE
 
 NUMBER_FORMATS: list[Any] = []  # quantization/number_formats.py registers them, in the order that csrc/ expects
 GRANULARITIES = ("tensor", "channel", "kernel")
@@ -92,6 +92,18 @@ class FactorLayout(NamedTuple):
 NO_FACTORS = FactorLayout()
 
 
+class Datapath(NamedTuple):
+    """What a product needs besides a table of 16-bit integers and exact sums. By default it needs nothing."""
+
+    entry_bits: int = 0  # of the entries of a table whose operands have `numbers`
+    fraction_bits: int = 0  # such an entry is worth 2^-fraction_bits
+    block: int = 0  # the channels that share a power-of-two scale
+    tap: int = 0  # the number of a registered `Tap`, which then gives the sums
+
+
+PLAIN_DATAPATH = Datapath()
+
+
 class Settings(NamedTuple):
     """Everything about a layer's product that is no tensor and no shape."""
 
@@ -104,6 +116,12 @@ class Settings(NamedTuple):
     granularity: str
     kernel: str
     rows: str = "none"
+    datapath: Datapath = PLAIN_DATAPATH
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether the operands have `numbers`, so that their codes are not evenly spaced."""
+        return self.x_codes.scheme_name == "levels"
 
     @property
     def zero_is_exact(self) -> bool:
@@ -112,12 +130,16 @@ class Settings(NamedTuple):
 
     @property
     def skips_inexact_zero(self) -> bool:
-        return bool(self.table.skip_zeros) and not self.zero_is_exact
+        return bool(self.table.skip_zeros) and not self.zero_is_exact and not self.has_levels
 
     @property
     def has_kernels(self) -> bool:
-        """Whether the native kernels know both operands' number formats."""
-        return self.x_codes.number_format.has_kernels and self.w_codes.number_format.has_kernels
+        """Whether the native kernels can quantize both operands."""
+        return (
+            max(self.table.shape) <= TABLE_SIDE
+            and self.x_codes.number_format.has_kernels
+            and self.w_codes.number_format.has_kernels
+        )
 
     @property
     def chooses_columns(self) -> bool:
@@ -125,32 +147,35 @@ class Settings(NamedTuple):
 
     def encoded(self) -> list[int]:
         """Returns the settings as an operator's argument."""
-        records = *self.geometry, *self.padding, *self.x_codes, *self.w_codes, *self.table
+        records = *self.geometry, *self.padding, *self.x_codes, *self.w_codes, *self.table, *self.datapath
         names = GRANULARITIES.index(self.granularity), KERNELS.index(self.kernel), ROWS.index(self.rows)
         return [*records, self.factors.reach, *names, *self.factors.widths]
 
 
 def decoded(numbers: Sequence[int]) -> Settings:
     rest = iter(numbers)
-    geometry, padding, x_codes, w_codes, table = (
-        kind._make(islice(rest, len(kind._fields))) for kind in (Geometry, Padding, CodeFormat, CodeFormat, TableFormat)
+    kinds: Any = Geometry, Padding, CodeFormat, CodeFormat, TableFormat, Datapath
+    geometry, padding, x_codes, w_codes, table, datapath = (
+        kind._make(islice(rest, len(kind._fields))) for kind in kinds
     )
     reach, granularity, kernel, rows, *widths = rest
     factors = FactorLayout(reach, tuple(widths))
     names = GRANULARITIES[granularity], KERNELS[kernel], ROWS[rows]
-    return Settings(geometry, padding, x_codes, w_codes, table, factors, *names)  # type: ignore[arg-type]
+    return Settings(geometry, padding, x_codes, w_codes, table, factors, *names, datapath)
 
 
 class Inputs(NamedTuple):
-    """The tensors of one call. Those up to `w_stretch` get gradients."""
+    """The tensors of one call. Those up to `w_stairs` get gradients."""
 
     x: Tensor  # NCHW
     weight: Tensor  # OIHW
     bias: Tensor | None
     residual: Tensor | None  # added to the output
-    entries: Tensor  # the table: int32, or float32 that kernels round and clamp
+    entries: Tensor  # the table: int32, float32 that kernels round and clamp, or float64 if it is wider than 16 bits
     x_stretch: Tensor | None  # of a learned range
     w_stretch: Tensor | None
+    x_stairs: Tensor | None  # the operand's `numbers`, as kernels/numbers/stairs.py lays them out
+    w_stairs: Tensor | None
     x_bounds: Tensor  # its first two values are the activation range
     w_bounds: Tensor | None = None  # without these, the weight's grids follow its extremes
     shares: Tensor | None = None  # of each activation index, for the table scheme

@@ -20,7 +20,7 @@ from amnn.methods.retraining.recipe import logits
 from amnn.methods.screen import Metric, Trial, is_usable
 from amnn.methods.unit_costs import UnitCosts, unit_costs
 from amnn.multipliers.base import BaseMultiplier
-from amnn.multipliers.families import exact
+from amnn.multipliers.families import exact, exact_like
 from amnn.running.batches import Forward
 from amnn.running.modes import bypassed
 
@@ -60,8 +60,9 @@ class _Outcome(NamedTuple):
 
 
 def sensitivity(trial: Trial, multipliers: Mapping[str, BaseMultiplier], loss: Metric) -> dict[str, dict[str, float]]:
-    """Returns the loss that each multiplier adds in each open layer, adapted, while the others are exact in 8 bits."""
-    plain = exact(8, next(iter(multipliers.values())).signed)
+    """Returns the loss that each multiplier adds in each open layer, adapted, while the others are exact."""
+    first = next(iter(multipliers.values()))
+    plain = exact(8, first.signed) if first.is_plain else exact_like(first)
     usable = {
         name: copy.deepcopy(multiplier) for name, multiplier in multipliers.items() if is_usable(multiplier, name)
     }

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from amnn.deploy.description import without_input
 from amnn.kernels.column_fit import choice_count
+from amnn.kernels.numbers.stairs import Stairs
 from amnn.nn.approximate import ApproximateLayer, Observed
 
 _DAMPING = 0.05  # added to each tap's variance, as a share of their mean
@@ -84,7 +85,9 @@ def nudge_for(layer: ApproximateLayer, inputs: TapCovariance) -> Tensor:
     spreading = inputs.spreading()
     (_, w, columns) = layer.quantized(call)
     count = call.settings.table.columns
-    if columns is None:
+    if w.levels is not None:
+        levels = np.unique(w.levels[Stairs(*layer.inputs(call).w_stairs).codes.int()].cpu().numpy())  # type: ignore[misc]
+    elif columns is None:
         levels = np.arange(count, dtype=np.float32)
         start = -0.5
         span = float(count)
@@ -103,6 +106,15 @@ def nudge_for(layer: ApproximateLayer, inputs: TapCovariance) -> Tensor:
     is_extreme = (ranges == low) | (ranges == high)
     least, most = (by_tap(ranges.where(is_extreme, end).view(weight.shape)) for end in (low, high))
     scale, zero, _, zero_value = map(by_tap, w.grids[:, :, None, None].unbind(-1))
+    if w.blocks is not None:
+        scale *= by_tap(w.blocks.by_channel(weight.shape[1]))
+
+    def level_at(positions: np.ndarray) -> np.ndarray:
+        if w.levels is not None:
+            return levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, positions)]
+        intervals = np.nan_to_num((positions - start) * (len(levels) / span))
+        return levels.take(intervals.clip(0, len(levels) - 1).astype(int))
+
     values = by_tap(weight)
     errors = np.zeros_like(values)
     for first in range(0, values.shape[1], _BLOCK):
@@ -111,9 +123,6 @@ def nudge_for(layer: ApproximateLayer, inputs: TapCovariance) -> Tensor:
         for tap in range(values.shape[1])[block]:
             wanted = values[:, tap] - (spreading[:, None, first:tap, tap] @ errors[:, first:tap])[:, 0]
             values[:, tap] = wanted.clip(least[:, tap], most[:, tap])
-            place = ((values[:, tap] - zero_value[:, tap]) / scale[:, tap] + zero[:, tap] - start) * (
-                len(levels) / span
-            )
-            level = levels.take(np.nan_to_num(place).clip(0, len(levels) - 1).astype(int))
+            level = level_at((values[:, tap] - zero_value[:, tap]) / scale[:, tap] + zero[:, tap])
             errors[:, tap] = wanted - scale[:, tap] * (level - zero[:, tap]) - zero_value[:, tap]
     return torch.from_numpy(values).mT.reshape(weight.shape).to(weight.device) - weight

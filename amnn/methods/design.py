@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -17,6 +16,7 @@ from amnn.hardware.search.realizing import Effort, NoCircuit, check_positive
 from amnn.hardware.search.rivals import Rival
 from amnn.hardware.unit.array import Unit
 from amnn.methods.calibration.calibrate import calibrate
+from amnn.methods.design_levels import design_levels
 from amnn.methods.hand_made import Survey
 from amnn.methods.realize_tables import circuits_for, replace_tables, users_by_table
 from amnn.methods.retraining import recipe
@@ -25,6 +25,7 @@ from amnn.methods.unit_costs import unit_costs, working_layers
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.families import exact, with_room_to_learn
 from amnn.multipliers.learned import LearnedMultiplier
+from amnn.multipliers.learned_levels import LearnedLevels
 from amnn.multipliers.trainable import build_tables_once
 from amnn.nn.approximate import ApproximateLayer, approximate_layers
 from amnn.running.batches import Feed, Forward, each_feed
@@ -68,6 +69,7 @@ def _is_converted(model: nn.Module) -> bool:
 def _check_layers(model: nn.Module, names: Iterable[str]) -> None:
     layers = approximate_layers(model)
     for name in names:
+        layers[name].multiplier.require_plain("design, unless it is given learned levels in all layers,")
         quant = layers[name].asked_quant
         if quant.weight_scheme not in (None, "table") or quant.skip_zeros or layers[name].gradient != "ste":
             raise ValueError(f"design needs the table scheme in {name}; leave its quant and gradient as they are")
@@ -124,6 +126,9 @@ def design(
     The best hand-made multiplier within the budget sets the widths. A table is learned from it, a search turns that
     into gates, and the other epochs retrain the weights. On an error the model is unchanged.
 
+    A model that was converted with learned levels learns those instead, and gets the circuit of the most faithful small
+    integers within the budget.
+
     Args:
         model: a float model, or a converted one, whose layers and options are then used.
         batches: as for `retrain`, like `epochs`, `teacher`, `forward` and any other option of that function.
@@ -144,18 +149,28 @@ def design(
         convert(working_copy, exact())
     teacher = teacher or frozen_copy(working_copy)
     feeds = list(islice(each_feed(working_copy, batches, forward), CALIBRATION_BATCHES))
+
+    def train(student: nn.Module, epochs: int) -> list[float]:
+        return retrain(student, batches, epochs=epochs, teacher=teacher, forward=forward, **recipe_options)
+
+    layers = approximate_layers(working_copy)
+    if any(layer.quant.block for layer in layers.values()):
+        raise ValueError("design takes no block scales, since no table can be learned with those")
     survey = Survey(working_copy, feeds, keep, costs)
+    limit = budget_share * survey.baseline
+    if all(isinstance(layers[name].multiplier, LearnedLevels) for name in survey.open):
+        starts_by_layer = {name: layers[name].multiplier.label for name in survey.open}
+        result, cost, losses = design_levels(working_copy, survey, train, feeds[0], limit, epochs)
+        return Design(_hand_over(result, model, survey.open), starts_by_layer, goal, cost, survey.baseline, losses)
     _check_layers(working_copy, survey.open)
     starts = (
         dict.fromkeys(survey.open, survey.best_within(budget_share)) if share else survey.for_each_layer(budget_share)
     )
 
-    train = partial(retrain, teacher=teacher, forward=forward, **recipe_options)
     start_circuits = _begin_learning(working_copy, starts, feeds)
     table_epochs = max(1, round(_TABLE_SHARE * epochs))
-    table_losses = train(working_copy, batches, epochs=table_epochs)
+    table_losses = train(working_copy, epochs=table_epochs)
 
-    limit = budget_share * survey.baseline
     budget = unit_budget(goal, limit)
     for attempt in range(_ATTEMPTS):
         meter = Meter(budget, costs.estimator)
@@ -164,7 +179,7 @@ def design(
         )
         result = copy.deepcopy(working_copy)
         replace_tables(result, starts, circuits)
-        losses = train(result, batches, epochs=max(epochs - table_epochs, 1))
+        losses = train(result, epochs=max(epochs - table_epochs, 1))
         cost = costs.mean(working_layers(result, feeds[0], starts).values())
         if cost <= limit:
             names = {name: rival.name for name, rival in starts.items()}

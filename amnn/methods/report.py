@@ -8,6 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amnn.adders.adder import Adder
+from amnn.adders.families import wrapping
+from amnn.adders.taps import chained_tap, datapath_for
+from amnn.circuits.reading.ports import MAX_SUM_BITS
 from amnn.conversion.own_forward import OwnForward
 from amnn.deploy.choices import Choices, choices_of
 from amnn.functional.product import kernel_of
@@ -17,12 +21,17 @@ from amnn.hardware.unit.operands import Operands, on_one_unit, sampled, shape_of
 from amnn.hardware.unit.widths import typical_widths
 from amnn.kernels.masked import active_taps
 from amnn.kernels.plans.saved import Operand
-from amnn.kernels.settings import OFFSET, SCALE
+from amnn.kernels.settings import OFFSET, SCALE, Settings, code_range
+from amnn.kernels.sliced.sums import tap_sums
+from amnn.kernels.sliced.values import window_sums
 from amnn.methods.exact_products import counting_exact
 from amnn.multipliers.base import BaseMultiplier
+from amnn.multipliers.families import exact_like
 from amnn.nn.approximate import ApproximateLayer, Observed, approximate_layers
 from amnn.running.batches import Forward, example_feed
 from amnn.running.modes import run_example
+
+_SCALE_BITS = 8  # of a block's scale
 
 
 @dataclass
@@ -36,10 +45,18 @@ class LayerReport:
     scalings: int = 0  # exact multiplications that apply scales and offsets to the sums
     pairs: Tensor | None = None  # int64, of the table's shape: how often each (x, w) pair occurred
     cost: Cost | None = None  # of one multiplier
+    adder: Adder | None = None
+    sums: int = 0
+    overflows: int = 0  # the sums whose exact value lies outside the range of its adder
     weight_bits: int = 0  # that its weights' codes take; attention has none to store
     input_bits: int = 0  # that the codes of its largest input take
     traffic: Traffic = Traffic()  # noqa: RUF009, since it is immutable
     operands: list[Operands] = field(default_factory=list, repr=False, compare=False)  # a sample of each call
+
+
+def _parts_of(layer: LayerReport) -> str:
+    adder = "" if layer.adder is None else f", summed by {layer.adder.label}"
+    return f"{layer.multiplier.label}, {layer.multiplier.extra_repr()}{adder}"
 
 
 @dataclass
@@ -60,6 +77,10 @@ class Report:
     @property
     def scalings(self) -> int:
         return sum(layer.scalings for layer in self.layers.values())
+
+    @property
+    def overflows(self) -> int:
+        return sum(layer.overflows for layer in self.layers.values())
 
     @property
     def approximate_share(self) -> float:
@@ -111,10 +132,15 @@ class Report:
             f"{self.exact_products:,} exact ones, and {self.scalings:,} exact multiplications by scales and offsets"
         ]
         lines.append(f"Their operands take {self.stored_bits:,} bits to store, and {self.moved_bits:,} bits are moved")
+        overflowing = [name for name, layer in self.layers.items() if layer.overflows]
+        if overflowing:
+            sums = sum(layer.sums for layer in self.layers.values())
+            lines.append(f"{self.overflows:,} of {sums:,} sums overflow their adder, first in {overflowing[0]}")
         needs = Counter(need for layer in self.layers.values() for need in layer.choices.hardware_needs)
         lines += [f"In {count} of {len(self.layers)} layers the hardware needs {need}" for need, count in needs.items()]
         circuits = {
-            layer.multiplier.circuit_identity(): (name, layer.cost) for name, layer in reversed(self.layers.items())
+            (layer.multiplier.circuit_identity(), layer.adder): (name, layer.cost)
+            for name, layer in reversed(self.layers.items())
         }
         lines += [
             f"Multiplier of {name}: {circuit_cost}"
@@ -134,10 +160,7 @@ class Report:
 
     def __str__(self) -> str:
         rows = [("layer", "multiplier", "quantization", "kernel", "products")]
-        rows += [
-            (name, f"{r.multiplier.label}, {r.multiplier.extra_repr()}", str(r.choices), r.kernel, f"{r.products:,}")
-            for name, r in self.layers.items()
-        ]
+        rows += [(name, _parts_of(r), str(r.choices), r.kernel, f"{r.products:,}") for name, r in self.layers.items()]
         rows += [(name or "(model)", "exact", "none", "torch", f"{count:,}") for name, count in self.exact.items()]
         widths = [max(len(row[column]) for row in rows) for column in range(5)]
         lines = ["  ".join([*map(str.ljust, row[:4], widths), row[4].rjust(widths[4])]) for row in rows]
@@ -166,12 +189,27 @@ def _pair_counts(x: Tensor, w: Tensor, active: Tensor | None, call: Observed, sh
     return counts[:-1].long()
 
 
-def _operands(multiplier: BaseMultiplier, x: Operand, w: Operand, call: Observed, products: int) -> Operands:
+def _operands(layer: ApproximateLayer, x: Operand, w: Operand, call: Observed, products: int) -> Operands:
     geometry = call.settings.geometry
     zero_terms = (w.grids[..., OFFSET] / w.grids[..., SCALE]).nan_to_num(0, 0, 0).mean(1)
-    widths = typical_widths(multiplier.table, multiplier.table_format, w.indices.flatten(1), zero_terms)
+    multiplier = layer.multiplier
+    tap = chained_tap(multiplier, layer.adder)
+    widths = typical_widths(multiplier, w.indices.flatten(1), zero_terms, tap, call.settings.datapath.block)
     shape = shape_of(x.indices.shape, w.indices.shape, geometry)
-    return Operands(*sampled(x.indices, w.indices, geometry, zero_terms), multiplier.bits, shape, products, widths)
+    samples = sampled(x.indices, w.indices, geometry, zero_terms)
+    return Operands(*samples, multiplier.bits, shape, products, widths, layer.adder)
+
+
+def _overflows(layer: ApproximateLayer, x: Operand, w: Operand, active: Tensor | None, settings: Settings) -> int:
+    """Returns the number of sums that the layer's adder could not hold even if it were exact."""
+    tap = chained_tap(layer.multiplier, layer.adder)
+    if tap is None or tap.adder is None:
+        return 0
+    multiplier = exact_like(layer.multiplier) if layer.multiplier.addend_bits else layer.multiplier
+    exact_sums = settings._replace(datapath=datapath_for(multiplier, wrapping(MAX_SUM_BITS), None))
+    sums = tap_sums(x.indices, w.indices, multiplier.for_kernels(x.indices.device).entries, active, exact_sums)
+    lowest, highest = code_range(tap.sum_bits, tap.is_sum_signed)
+    return int(((sums < lowest) | (sums > highest)).sum())
 
 
 def _add_call(entry: LayerReport, layer: ApproximateLayer, call: Observed, pairs: bool, unit: Unit) -> None:
@@ -179,15 +217,18 @@ def _add_call(entry: LayerReport, layer: ApproximateLayer, call: Observed, pairs
     x, w, _ = layer.quantized(call)
     shape = shape_of(x.indices.shape, w.indices.shape, settings.geometry)
     products = shape.sums * shape.taps
-    if pairs or call.active is not None or settings.table.skip_zeros:
-        counts = _pair_counts(x.indices, w.indices, active_taps(x, call.active, settings), call, settings.table.shape)
-        products = int(counts.sum())
-        if pairs:
-            entry.pairs = counts if entry.pairs is None else entry.pairs + counts
+    active = active_taps(x, call.active, settings)
+    if active is not None:
+        products = int(window_sums(active, w.indices.shape[1:3], settings.geometry).sum()) * shape.outputs
+    if pairs and layer.multiplier.has_table:
+        counts = _pair_counts(x.indices, w.indices, active, call, settings.table.shape)
+        entry.pairs = counts if entry.pairs is None else entry.pairs + counts
     entry.products += products
+    entry.sums += shape.sums
+    entry.overflows += _overflows(layer, x, w, active, settings)
 
     # Each sum is scaled, and the activations' sum is multiplied by the weights' offset if there is one.
-    per_sum = 1 if settings.w_codes.scheme_name == "symmetric" else 2
+    per_sum = 1 if settings.w_codes.scheme_name in ("symmetric", "levels") else 2
     if call.scales is not None:
         per_sum += 1
     if layer.equalizer is not None and call.given_x is not None:
@@ -195,11 +236,16 @@ def _add_call(entry: LayerReport, layer: ApproximateLayer, call: Observed, pairs
     entry.scalings += shape.sums * per_sum * (call.weight.shape[1] if settings.granularity == "kernel" else 1)
 
     x_bits, w_bits = layer.multiplier.bits
-    entry.input_bits = max(entry.input_bits, call.x.numel() * x_bits)
+    x_scale_bits, w_scale_bits = (
+        0 if part.blocks is None else _SCALE_BITS * part.blocks.scales.numel() for part in (x, w)
+    )
+    entry.input_bits = max(entry.input_bits, call.x.numel() * x_bits + x_scale_bits)
     if layer.export_kind != "attention":
-        entry.weight_bits = call.weight.numel() * w_bits
+        entry.weight_bits = call.weight.numel() * w_bits + w_scale_bits
     if products:
-        operands = _operands(layer.multiplier, x, w, call, products)
+        operands = _operands(layer, x, w, call, products)
+        if chained_tap(layer.multiplier, layer.adder) is not None:
+            unit = unit.with_one_lane()
         entry.operands.append(operands)
         entry.traffic = entry.traffic.plus(traffic_of(shape, unit, (x_bits, w_bits), operands.widths.sum_bits))
 
@@ -209,7 +255,7 @@ def _share_units(result: Report) -> None:
     users: dict[Any, list[LayerReport]] = {}
     for entry in result.layers.values():
         if entry.operands:
-            users.setdefault(entry.multiplier.circuit_identity(), []).append(entry)
+            users.setdefault((entry.multiplier.circuit_identity(), entry.adder, entry.choices.block), []).append(entry)
     for entries in users.values():
         widened = iter(on_one_unit([call for entry in entries for call in entry.operands]))
         for entry in entries:
@@ -251,7 +297,7 @@ def report(
         layer = layers[name]
         if name not in result.layers:
             result.layers[name] = LayerReport(
-                layer.multiplier, kernel_of(call.x, call.weight, call.settings), choices_of(layer)
+                layer.multiplier, kernel_of(call.x, call.weight, call.settings), choices_of(layer), adder=layer.adder
             )
         _add_call(result.layers[name], layer, call, pairs, chosen_unit)
 

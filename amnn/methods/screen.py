@@ -20,7 +20,7 @@ from amnn.methods.calibration.range_search import Setting
 from amnn.methods.report import LayerReport
 from amnn.methods.unit_costs import UnitCosts, working_layers
 from amnn.multipliers.base import BaseMultiplier
-from amnn.multipliers.families import exact
+from amnn.multipliers.families import exact, exact_like
 from amnn.nn.approximate import ApproximateLayer, approximate_layers
 from amnn.running.batches import Forward, each_feed
 from amnn.running.modes import bypassed, evaluating
@@ -35,7 +35,7 @@ class Screened:
 
     swapped: float
     adapted: float | None  # None for a table with nothing that weights could use
-    exact_swapped: float  # of the exact multiplier of the same widths
+    exact_swapped: float  # of the exact multiplier of the same operands, with exact sums
     exact_adapted: float | None
     float_score: float
     unit_energy_fj: float | None = None  # for one product, on the adapted model's operands; only with `costs`
@@ -70,6 +70,8 @@ class Trial:
         self._quants = {
             name: replace(layer.asked_quant, ranges=layer.quant.ranges) for name, layer in self.layers.items()
         }
+        self._adders = {name: layer.adder for name, layer in self.layers.items()}
+        self.has_exact_sums = False  # whether `use` takes the layers' adders away
         self._is_measured = method == "auto"
         self._settings: dict[tuple[Any, ...], Setting | None] = {}
         self._calibration = Calibration(self.model, self.inputs, method, percentile, forward, for_any_options=True)
@@ -87,9 +89,12 @@ class Trial:
         for name, multiplier in multipliers.items():
             layer = self.layers[name]
             quant = self._quants[name].fitted() if fitted and gains[multiplier] else self._quants[name].uniform()
-            layer.configure(multiplier, quant, layer.gradient, layer.kernel, layer.activation_range.bounds.device)
+            adder = None if self.has_exact_sums else self._adders[name]
+            layer.configure(
+                multiplier, quant, layer.gradient, layer.kernel, layer.activation_range.bounds.device, adder
+            )
             layer.set_correction(None)
-            key = name, tables[multiplier], layer.quant, None if layer.activation_range.per_row else rule
+            key = name, tables[multiplier], adder, layer.quant, None if layer.activation_range.per_row else rule
             if key not in self._settings:
                 self._settings[key] = self._calibration.setting_for(name, layer, rule)
             apply_setting(layer, self._settings[key])
@@ -197,8 +202,12 @@ def screen(
         float_score = trial.score(metric)
     known: dict[tuple[Any, ...], _Tried] = {}
 
-    def tried(multiplier: BaseMultiplier, name: str, is_costed: bool) -> _Tried:
-        key = multiplier.circuit_identity() if is_costed else multiplier.identity(), multiplier.needs_table_scheme
+    has_adders = any(layer.adder is not None for layer in trial.layers.values())
+
+    def tried(multiplier: BaseMultiplier, name: str, is_costed: bool, has_exact_sums: bool = False) -> _Tried:
+        trial.has_exact_sums = has_exact_sums
+        identity = multiplier.circuit_identity() if is_costed else multiplier.identity()
+        key = identity, multiplier.needs_table_scheme, has_exact_sums
         if key not in known:
             everywhere = dict.fromkeys(trial.open, copy.deepcopy(multiplier))
             trial.forget_corrections()
@@ -214,7 +223,7 @@ def screen(
 
     results = {}
     for name, multiplier in tqdm(multipliers.items(), desc="screening", leave=False, disable=None):
-        plain = tried(exact(multiplier.bits, multiplier.signed), "exact", is_costed=False)
+        plain = tried(exact_like(multiplier), "exact", is_costed=False, has_exact_sums=has_adders)
         swapped, adapted, figures = tried(multiplier, name, is_costed=estimator is not None)
         results[name] = Screened(swapped, adapted, plain.swapped, plain.adapted, float_score, **figures)
     return results

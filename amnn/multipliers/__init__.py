@@ -15,6 +15,7 @@ from amnn.multipliers.families import (
     sign_magnitude,
     truncated,
 )
+from amnn.multipliers.float_families import l_mul, logarithmic, truncated_mantissa
 from amnn.multipliers.learned import LearnedMultiplier
 from amnn.multipliers.metrics import Metrics
 from amnn.multipliers.multiplier import Multiplier
@@ -34,10 +35,13 @@ __all__ = [
     "exact",
     "inverting",
     "kulkarni",
+    "l_mul",
+    "logarithmic",
     "mitchell",
     "perforated",
     "realize",
     "shifter",
     "sign_magnitude",
     "truncated",
+    "truncated_mantissa",
 ]

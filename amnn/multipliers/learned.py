@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from amnn.multipliers.base import BaseMultiplier
-from amnn.multipliers.tables import MAX_OUTPUT_BITS, bits_of_shape, operand_codes
+from amnn.multipliers.tables import MAX_BITS, MAX_OUTPUT_BITS, bits_of_shape
 from amnn.multipliers.trainable import TrainableMultiplier, straight_through
 
 
@@ -30,11 +29,18 @@ class LearnedMultiplier(TrainableMultiplier):
     ) -> None:
         if not isinstance(start, BaseMultiplier):
             raise TypeError(f"a LearnedMultiplier starts from a Multiplier, not from {type(start).__name__}")
+        if not start.has_narrow_table:
+            raise ValueError(
+                f"a learned table has operands of up to {MAX_BITS} bits and products of up to {MAX_OUTPUT_BITS}, "
+                f"but {start.label} is {start.extra_repr()}"
+            )
         if not isinstance(dropped_bits, int) or not 0 <= dropped_bits < start.output_bits:
             raise ValueError(f"dropped_bits must be from 0 to {start.output_bits - 1}, not {dropped_bits!r}")
-        if symmetric and (start.bits[0] != start.bits[1] or start.signed[0] != start.signed[1]):
+        if symmetric and (
+            start.bits[0] != start.bits[1] or start.signed[0] != start.signed[1] or len({*(start.numbers or ())}) > 1
+        ):
             raise ValueError(f"a symmetric table needs two operands of one type, not {start.extra_repr()}")
-        super().__init__(start.bits, start.signed, output_bits=start.output_bits)
+        super().__init__(start.bits, start.signed, output_bits=start.output_bits, numbers=start.present_numbers())
         self._origin = f"learned from {start.label}"
         self.dropped_bits = dropped_bits
         self.keep_zeros = keep_zeros
@@ -43,7 +49,7 @@ class LearnedMultiplier(TrainableMultiplier):
         self._is_for_table_scheme = start.needs_table_scheme
         self.fraction_bits = start.fraction_bits
         self.register_constant("_start", start.table.float(), persistent=True)
-        self.register_constant("_nonzero", torch.mul(*operand_codes(self.bits, self.signed)) != 0)
+        self.register_constant("_nonzero", self.exact_values() != 0)
         self.to(self.entries.device)
         self.note_start()
 

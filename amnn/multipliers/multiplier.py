@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,10 @@ from amnn.kernels.factorization import factorize
 from amnn.kernels.settings import NO_FACTORS, FactorLayout
 from amnn.multipliers import files
 from amnn.multipliers.base import BaseMultiplier, KernelTable
+from amnn.multipliers.number_tables import entries_of, values_of_function
 from amnn.multipliers.tables import (
+    MAX_NETLIST_BITS,
+    MAX_OUTPUT_BITS,
     BitsLike,
     SignedLike,
     bits_of_shape,
@@ -22,9 +24,26 @@ from amnn.multipliers.tables import (
     checked_output_bits,
     checked_signed,
     integer_entries,
+    operand_codes,
     tabulated,
 )
+from amnn.quantization.numbers.names import NumbersLike, NumbersPair, numbers_pair
 from amnn.storage.files import fingerprint
+
+
+def formats_for(
+    numbers: NumbersLike, bits: BitsLike | None = 8, signed: SignedLike | None = False
+) -> NumbersPair | None:
+    """Returns the formats that `numbers` names, if any. They settle the widths and the signs, so those must be left."""
+    if numbers is None:
+        return None
+    formats = numbers_pair(numbers)
+    widths = tuple(operand.bits for operand in formats)
+    if bits not in (None, 8) and checked_bits(bits, MAX_NETLIST_BITS) != widths:
+        raise ValueError(f"{formats[0]} and {formats[1]} have {widths} bits, but bits is {bits!r}")
+    if signed is not None and checked_signed(signed):
+        raise ValueError("numbers= says what the codes are worth, their signs included, so it does not go with signed=")
+    return formats
 
 
 class Multiplier(BaseMultiplier):
@@ -33,17 +52,33 @@ class Multiplier(BaseMultiplier):
     Args:
         table: integers T[activation, weight], both operands in ascending order; the widths follow from its shape.
         signed: one value, or an (activation, weight) pair.
-        output_bits: by default the sum of the widths, and more if the table needs it; at most 16.
+        output_bits: by default the sum of the widths, and more if the table needs it; at most 16 without `numbers`.
+        numbers: the operands' formats. The table then holds the products' values, by the operands' bit patterns.
+        fraction_bits: says that a table with `numbers` holds whole multiples of 2^-fraction_bits instead.
     """
 
     _table: Tensor
     _planes: Tensor | None
     _current: Tensor | None  # the `check` of the planes
 
-    def __init__(self, table: Any, signed: SignedLike = False, *, output_bits: int | None = None) -> None:
-        entries = integer_entries(table)
+    def __init__(
+        self,
+        table: Any,
+        signed: SignedLike = False,
+        *,
+        output_bits: int | None = None,
+        numbers: NumbersLike = None,
+        fraction_bits: int | None = None,
+    ) -> None:
         signs = checked_signed(signed)
-        super().__init__(bits_of_shape(entries.shape), signs, checked_output_bits(entries, signs, output_bits))
+        formats = formats_for(numbers, signed=signed)
+        if formats is None:
+            entries = integer_entries(table)
+            output_bits = checked_output_bits(entries, signs, output_bits)
+        else:
+            entries, fraction_bits, output_bits = entries_of(table, formats, fraction_bits, output_bits)
+        super().__init__(bits_of_shape(entries.shape), signs, output_bits, formats)
+        self.fraction_bits = fraction_bits or 0
         self.register_constant("_table", entries, persistent=True)
         self.register_constant("_planes", None)
         self.register_constant("_current", None)
@@ -59,11 +94,18 @@ class Multiplier(BaseMultiplier):
         signed: SignedLike = False,
         *,
         output_bits: int | None = None,
+        numbers: NumbersLike = None,
     ) -> "Multiplier":
-        """Tabulates `function(x, w)`. It gets Python integers or, if it fails on those, int64 tensors of all pairs."""
+        """Tabulates `function(x, w)`. It gets Python integers or, if it fails on those, int64 tensors of all pairs.
+
+        With `numbers` it gets those formats' values as floats, and returns a value, which is rounded to float32.
+        """
+        formats = formats_for(numbers, bits, signed)
+        if formats is not None:
+            return Multiplier(values_of_function(function, formats), output_bits=output_bits, numbers=formats)
         widths = checked_bits(bits)
         signs = checked_signed(signed)
-        multiplier = Multiplier(tabulated(function, widths, signs), signs, output_bits=output_bits)
+        multiplier = Multiplier(tabulated(function, *operand_codes(widths, signs)), signs, output_bits=output_bits)
         if multiplier.bits != widths:
             raise ValueError(f"the function gave a table for {multiplier.bits} bits, not for {widths}")
         return multiplier
@@ -79,6 +121,8 @@ class Multiplier(BaseMultiplier):
         parameters: Mapping[str, int] | None = None,
         ties: Mapping[str, int] | None = None,
         output: str | None = None,
+        numbers: NumbersLike = None,
+        result: Any = None,
     ) -> "Multiplier":
         """Reads a file in the format that its suffix names.
 
@@ -91,12 +135,13 @@ class Multiplier(BaseMultiplier):
             parameters: values for that module's parameters, such as {"N": 6}.
             ties: values for its inputs besides the operands and the clock, such as {"mode": 1}.
             output: the name of the port, the column or the array that holds the product.
+            numbers: the formats of the operands' bits.
+            result: the format of the product's bits, such as "bfloat16". Without it they are in fixed point.
         """
-        paths = [Path(file) for file in ([path] if isinstance(path, str | PathLike) else path)]
-        if not paths:
-            raise ValueError("the list of files is empty")
+        from amnn.multipliers.files import loading  # which needs this class
+
         hints = files.Hints(None, top, parameters or {}, ties or {}, output)
-        return from_stored(files.read(paths, signed, bits, transpose, hints), paths[0].stem)
+        return loading.load(loading.paths_of(path), hints, loading.Reading(signed, bits, transpose, numbers, result))
 
     def stored(self) -> files.Stored:
         return super().stored()._replace(published=self.published)
@@ -106,11 +151,10 @@ class Multiplier(BaseMultiplier):
 
     def for_kernels(self, device: torch.device) -> KernelTable:
         """Returns its tensors on this device, since a fixed table may serve models on several."""
+        tensors = KernelTable(self._table, self._planes, self._current, self._x_stairs, self._w_stairs)
         if self._table.device == device:
-            return KernelTable(self._table, self._planes, self._current)
-        planes = None if self._planes is None else self._planes.to(device)
-        check = None if self._current is None else self._current.to(device)
-        return KernelTable(self._table.to(device), planes, check)
+            return tensors
+        return KernelTable._make(None if tensor is None else tensor.to(device) for tensor in tensors)
 
     def _state_changed(self) -> None:
         """Plans anew. A CUDA graph that captured the old factors gets the new ones if they fit, and NaN if not."""
@@ -122,7 +166,9 @@ class Multiplier(BaseMultiplier):
             self._is_for_table_scheme = False
             self.fraction_bits = 0
         self._look_at_columns(self._table)
-        factors = factorize(self._table, self.table_format.x_lowest, self.table_format.w_lowest)
+        factors = None
+        if self.has_narrow_table:
+            factors = factorize(self._table, self.table_format.x_lowest, self.table_format.w_lowest)
         if self._planes is not None and self._current is not None:
             if (
                 factors is not None
@@ -166,12 +212,17 @@ class Multiplier(BaseMultiplier):
         super()._adopt(description)
         self._body = description.get("netlist")
         self.published = description.get("published", {})
+        self._described = self.identity()
 
     def _described_table(self, table: Tensor, description: dict[str, Any]) -> Tensor:
         """Returns the table that was saved, which an average of several states may have changed a little."""
         for candidate in (table.double().round(), self._table):
-            if not candidate.is_meta and fingerprint(candidate.int().cpu().numpy().ravel()) == description["table"]:
-                return candidate.to(table.device, torch.int32)
+            entries = candidate.to(self._table.dtype)
+            if (
+                not entries.is_meta
+                and fingerprint(entries.cpu().numpy().ravel().view(np.int32)) == description["table"]
+            ):
+                return entries.to(table.device)
         raise ValueError(
             "its entries have been changed since it was saved, perhaps by a moving average; "
             "convert the model with the multiplier that the state was made with"
@@ -182,11 +233,14 @@ class Multiplier(BaseMultiplier):
             return
         if state["_table"].shape != self._table.shape:
             raise ValueError(f"it has {bits_of_shape(state['_table'].shape)} bits, but the model's has {self.bits}")
+        if (output_bits <= MAX_OUTPUT_BITS) != self.has_narrow_table and self.numbers is not None:
+            raise ValueError(f"its products have {output_bits} bits, but the model's have {self.output_bits}")
         if description is not None:
             if not is_plain_body(description["netlist"] or ""):
                 raise ValueError("its netlist must be plain Verilog statements, without directives or system tasks")
             state["_table"] = self._described_table(state["_table"], description)
-        checked_output_bits(integer_entries(state["_table"]), self.signed, output_bits)
+        if self.numbers is None:
+            checked_output_bits(integer_entries(state["_table"]), self.signed, output_bits)
 
 
 def from_stored(stored: files.Stored, name: str) -> Multiplier:

@@ -13,7 +13,8 @@ from amnn.kernels.settings import code_range
 from amnn.quantization.config import operand_pair
 
 MIN_BITS = 2
-MAX_BITS = 8
+MAX_BITS = 8  # of a table's operand
+MAX_NETLIST_BITS = 16
 MAX_OUTPUT_BITS = 16
 
 BitsLike = int | Sequence[int]
@@ -37,10 +38,10 @@ def checked_signed(signed: SignedLike) -> Signedness:
     return Signedness(bool(pair[0]), bool(pair[1]))
 
 
-def checked_bits(bits: BitsLike) -> tuple[int, int]:
+def checked_bits(bits: BitsLike, most: int = MAX_BITS) -> tuple[int, int]:
     pair = operand_pair("bits", bits)
-    if any(not isinstance(value, Integral) or not MIN_BITS <= int(value) <= MAX_BITS for value in pair):
-        raise ValueError(f"an operand has {MIN_BITS} to {MAX_BITS} bits, but bits is {bits!r}")
+    if any(not isinstance(value, Integral) or not MIN_BITS <= int(value) <= most for value in pair):
+        raise ValueError(f"an operand has {MIN_BITS} to {most} bits, but bits is {bits!r}")
     return int(pair[0]), int(pair[1])
 
 
@@ -61,9 +62,11 @@ def operand_codes(bits: Sequence[int], signed: Sequence[bool]) -> tuple[Tensor, 
     return rows.clone(), columns.clone()
 
 
-def tabulated(function: Callable[[Any, Any], Any], bits: Sequence[int], signed: Sequence[bool]) -> Any:
-    """Integers come first, since `x >>= 1` and `(x > 0) + (w > 0)` mean something else for tensors."""
-    x, w = operand_codes(bits, signed)
+def tabulated(function: Callable[[Any, Any], Any], x: Tensor, w: Tensor) -> Any:
+    """Returns the function of each pair of these operands.
+
+    Python's numbers come first, since `x >>= 1` and `(x > 0) + (w > 0)` mean something else for tensors.
+    """
     try:
         all_products = np.asarray(function(x.clone(), w.clone()))
         refusal = None

@@ -11,8 +11,10 @@ from amnn.multipliers.base import BaseMultiplier, KernelTable
 from amnn.multipliers.multiplier import Multiplier
 from amnn.multipliers.tables import MAX_OUTPUT_BITS, BitsLike, SignedLike, checked_bits, checked_signed
 from amnn.native.internals import is_plain, version_of
+from amnn.quantization.numbers.names import NumbersPair
 from amnn.storage.files import fingerprint
 
+_RATE_PER_OUTPUT_RANGE = 1e-4
 _EXACT_BITS = {torch.bfloat16: 8, torch.float16: 11}  # of the integers that these types hold
 
 
@@ -71,15 +73,27 @@ class TrainableMultiplier(BaseMultiplier):
 
     _first_table: str | None = None  # the fingerprint of the table before any training
 
-    def __init__(self, bits: BitsLike = 8, signed: SignedLike = False, *, output_bits: int | None = None) -> None:
+    def __init__(
+        self,
+        bits: BitsLike = 8,
+        signed: SignedLike = False,
+        *,
+        output_bits: int | None = None,
+        numbers: NumbersPair | None = None,
+    ) -> None:
         widths = checked_bits(bits)
         if output_bits is not None and output_bits not in range(1, MAX_OUTPUT_BITS + 1):
             raise ValueError(f"output_bits must be an integer from 1 to {MAX_OUTPUT_BITS}, not {output_bits!r}")
-        super().__init__(widths, checked_signed(signed), output_bits or sum(widths))
+        super().__init__(widths, checked_signed(signed), output_bits or sum(widths), numbers)
 
     @property
     def is_fixed(self) -> bool:
         return False
+
+    @property
+    def usual_rate(self) -> float:
+        """The learning rate that suits its parameters under Adam."""
+        return _RATE_PER_OUTPUT_RANGE * 2**self.output_bits
 
     def forward(self) -> Tensor:
         """Returns the float table T[activation, weight], with both operands in ascending order."""
@@ -95,10 +109,10 @@ class TrainableMultiplier(BaseMultiplier):
 
     def _fixed(self, table: Tensor) -> Multiplier:
         self.warn_if_unmoved()
-        fixed = Multiplier(table, self.signed, output_bits=self.output_bits).to(self.format.device)
+        widths = {"output_bits": self.output_bits, "fraction_bits": self.fraction_bits}
+        fixed = Multiplier(table, self.signed, numbers=self.present_numbers(), **widths).to(self.format.device)
         fixed._origin = self.label
         fixed._is_for_table_scheme = self._is_for_table_scheme
-        fixed.fraction_bits = self.fraction_bits
         return fixed
 
     def note_start(self) -> None:
@@ -154,7 +168,7 @@ class TrainableMultiplier(BaseMultiplier):
 
     def _build(self) -> KernelTable:
         entries = self._entries()
-        return KernelTable(entries, self._planes(), entries.detach().sum())
+        return KernelTable(entries, self._planes(), entries.detach().sum(), self._x_stairs, self._w_stairs)
 
     def for_kernels(self, device: torch.device) -> KernelTable:
         if not is_plain(self.format):

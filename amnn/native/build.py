@@ -43,6 +43,7 @@ class Recipe(NamedTuple):
     flags: list[str]
     sources: list[Path]
     interface: structs.Interface
+    circuit: str = ""  # the text of circuit.h, for a kernel that is generated from a netlist
 
     @property
     def fields(self) -> str:
@@ -110,6 +111,15 @@ def cuda_recipe(compiler: Path, major: int, minor: int, norms: bool = False) -> 
     )
 
 
+def sliced_recipe(base: Recipe, circuit: str) -> Recipe:
+    """Returns the recipe of a generated kernel, with the compiler and the flags of a device's other kernels."""
+    is_cuda = base.interface is structs.CUDA
+    source = shipped_folder("csrc") / "sliced" / ("library.cu" if is_cuda else "library.cpp")
+    # One long run of logic gains nothing from the higher levels, which take many times as long to build.
+    flags = base.flags if is_cuda else [*base.flags, "-O1", "-ftree-vectorize"]
+    return Recipe(f"sliced-{base.name}", base.compiler, flags, [source], structs.SLICED, circuit)
+
+
 def cache_folder() -> Path:
     chosen = os.environ.get("AMNN_CACHE_DIR")
     if chosen:
@@ -120,7 +130,7 @@ def cache_folder() -> Path:
 def _fingerprint(recipe: Recipe) -> str:
     version = subprocess.run([*recipe.compiler, "--version"], capture_output=True, check=False).stdout
     digest = hashlib.sha256(
-        repr((version, recipe.flags, recipe.fields, platform.machine(), platform.libc_ver())).encode()
+        repr((version, recipe.flags, recipe.fields, recipe.circuit, platform.machine(), platform.libc_ver())).encode()
     )
     folders = {folder for source in recipe.sources for folder in source.parents[:2]}
     for path in [
@@ -135,6 +145,7 @@ def _run_ninja(recipe: Recipe, folder: Path) -> Path:
     command = ninja.escape(shlex.join(recipe.compiler + recipe.flags))
     objects = [f"{source.stem}.o" for source in recipe.sources]
     (folder / "fields.h").write_text(recipe.fields, encoding="utf-8")
+    (folder / "circuit.h").write_text(recipe.circuit, encoding="utf-8")
     with (folder / "build.ninja").open("w", encoding="utf-8") as file:
         writer: Any = ninja.Writer(cast(Any, file))
         writer.rule("compile", f"{command} -I. -c $in -o $out")

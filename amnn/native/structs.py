@@ -78,6 +78,17 @@ Backward = _struct(
 )
 OperandGradient = _struct("OperandGradient", ("grad values", Floats), ("stretch stretch_grad", c_void_p))
 
+WideProduct = _struct(
+    "WideProduct",
+    ("shape", Geometry),
+    ("x w active table x_blocks w_blocks out", c_void_p),
+    ("dtype rows columns block", c_int),
+)
+SlicedProduct = _struct(
+    "SlicedProduct",
+    ("x active corners tap_offsets w table planes out", c_void_p),
+    ("pixels groups outputs taps", c_int),
+)
 Region = _struct("Region", ("top left height width grad_top grad_left grad_height grad_width", c_int))
 PairOperands = _struct("PairOperands", ("x w grad slopes coefficients out", c_void_p))
 
@@ -134,7 +145,7 @@ class Interface(NamedTuple):
 _AT = c_void_p
 _LAYER_STRUCTS = (
     *(Device, Padding, Geometry, CodeFormat, Grids, Table, Columns, Product, Operand, Layer),
-    *(Floats, Entries, Motion, Forward, Backward, OperandGradient),
+    *(Floats, Entries, Motion, Forward, Backward, OperandGradient, WideProduct),
 )
 _LAYER_COMMANDS: dict[str, Sequence[Any]] = {
     "forward": (Layer, Forward),
@@ -143,6 +154,7 @@ _LAYER_COMMANDS: dict[str, Sequence[Any]] = {
     "track_range": (Floats, c_int64, Motion, _AT),
     "integer_sums": (Product, _AT, _AT, Entries, _AT, Floats, _AT),
     "table_gradient": (Geometry, _AT, _AT, Floats, Table, _AT, Grids, c_bool, _AT, _AT),
+    "wide_sums": (WideProduct,),
 }
 _LAYER_QUESTIONS: dict[str, Sequence[Any]] = {
     "forward_bytes": (Layer, c_bool),
@@ -154,6 +166,7 @@ CPU = Interface(
     _LAYER_STRUCTS,
     {
         **_LAYER_COMMANDS,
+        "find_codes": (_AT, c_int64, _AT, _AT, c_int, _AT),
         "pair_input_gradient": (Geometry, _AT, _AT, _AT, _AT, Grids, _AT),
         "pair_weight_gradient": (Geometry, _AT, _AT, _AT, _AT, _AT),
     },
@@ -180,6 +193,9 @@ NORMS = Interface(
         "reflection_pad": (_AT, Padding, Image, c_bool),
     },
     {"channel_norm_bytes": (Norm,), "rms_norm_lines": (Rows,)},
+)
+SLICED = Interface(
+    (Device, SlicedProduct), {"sliced_sums": (SlicedProduct,)}, {"tile_pixels": (), "planes_per_tap": ()}
 )
 GATES = Interface(
     (Device, Simulation, Goal, Pricing, Search),

@@ -8,18 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from amnn.adders.adder import Adder
+from amnn.adders.taps import datapath_for
 from amnn.functional.estimators import Estimator, GivenTables, Gradient, description_of, estimator_of
 from amnn.functional.low_rank import LowRank, low_rank_form
 from amnn.functional.product import Quantized, call_for, float_product, quantized, settings_for, table_product
-from amnn.kernels.choice import check_kernel
 from amnn.kernels.geometry import Sliding
-from amnn.kernels.settings import Inputs, Motion, Settings
+from amnn.kernels.numbers.stairs import with_moved_knots
+from amnn.kernels.settings import PLAIN_DATAPATH, Inputs, Motion, Settings
 from amnn.kernels.token_scales import divided, scales_of
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.trainable import TrainableMultiplier
 from amnn.native.internals import is_sharded
 from amnn.nn import layer_state
 from amnn.nn.correction import Correction
+from amnn.nn.options import check_options
 from amnn.quantization.config import QuantConfig, code_formats
 from amnn.quantization.equalizer import Equalizer
 from amnn.quantization.ranges import ActivationRange
@@ -32,7 +35,7 @@ from amnn.storage.packing import EXTRA_STATE, packed, unpacked
 PICKLE_VERSION = 3
 ARITHMETIC_VERSION = 3
 
-_OPTIONS = "multiplier", "quant", "gradient", "kernel"
+_OPTIONS = "multiplier", "quant", "gradient", "kernel", "adder"
 
 
 class Observed(NamedTuple):
@@ -58,25 +61,10 @@ def _with_divided_rows(call: Observed) -> Observed:
 ProductHook = Callable[["ApproximateLayer", Observed, Tensor], Tensor | None]
 
 
-def check_options(multiplier: BaseMultiplier, quant: QuantConfig | None, gradient: Gradient, kernel: str) -> None:
-    """Raises an error unless a layer can take these options together."""
-    if not isinstance(multiplier, BaseMultiplier):
-        raise TypeError(
-            f"multiplier must be an amnn.Multiplier or amnn.TrainableMultiplier, not {type(multiplier).__name__}"
-        )
-    if quant is not None and not isinstance(quant, QuantConfig):
-        raise TypeError(f"quant must be an amnn.QuantConfig, not {type(quant).__name__}")
-    estimator_of(gradient, multiplier.table_format.shape)
-    check_kernel(kernel)
-    settled = (quant or QuantConfig()).settled(multiplier.needs_table_scheme)
-    if code_formats(settled, multiplier.table_format)[1].scheme_name == "table":
-        multiplier.check_columns()
-
-
 class ApproximateLayer(nn.Module):
     """Holds a multiplier and a quantizer for each operand, and what `amnn.calibrate` and `amnn.adapt` add.
 
-    `multiplier`, `quant`, `gradient` and `kernel` can be assigned, and are checked as the constructor checks them.
+    `multiplier`, `quant`, `gradient`, `kernel` and `adder` can be assigned, and are checked as in the constructor.
     """
 
     multiplier: BaseMultiplier
@@ -88,6 +76,7 @@ class ApproximateLayer(nn.Module):
     equalizer: Equalizer | None
     correction: Correction | None
 
+    adder: Adder | None = None
     label = ""  # its name in the converted model, for error messages
     is_bypassed = False
     export_kind = "linear"
@@ -98,6 +87,7 @@ class ApproximateLayer(nn.Module):
     shares_multiplier = True  # false if `convert` gave it a copy
     arithmetic_version = ARITHMETIC_VERSION  # lower while it holds the state of an earlier release
     _low_rank: LowRank | None = None  # no submodule, since it changes while torch goes through those to load a state
+    _datapath = PLAIN_DATAPATH
     _agrees_with_other_ranks = False
     _load_errors: list[str] | None = None  # identifies the last call of `load_state_dict` that reached it
 
@@ -108,9 +98,10 @@ class ApproximateLayer(nn.Module):
         gradient: Gradient,
         kernel: str,
         device: torch.device,
+        adder: Adder | None = None,
     ) -> None:
         """Sets the layer's options. Its ranges stay, but what was fitted to another product is dropped."""
-        check_options(multiplier, quant, gradient, kernel)
+        check_options(multiplier, quant, gradient, kernel, adder)
         state_device = torch.device("cpu") if device.type == "meta" else device
         if "activation_range" not in self._modules:
             self.activation_range = ActivationRange(state_device).train(self.training)
@@ -123,15 +114,16 @@ class ApproximateLayer(nn.Module):
             if isinstance(earlier_multiplier, BaseMultiplier):
                 earlier_multiplier.users.discard(self)
             multiplier.users.add(self)
+        if multiplier is not earlier_multiplier or adder != self.adder:
             self._forget_table()
         if isinstance(multiplier, TrainableMultiplier):
             multiplier.note_start()
-        vars(self).update(asked_quant=quant or QuantConfig(), kernel=kernel)
+        vars(self).update(asked_quant=quant or QuantConfig(), kernel=kernel, adder=adder)
         self._set_estimator(gradient, state_device)
         self.use_quant(self._settled_quant())
 
     def _settled_quant(self) -> QuantConfig:
-        return self.asked_quant.settled(self.multiplier.needs_table_scheme, self.usual_ranges)
+        return self.multiplier.settled(self.asked_quant, self.usual_ranges)
 
     def use_quant(self, quant: QuantConfig) -> None:
         """Gives the quantizers the tensors that these settled options need."""
@@ -142,7 +134,10 @@ class ApproximateLayer(nn.Module):
         device = self.activation_range.bounds.device
         x_codes, w_codes = code_formats(quant, self.multiplier.table_format)
         is_learned = quant.ranges == "learned"
-        self.activation_range.set_per_row(quant.ranges == "token")
+        self.activation_range.set_kind(quant.ranges)
+        numbers = self.multiplier.numbers
+        has_thresholds = numbers is not None and numbers[0].has_thresholds
+        self.activation_range.learn_knots(len(numbers[0].ascending_codes()) if numbers and has_thresholds else 0)
         self.activation_range.learn(int(is_learned), device)
         self.weight_range.learn(self.weight_rows() if is_learned else 0, device)
         self.weight_range.expect(x_codes if w_codes.scheme_name == "table" else None, device)
@@ -162,7 +157,7 @@ class ApproximateLayer(nn.Module):
 
     def table_was_loaded(self, load_errors: list[str]) -> None:
         """Treats a table that was loaded into the multiplier as a new one, unless the layer's state came with it."""
-        self._factor_estimator()
+        self._follow_multiplier()
         if load_errors is not self._load_errors:
             self._forget_table()
             self.use_quant(self._settled_quant())
@@ -172,7 +167,7 @@ class ApproximateLayer(nn.Module):
         self.multiplier.users.discard(self)
         super().__setattr__("multiplier", frozen.to(self.activation_range.bounds.device))
         frozen.users.add(self)
-        self._factor_estimator()
+        self._follow_multiplier()
 
     def _main_parameter(self) -> Tensor | None:
         return max(self.parameters(recurse=False), key=Tensor.numel, default=None)
@@ -206,10 +201,11 @@ class ApproximateLayer(nn.Module):
         self._modules.pop("_estimator", None)
         self._estimator: Estimator | None = estimator.to(device) if isinstance(estimator, nn.Module) else estimator
         vars(self)["_gradient"] = None if isinstance(estimator, nn.Module) else gradient
-        self._factor_estimator()
+        self._follow_multiplier()
 
-    def _factor_estimator(self) -> None:
-        """Lets float convolutions compute per-pair gradients, if the present table and estimator allow that."""
+    def _follow_multiplier(self) -> None:
+        """Works out the datapath, and any factors of per-pair gradients, for the present multiplier and options."""
+        self._datapath = datapath_for(self.multiplier, self.adder, self.asked_quant.block)
         low_rank = low_rank_form(self._estimator, self.multiplier)
         vars(self)["_low_rank"] = None if low_rank is None else low_rank.to(self.activation_range.bounds.device)
 
@@ -289,7 +285,8 @@ class ApproximateLayer(nn.Module):
 
     def settings_for(self, weight: Tensor, sliding: Sequence[Any] | None = None) -> Settings:
         """Returns the settings of a product with this OIHW weight."""
-        return settings_for(self.multiplier, self.product_quant(), self.kernel, sliding or self.sliding(), weight)
+        options = self.multiplier, self.product_quant(), self.kernel, sliding or self.sliding()
+        return settings_for(*options, weight, datapath=self._datapath)
 
     def describe(self, x: Tensor | None, weight: Tensor, bias: Tensor | None) -> Observed:
         """Returns the product that a call with these tensors stands for. None stands for an empty batch."""
@@ -315,12 +312,29 @@ class ApproximateLayer(nn.Module):
         quant = self.quant
         x = ranges.range_of(call.x, call.settings, quant, is_sharded(self)) if moves else ranges.still(call.x)
         w = slots["weight_range"].range_of(call.weight, call.settings, quant)
-        trained = x.values, w.values, call.bias, call.residual, table.entries, x.stretch, w.stretch
+        x_stairs = table.x_stairs
+        if x_stairs is not None and ranges.knots is not None:
+            x_stairs = with_moved_knots(x_stairs, ranges.knots)
+        trained = (
+            x.values,
+            w.values,
+            call.bias,
+            call.residual,
+            table.entries,
+            x.stretch,
+            w.stretch,
+            x_stairs,
+            table.w_stairs,
+        )
         return Inputs(*trained, x.bounds, w.bounds, w.shares, table.planes, table.check, call.active), x.motion
+
+    def inputs(self, call: Observed) -> Inputs:
+        """Returns the tensors that the kernels get for a call, under the present ranges."""
+        return self._inputs(call, moves=False)[0]
 
     def quantized(self, call: Observed) -> Quantized:
         """Returns the operands of a call under the present ranges, which stay as they are."""
-        return quantized(self._inputs(call, moves=False)[0], call.settings)
+        return quantized(self.inputs(call), call.settings)
 
     def product(
         self,
@@ -339,7 +353,7 @@ class ApproximateLayer(nn.Module):
                 self._agree_with_other_ranks()
             multiplier: Any = self._modules["multiplier"]
             rows = self.token_rows if self.quant.ranges == "token" else "none"
-            call = call_for(x, weight, multiplier, self.product_quant(), self.kernel, sliding, rows)
+            call = call_for(x, weight, multiplier, self.product_quant(), self.kernel, sliding, rows, self._datapath)
             if not self.is_bypassed:
                 x, weight, bias = self._prepared(x, weight, bias)
             observed = Observed(x, weight, bias, residual, active, call.plan.settings, None, given_x, sliding)
@@ -359,7 +373,15 @@ class ApproximateLayer(nn.Module):
     def graph_key(self) -> tuple[Any, ...]:
         """Returns what a CUDA graph of this module depends on, besides its tensors and submodules."""
         estimators = id(self._estimator), id(self._low_rank)
-        return self.quant, self.kernel, *estimators, self.is_bypassed, self.arithmetic_version, *self._hooks
+        return (
+            self.quant,
+            self.kernel,
+            self._datapath,
+            *estimators,
+            self.is_bypassed,
+            self.arithmetic_version,
+            *self._hooks,
+        )
 
     def get_extra_state(self) -> Tensor:
         return packed(layer_state.conversion_of(self))
@@ -408,7 +430,8 @@ class ApproximateLayer(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """Returns the state of a copy, which has no product hooks and is not bypassed."""
         fresh = {"_hooks": OrderedDict(), "is_bypassed": False, "_load_errors": None, "_pickled": PICKLE_VERSION}
-        return {**super().__getstate__(), **fresh, "_low_rank": None}
+        made_anew = "_low_rank", "_datapath"
+        return {**{key: value for key, value in super().__getstate__().items() if key not in made_anew}, **fresh}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         version = state.pop("_pickled", 1)
@@ -418,7 +441,7 @@ class ApproximateLayer(nn.Module):
             migrations.upgrade_pickled_layer(state, version, weight_range)
         super().__setstate__(state)
         self.multiplier.users.add(self)
-        self._factor_estimator()
+        self._follow_multiplier()
 
 
 def approximate_layers(model: nn.Module) -> dict[str, ApproximateLayer]:

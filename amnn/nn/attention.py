@@ -61,7 +61,7 @@ class AMProduct(ApproximateLayer):
 
         A choice of column for each key and value costs hardware, so only a table that needs it gets it.
         """
-        return self.asked_quant.uniform().settled(self.multiplier.needs_table_scheme, self.usual_ranges)
+        return self.multiplier.settled(self.asked_quant.uniform(), self.usual_ranges)
 
     def use_quant(self, quant: QuantConfig) -> None:
         super().use_quant(quant)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from amnn.adders.adder import adder_from
+from amnn.multipliers.base import kinds_of
 from amnn.nn.correction import Correction
 from amnn.quantization.config import code_formats
 from amnn.quantization.equalizer import Equalizer
@@ -20,7 +22,7 @@ STATE_VERSION = 3
 BOUNDS_KEY = "activation_range.bounds"  # every release has stored this for each approximate layer
 
 # The settings that decide what a state's numbers mean. The others, such as the gradient, may differ.
-_COMPARED = "bits", "signed", "scheme", "granularity", "skip_zeros", "ranges", "fold_bn"
+_COMPARED = "bits", "signed", "scheme", "granularity", "skip_zeros", "ranges", "fold_bn", "block", "numbers"
 
 
 def conversion_of(layer: "ApproximateLayer") -> dict[str, Any]:
@@ -38,6 +40,9 @@ def conversion_of(layer: "ApproximateLayer") -> dict[str, Any]:
         "skip_zeros": bool(quant.skip_zeros),
         "ranges": quant.ranges,
         "momentum": quant.momentum,
+        "block": quant.block,
+        "numbers": kinds_of(layer.multiplier.numbers),
+        "adder": None if layer.adder is None else layer.adder.description(),
         "fold_bn": layer.has_folded_norm(),
         "share": layer.shares_multiplier,
         "gradient": layer.gradient_description(),
@@ -90,7 +95,9 @@ def differences(layer: "ApproximateLayer", state_dict: dict[str, Any], prefix: s
     if stored is None:
         return []
     present = conversion_of(layer)
-    return [_difference(name, stored[name], present[name]) for name in _COMPARED if stored[name] != present[name]]
+    pairs = {name: (stored.get(name), present[name]) for name in _COMPARED}
+    pairs["adder"] = adder_from(stored.get("adder")), layer.adder
+    return [_difference(name, *pair) for name, pair in pairs.items() if pair[0] != pair[1]]
 
 
 def follow_earlier_state(

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from amnn.adders.adder import Adder
 from amnn.functional.estimators import Gradient
 from amnn.functional.product import kernel_of
 from amnn.multipliers.base import BaseMultiplier
@@ -50,6 +51,7 @@ class AMConv2d(WeightedLayer, nn.Conv2d):
         quant: how operands are quantized.
         gradient: "ste", "slope", "weighted_slope", "difference", an object of `amnn.gradients`, or two tables.
         kernel: "auto" picks the fastest; the others give the same integers.
+        adder: takes each product into its sum. By default sums are exact.
     """
 
     export_kind = "conv"
@@ -73,10 +75,11 @@ class AMConv2d(WeightedLayer, nn.Conv2d):
         quant: QuantConfig | None = None,
         gradient: Gradient = "ste",
         kernel: str = "auto",
+        adder: Adder | None = None,
     ) -> None:
         sliding = kernel_size, stride, padding, dilation, groups
         super().__init__(in_channels, out_channels, *sliding, bias, padding_mode, device, dtype)
-        self.configure(multiplier, quant, gradient, kernel, self.weight.device)
+        self.configure(multiplier, quant, gradient, kernel, self.weight.device, adder)
 
     def sliding(self) -> tuple[Any, ...]:
         return sliding_of(self.stride, self.padding, self.dilation, self.groups, self.padding_mode)
@@ -128,9 +131,10 @@ class AMLinear(WeightedLayer, nn.Linear):
         quant: QuantConfig | None = None,
         gradient: Gradient = "ste",
         kernel: str = "auto",
+        adder: Adder | None = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.configure(multiplier, quant, gradient, kernel, self.weight.device)
+        self.configure(multiplier, quant, gradient, kernel, self.weight.device, adder)
 
     def as_image(self, input: Tensor) -> Tensor:
         if input.dim() == 0 or input.shape[-1] != self.in_features:

@@ -19,6 +19,13 @@ _LEAST_SLOPE_SPAN = 1 / 256
 _RUINOUS_ERROR = 0.25  # as a share of the weights' variance
 _CLEAR_GAIN = 3  # the table scheme must leave this many times less error
 
+# These decide whether a table's rows are uneven. Noise and unevenness are shares of a variance.
+_LEAST_DISTINCT_ROWS = 0.8
+_ROUNDING = 1e-4
+_MOST_NOISE = 0.02
+_LEAST_UNEVENNESS = 0.02  # of a clean product. The levels 0, 1, 2 and 4 have 0.034
+_LEAST_NOISY_UNEVENNESS = 0.15
+
 
 def _slopes(table: Tensor) -> Tensor:
     """Returns how fast each column grows with the activation."""
@@ -75,3 +82,23 @@ def is_product_by_columns_only(table: Tensor, table_format: TableFormat) -> bool
         even_shares = torch.full((table_format.rows,), 1 / table_format.rows)
         noise = column_use(table, table_format, even_shares, CAUTIOUS_RESIDUE_HARM).noise
     return noise < min(uniform_error / _CLEAR_GAIN, 0.5)
+
+
+def uneven_rows(table: Tensor) -> Tensor | None:
+    """Returns the value that each row stands for, if the table is a product of values that are plainly uneven.
+
+    A coarse multiplier of integers is no such table: it is no clean product, or many of its rows are equal.
+    """
+    entries = table.cpu().double()
+    left, sizes, _ = torch.linalg.svd(entries - entries.mean(1, keepdim=True), full_matrices=False)
+    if not sizes[0] > 0:
+        return None
+    values = left[:, 0] / left[:, 0].abs().max()
+    noise = float(sizes[1:].square().sum() / sizes.square().sum())
+    rows = torch.arange(len(values), dtype=torch.float64, device="cpu")
+    unevenness = 1 - float(torch.corrcoef(torch.stack([rows, values]))[0, 1].nan_to_num(1) ** 2)
+    are_distinct = len(entries.unique(dim=0)) >= _LEAST_DISTINCT_ROWS * len(entries)
+    least_unevenness = _LEAST_UNEVENNESS if noise < _ROUNDING else _LEAST_NOISY_UNEVENNESS
+    if not are_distinct or noise > _MOST_NOISE or unevenness < least_unevenness:
+        return None
+    return values * values[values.abs().argmax()]

@@ -9,6 +9,8 @@ from amnn.quantization.number_formats import Affine, Symmetric
 
 RANGES = ("moving", "learned", "token")
 
+_LARGEST_BLOCK = 256
+
 
 def _format_names() -> list[str]:
     return [number_format.name for number_format in NUMBER_FORMATS]
@@ -38,6 +40,8 @@ class QuantConfig:
         ranges: "moving", or "learned" to make the activation range and the weights' clipping parameters, or "token"
             for one activation scale per row of a linear layer or of attention, and per image in a convolution. None
             picks token ranges for a transformer's linear layers and attention, and moving ones elsewhere.
+        block: this many channels share a power-of-two scale in both operands, as in the OCP's MX formats. That takes
+            the place of all ranges, and needs a multiplier with `numbers`.
     """
 
     scheme: str | Sequence[str | None] | None = None
@@ -45,6 +49,7 @@ class QuantConfig:
     skip_zeros: bool = False
     momentum: float = 0.05
     ranges: str | None = None
+    block: int | None = None
 
     def __post_init__(self) -> None:
         schemes = operand_pair("scheme", self.scheme)
@@ -55,7 +60,11 @@ class QuantConfig:
             raise ValueError("the table scheme is for weights alone; pass a pair, such as scheme=('affine', 'table')")
         if schemes[1] == "table" and self.skip_zeros:
             raise ValueError("skip_zeros does not go with the table scheme, whose bias counts a constant for every tap")
-        if self.ranges is not None and self.ranges not in RANGES:
+        if self.block is not None and (type(self.block) is not int or not 1 <= self.block <= _LARGEST_BLOCK):
+            raise ValueError(f"block must be an integer from 1 to {_LARGEST_BLOCK}, not {self.block!r}")
+        if self.block and self.ranges not in (None, "block"):
+            raise ValueError(f"block scales take the place of ranges, so block does not go with ranges={self.ranges!r}")
+        if not self.block and self.ranges is not None and self.ranges not in RANGES:
             raise ValueError(f"unknown ranges {self.ranges!r}; choose from {', '.join(RANGES)}")
         if self.scheme is not None and not isinstance(self.scheme, str):
             object.__setattr__(self, "scheme", schemes)
@@ -75,9 +84,21 @@ class QuantConfig:
         """Returns a copy with another scheme for the weight."""
         return replace(self, scheme=(operand_pair("scheme", self.scheme)[0], scheme))
 
-    def settled(self, needs_table_scheme: bool, usual_ranges: str = "moving") -> "QuantConfig":
+    def settled(
+        self, needs_table_scheme: bool, usual_ranges: str = "moving", has_numbers: bool = False
+    ) -> "QuantConfig":
         """Returns a copy in which the choices that were left open are made."""
-        quant = self if self.ranges is not None else replace(self, ranges=usual_ranges)
+        quant = self if self.ranges is not None else replace(self, ranges="block" if self.block else usual_ranges)
+        schemes = {*operand_pair("scheme", self.scheme)}
+        if has_numbers:
+            if not schemes <= {None, "uniform", "levels"}:
+                raise ValueError(f"the multiplier's numbers decide the codes, so leave out scheme={self.scheme!r}")
+            return replace(quant, scheme=("levels", "levels"))
+        if self.block or "levels" in schemes:
+            raise ValueError(
+                f"{'block' if self.block else 'the scheme levels'} needs a multiplier with numbers=, "
+                "such as numbers='float8_e4m3fn' or numbers='int8'"
+            )
         return quant.with_weight_scheme("table") if needs_table_scheme and self.weight_scheme is None else quant
 
     def uniform(self) -> "QuantConfig":

@@ -23,7 +23,7 @@ class NumberFormat:
         names = [number_format.name for number_format in NUMBER_FORMATS]
         if cls.name not in names:
             NUMBER_FORMATS.append(cls())
-        elif NUMBER_FORMATS[names.index(cls.name)].has_kernels:
+        elif type(NUMBER_FORMATS[names.index(cls.name)]).__module__ == __name__:
             raise TypeError(f"{cls.__name__} needs a name of its own, since {cls.name!r} is one of amnn's formats")
         else:
             NUMBER_FORMATS[names.index(cls.name)] = cls()
@@ -98,3 +98,14 @@ class TableColumns(NumberFormat):
     """A weight takes the table's column that serves it best. kernels/column_fit.py fits its grids and its codes."""
 
     name = "table"
+
+
+class ByThresholds(NumberFormat):
+    """The multiplier's `numbers` say what the codes are worth. kernels/numbers/stairs.py fits their scales."""
+
+    name = "levels"
+    zero_is_exact = False  # since a format may have no zero
+
+    @property
+    def has_kernels(self) -> bool:
+        return False

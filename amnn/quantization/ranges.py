@@ -5,7 +5,7 @@ from collections import deque
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from amnn.kernels.reference import gain_of
 from amnn.kernels.settings import Motion, Settings
@@ -28,6 +28,7 @@ class ActivationRange(Quantizer):
     bounds: Tensor
     shrink: Tensor
     extremes: Tensor  # what calibration saw, before any clipping; zeros if that is not known
+    has_blocks = False  # whether block scales take the place of the range, which then need not be set
     per_row = False  # whether the layer divides each row by its largest magnitude, so that the bounds lie within ±1
 
     def __init__(self, device: torch.device | str | None = None) -> None:
@@ -53,8 +54,8 @@ class ActivationRange(Quantizer):
         self.extremes.copy_(torch.tensor(extremes))
         self.bounds.copy_(torch.tensor(bounds))
         self.shrink.copy_(torch.tensor(shrink))
-        if self.stretch is not None:
-            self.stretch.detach().zero_()
+        for parameter in self.parameters():
+            parameter.detach().zero_()
         self._known_set = bounds[0] <= bounds[1]
 
     def kept_share(self) -> float:
@@ -66,12 +67,26 @@ class ActivationRange(Quantizer):
         return min(float(bounds[1] - bounds[0]) / (high - low), 1.0)
 
     def reset(self) -> None:
-        self.set((-1.0, 1.0) if self.per_row else (math.inf, -math.inf))
+        self.set((-1.0, 1.0) if self.per_row or self.has_blocks else (math.inf, -math.inf))
 
-    def set_per_row(self, per_row: bool) -> None:
-        if per_row != self.per_row:
-            self.per_row = per_row
+    def set_kind(self, ranges: str | None) -> None:
+        """Starts anew if these ranges, which are those of a `QuantConfig`, give the bounds another meaning."""
+        if (self.per_row, self.has_blocks) != (ranges == "token", ranges == "block"):
+            self.per_row = ranges == "token"
+            self.has_blocks = ranges == "block"
             self.reset()
+
+    def learn_knots(self, count: int) -> None:
+        """Gives it `knots` for this many levels, or none. Those that it has for as many stay."""
+        if count and (self.knots is None or len(self.knots) != count):
+            self._parameters["knots"] = nn.Parameter(self.bounds.new_zeros(count))
+        elif not count:
+            self._parameters.pop("knots", None)
+
+    @property
+    def knots(self) -> nn.Parameter | None:
+        """The parameter that moves the thresholds between the activation's levels, if those are learned."""
+        return self._parameters.get("knots")
 
     def train(self, mode: bool = True) -> Any:
         if not mode:
@@ -96,7 +111,7 @@ class ActivationRange(Quantizer):
         bounds = state["bounds"]
         shrink = state["shrink"]
         stretch = self._parameters["stretch"]
-        if not self.training or (stretch is not None and self.is_set()):
+        if not self.training or self.has_blocks or (stretch is not None and self.is_set()):
             return Range(values, bounds, stretch) if self._known_set else self.still(values)
         holds_zero = settings.padding.adds_zeros
         momentum = quant.momentum if stretch is None else 0.0

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from amnn.kernels import reference
+from amnn.kernels.numbers.stairs import Stairs, codes_for
 from amnn.kernels.settings import CodeFormat
 
 METHODS = ("auto", "minmax", "percentile", "mse")
@@ -18,8 +19,13 @@ _FAR = 8  # a batch whose extreme is this many times the median one's is not typ
 _CANDIDATES = 100
 
 
-def _rounded(values: Tensor, ranges: Tensor, codes: CodeFormat) -> tuple[Tensor, Tensor]:
+def _rounded(values: Tensor, ranges: Tensor, codes: CodeFormat | Stairs) -> tuple[Tensor, Tensor]:
     """Returns the indices of the values and what those are worth, [range, value]."""
+    if isinstance(codes, Stairs):
+        full_scale = codes.ends[2]
+        scales = (ranges.abs().amax(1, keepdim=True) / full_scale).where(full_scale > 0, 1)
+        indices = codes_for((values / scales).float(), codes)
+        return indices, codes.levels[indices] * scales
     grids = torch.empty(len(ranges), 1, 4, dtype=torch.float32)
     reference.fit_grids(ranges.flatten(), codes, grids)
     scale, zero, _, zero_value = grids.double().unbind(-1)
@@ -114,7 +120,7 @@ class Statistics:
         above = int((counts.flip(0).cumsum(0) <= tail).sum())
         return values[below].item(), values[-1 - above].item()
 
-    def least_error(self, low: float, high: float, codes: CodeFormat) -> tuple[float, float]:
+    def least_error(self, low: float, high: float, codes: CodeFormat | Stairs) -> tuple[float, float]:
         """Moves one end at a time towards the mean, or both together, for as long as the error falls."""
         if low == high:
             return low, high
@@ -133,7 +139,7 @@ class Statistics:
         return index_shares(values, counts, bounds, codes)
 
     def choose(
-        self, method: str, percentile: float, codes: CodeFormat
+        self, method: str, percentile: float, codes: CodeFormat | Stairs
     ) -> tuple[tuple[float, float], tuple[float, float]]:
         """Returns the bounds, and their ratio to a typical batch's extremes where they clip."""
         lows, highs = zip(*self.extremes, strict=True)

@@ -128,6 +128,7 @@ class Config:
     retrain: Retrain
     hardware: Hardware
     realize: Realize
+    adder: Target | None = field(default=None, kw_only=True)  # None stands for exact sums
     starter_multiplier: Target | None = field(default=None, kw_only=True)  # what `multiplier` is if nobody chose one
     left_open: list[str] = field(default_factory=list, kw_only=True)  # the keys that `validated` has filled in
 

@@ -8,13 +8,12 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from amnn.multipliers.base import BaseMultiplier
-from amnn.multipliers.tables import operand_codes
 
 
 def error_heat_map(multiplier: BaseMultiplier) -> Tensor:
     """Returns the table less the exact product as an RGB image: red above, blue below, and a row per activation."""
-    error = (multiplier.table.cpu() - torch.mul(*operand_codes(multiplier.bits, multiplier.signed))).float()
-    error = error / error.abs().max().clamp(min=1)
+    error = multiplier.errors().float()
+    error = error / error.abs().max().clamp(min=torch.finfo(error.dtype).tiny)
     image = torch.stack([1 + error.clamp(max=0), 1 - error.abs(), 1 - error.clamp(min=0)])
     return torch.nn.functional.interpolate(image[None], size=(256, 256))[0]
 
@@ -39,8 +38,9 @@ class Monitor:
     def tables(self, multipliers: dict[str, BaseMultiplier], step: int) -> None:
         if self._events is not None:
             for name, multiplier in multipliers.items():
-                self._events.add_image(f"table_error/{name}", error_heat_map(multiplier), step)
-                self.scalar(f"table_mae/{name}", multiplier.metrics().mae, step)
+                if multiplier.has_table:
+                    self._events.add_image(f"table_error/{name}", error_heat_map(multiplier), step)
+                    self.scalar(f"table_mae/{name}", multiplier.metrics().mae, step)
 
     def close(self) -> None:
         if self._events is not None:

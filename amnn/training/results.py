@@ -28,6 +28,7 @@ TITLES = {"float": "", "exact": "exact multiplier instead", **STAGES, "integer":
 def errors_of(multiplier: BaseMultiplier) -> dict[str, Any]:
     """Returns the multiplier's metrics. A table whose columns are not its weights' codes has a rank, but no errors."""
     metrics = asdict(multiplier.metrics())
+    del metrics["standard_errors"]
     return {**dict.fromkeys(metrics), "rank": metrics["rank"]} if multiplier.has_other_columns() else metrics
 
 
@@ -53,7 +54,7 @@ def describe_tables(
             "name": multiplier.label,
             "learned": starts[name][1],
             "entries": starts[name][0].numel(),
-            "changed_entries": int((multiplier.table != starts[name][0]).sum()),
+            "changed_entries": int((multiplier.table != starts[name][0]).sum()) if multiplier.has_table else 0,
             **errors_of(multiplier),
             "cost": _mean_cost([layer for layer in products.layers.values() if layer.multiplier is multiplier]),
             "products": sum(layer.products for layer in products.layers.values() if layer.multiplier is multiplier),
@@ -81,7 +82,8 @@ def summary(metrics: dict[str, Any], folder: Path) -> str:
     for name, table in metrics["tables"].items():
         changed = f"{table['changed_entries']} of {table['entries']} entries changed" if table["learned"] else "fixed"
         error = "" if table["mae"] is None else f"mean absolute error {table['mae']:.4g}, "
-        lines.append(f"Table of {name}, {table['name']}: {changed}, {error}rank {table['rank']}")
+        rank = "no table" if table["rank"] is None else f"rank {table['rank']}"
+        lines.append(f"Table of {name}, {table['name']}: {changed}, {error}{rank}")
         if table["verilog"]:
             lines.append(f"  {folder / 'luts' / table['verilog']} gives it on every pair of inputs")
         cost = table["cost"]

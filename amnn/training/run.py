@@ -74,6 +74,9 @@ def _rehearse(model: nn.Module, config: Config, data: Data) -> None:
     _baseline(config.hardware)
     _optimizers(model, config, "pretrain")
     trial = setup.approximate(copy.deepcopy(model), config)
+    for name, layer in approximate_layers(trial).items():
+        if budget is not None and not setup.is_overridden(name, config):
+            layer.multiplier.require_plain("realize")
     try:
         check_method(config.calibration.method, config.calibration.percentile)
         calibrate(trial, setup.calibration_inputs(config, data, 1), method="minmax")
@@ -219,7 +222,7 @@ class _Run:
         if config.retrain.distillation:
             self.teacher = Teacher(self.float_model, config.retrain.distillation)
         multipliers = distinct_multipliers(setup.approximate(model, config))
-        starts = {name: (m.table, next(m.parameters(), None) is not None) for name, m in multipliers.items()}
+        starts = {name: (m.table if m.has_table else torch.empty(0), not m.is_fixed) for name, m in multipliers.items()}
         if fresh:
             twin = setup.with_exact_multipliers(model)
             setup.calibrate_on(twin, config, self.data, config.calibration.batches)
@@ -312,6 +315,7 @@ def _finish(state: _Run, started: float) -> dict[str, Any]:
         "stored_bits": products.stored_bits,
         "moved_bits": products.moved_bits,
         "has_rom": products.has_rom,
+        "overflows": products.overflows,
         "narrowest_accumulators": narrowest,
         "backend": backend_for(data.mean.device).name,
         "seconds": time.monotonic() - started,

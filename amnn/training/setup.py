@@ -24,7 +24,7 @@ from amnn.methods.retraining.recipe import fused_where_possible, logits, recipe_
 from amnn.methods.trainables import freeze, penalty, trainable_multipliers
 from amnn.methods.unit_costs import UnitCosts
 from amnn.multipliers.base import BaseMultiplier
-from amnn.multipliers.families import exact, with_room_to_learn
+from amnn.multipliers.families import exact_like, with_room_to_learn
 from amnn.multipliers.learned import LearnedMultiplier
 from amnn.multipliers.trainable import TrainableMultiplier
 from amnn.nn.approximate import approximate_layers
@@ -176,6 +176,7 @@ def converted(model: nn.Module, config: Config) -> nn.Module:
         share=options.share,
         kernel=options.kernel,
         fold_bn=options.fold_bn,
+        adder=None if config.adder is None else build("adder", config.adder),
     )
 
 
@@ -186,11 +187,12 @@ def approximate(model: nn.Module, config: Config) -> nn.Module:
 
 
 def with_exact_multipliers(model: nn.Module) -> nn.Module:
-    """Returns a copy of a converted model in which each multiplier is the exact one of its widths."""
+    """Returns a copy of a converted model with the exact multipliers of the same operands, and with exact sums."""
     twin = copy.deepcopy(model)
-    exact_of = cache(exact)
+    exact_of = cache(exact_like)
     for layer in approximate_layers(twin).values():
-        layer.multiplier = exact_of(layer.multiplier.bits, layer.multiplier.signed)
+        layer.adder = None
+        layer.multiplier = exact_of(layer.multiplier)
     return twin
 
 

@@ -3,3 +3,4 @@ defaults:
   - _self_
 
 scheme: offset
+block: null

@@ -87,7 +87,7 @@ def test_blif(tmp_path):
         ),
         (PORTS + "missing u(A, B, O); endmodule", "missing"),
         ('\n`include "other.v"', "line 2: `include"),
-        ("module m(input [63:0] A, B, output [127:0] O); assign O = A * B; endmodule", "at most 8 bits"),
+        ("module m(input [63:0] A, B, output [127:0] O); assign O = A * B; endmodule", "at most 16 bits"),
         ("", "no module"),
     ],
 )

@@ -11,7 +11,7 @@ from torch import nn
 import amnn
 from amnn.deploy.targets.bench import VerilogBench, unit_parameters
 from amnn.deploy.targets.target import Target
-from amnn.deploy.targets.unit_sizes import layers_by_table, widths_for
+from amnn.deploy.targets.unit_sizes import layers_by_unit, widths_for
 from amnn.deploy.targets.zigzag import ZigZag
 from amnn.hardware.cost.mapped_multipliers import circuit_of, library_of
 from amnn.hardware.unit.estimate import MappedUnit
@@ -32,7 +32,7 @@ memories:
 
 class Recorder(Target):
     def write(self, export):
-        self.widths = widths_for(layers_by_table(export)[0])
+        self.widths = widths_for(layers_by_unit(export)[0, None])
 
 
 def integer_network(multiplier):

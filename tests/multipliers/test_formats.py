@@ -131,14 +131,14 @@ def test_bad_files(tmp_path):
     (tmp_path / "cut.npz").write_bytes((tmp_path / "good.npz").read_bytes()[:5000])
     np.save(tmp_path / "objects.npy", np.full((4, 4), None))
     np.savez(tmp_path / "objects.npz", table=np.full((4, 4), None))
-    np.savez(tmp_path / "future.npz", version=2)
+    np.savez(tmp_path / "future.npz", version=3)
     np.savez_compressed(tmp_path / "bomb.npz", np.zeros(1 << 22))
     (tmp_path / "huge.csv").write_bytes(bytes(17 << 20))
     for name, message in {
         "cut.npz": "not a readable",
         "objects.npy": "plain numbers",
         "objects.npz": "plain arrays",
-        "future.npz": "version 2",
+        "future.npz": "version 3",
         "bomb.npz": "limit",
         "huge.csv": "16 MiB",
         "m.xlsx": "unknown suffix",

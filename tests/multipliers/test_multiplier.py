@@ -61,8 +61,8 @@ def test_truncated():
     assert truncated(4, 3).table[15, 15] == 225 - 1 - 2 * 2 - 3 * 4
     for signed in (False, True, (False, True)):
         assert torch.equal(truncated((5, 3), 0, signed).table, exact((5, 3), signed).table)
-    with pytest.raises(ValueError, match="2 to 8 bits"):
-        exact(9)
+    with pytest.raises(ValueError, match="2 to 16 bits"):
+        exact(17)
     with pytest.raises(ValueError, match="columns"):
         truncated(4, 9)
 

@@ -20,7 +20,22 @@ def test_opcheck(device, layout):
         torch.rand(256, device=device),
         layout == torch.channels_last,
     )
-    tensors = x, weight, grad[0, :, 0, 0], grad, lut.table, *stretches, bounds, None, shares, None, None, None
+    tensors = (
+        x,
+        weight,
+        grad[0, :, 0, 0],
+        grad,
+        lut.table,
+        *stretches,
+        None,
+        None,
+        bounds,
+        None,
+        shares,
+        None,
+        None,
+        None,
+    )
     ops, forward = torch.ops.amnn, (*tensors, settings, torch.float32, last, True)
     saved, shapes = ops.layer_forward(*forward)[1], (list(x.shape), list(weight.shape), settings)
     index, w = (torch.randint(16, shape, dtype=torch.uint8, device=device) for shape in ((2, 9, 9, 6), (8, 3, 3, 6)))

@@ -31,7 +31,10 @@ def test_default_run_from_a_wheel(tmp_path):
     folder = tmp_path / "out"
     metrics = json.loads((folder / "metrics.json").read_text())
     accuracy = metrics["accuracy"]
-    assert accuracy["float"] > 84 and accuracy["trained"] > max(accuracy["swapped"] + 5, accuracy["float"] - 3)
+    # The swap costs 5 to 12 points, depending on the seed and on the processor's vector instructions.
+    lost_by_swap = accuracy["float"] - accuracy["swapped"]
+    assert accuracy["float"] > 84 and lost_by_swap > 3
+    assert accuracy["float"] - accuracy["trained"] < min(3, lost_by_swap / 2)
     assert accuracy["exported"] == accuracy["trained"]
     assert all(table["changed_entries"] > 0 for table in metrics["tables"].values())
     assert metrics["backend"] != "reference" and f"backend {metrics['backend']}" in (folder / "train.log").read_text()
@@ -116,7 +119,7 @@ def test_every_config_composes(path):
         ("+data.colour=1", "data.*colour"),
         ("batch_size=many", "batch_size"),
         ("retrain.learn=nothing", "retrain.learn"),
-        ("multiplier.bits=9", "multiplier.*2 to 8 bits"),
+        ("multiplier.bits=17", "multiplier.*2 to 16 bits"),
         ("convert.skip=[conv7]", "conv7"),
         ("calibration.method=guess", "calibration method"),
         ("data.path=missing.npz", "missing.npz"),

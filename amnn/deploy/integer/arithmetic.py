@@ -6,19 +6,21 @@ into one requantization.
 
 import copy
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from amnn.adders.taps import chained_tap
 from amnn.deploy.description import described
 from amnn.deploy.integer.fixed_point import MOST_SCALE_BITS, fraction_bits_for, room_for_fraction, scaling_for
-from amnn.deploy.integer.steps import Layer, Pad, Quantize, Requantize, Reshape, Step, entry_sums
-from amnn.hardware.unit.widths import bits_for
+from amnn.deploy.integer.steps import Layer, Pad, Quantize, Requantize, Reshape, Step, Threshold, entry_sums
+from amnn.hardware.unit.widths import bits_for, dropped_bits, exact_sum_bits, has_signed_sums
 from amnn.kernels.geometry import PAD_MODES
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.multiplier import Multiplier
+from amnn.multipliers.tables import MAX_BITS
 from amnn.multipliers.trainable import TrainableMultiplier
 from amnn.nn.approximate import ApproximateLayer, Observed
 
@@ -75,7 +77,8 @@ class Arithmetic:
         self.name = ""
         self.precision = precision
         self.narrowest: dict[str, int] = {}
-        self.last_layer_input: Value | None = None  # the codes that the last layer took, with what they are worth
+        self.last_layer_input: Value | None = None  # what the last layer's codes were made from, with its worth
+        self.last_code_step = 0.0  # the least distance between the values of two of those codes
         self.scaling_error = 0.0  # in codes: what the last requantization's integers have changed on the first batch
         self._accumulator_bits = accumulator_bits
         self._scale_bits: dict[int, int] = {}  # of the steps whose results are a layer's sums
@@ -179,16 +182,41 @@ class Arithmetic:
             )
         return self._tables[multiplier]
 
-    def _input_codes(self, value: Value, activation: dict[str, Any], call: Observed) -> int:
+    def _codes_on_grid(self, value: Value, activation: dict[str, Any], call: Observed) -> tuple[int, int]:
+        """Returns the step that gives a layer's input codes, and the code of 0.0."""
         codes = call.settings.x_codes
-        padding = call.settings.padding
         zero = (0, activation["offset"]) if activation["scheme"] == "offset" else (activation["zero_point"], 0.0)
         step = self.on_grid(value, IntegerGrid(activation["scale"], codes.lowest, codes.highest, *zero)).step
         offset = torch.tensor(activation["offset"], dtype=torch.float64)
         self.last_layer_input = plain(step, activation["scale"])._replace(offset=offset)
+        self.last_code_step = activation["scale"]
+        return step, activation["zero_point"]
+
+    def _codes_by_thresholds(self, value: Value, scale: float, arrays: dict[str, np.ndarray]) -> tuple[int, int]:
+        """Does the same for an activation with `numbers`, which is put on a fine grid and then compared."""
+        thresholds = torch.from_numpy(arrays["input_thresholds"]).double() * scale
+        codes = torch.from_numpy(arrays["input_step_codes"])
+        highest = (1 << (self.precision.bits - 1)) - 1
+        grid = IntegerGrid(_HEADROOM * (float(thresholds.abs().max()) or scale) / highest, -highest, highest)
+        self.last_layer_input = self.on_grid(value, grid)
+        gaps = np.diff(np.unique(arrays["input_levels"][arrays["input_step_codes"]]))
+        self.last_code_step = scale * float(gaps.min())
+        self.scaling_error *= grid.scale / self.last_code_step
+        on_grid = (thresholds / grid.scale).floor().int() - (thresholds.signbit() & (thresholds == 0)).int()
+        step = self.add(Threshold, self.last_layer_input.step, thresholds=on_grid, codes=codes)
+        return step, int(codes[(on_grid < 0).sum()])
+
+    def _input_codes(
+        self, value: Value, activation: dict[str, Any], arrays: dict[str, np.ndarray], call: Observed
+    ) -> int:
+        if call.settings.has_levels:
+            step, zero_code = self._codes_by_thresholds(value, activation["scale"], arrays)
+        else:
+            step, zero_code = self._codes_on_grid(value, activation, call)
+        padding = call.settings.padding
         sides = {"before": [0, 0, padding.top, padding.left], "after": [0, 0, padding.bottom, padding.right]}
         mode = PAD_MODES[padding.mode] if padding.mode else "constant"
-        return self.add(Pad, step, **sides, mode=mode, value=activation["zero_point"]) if any(padding.sides) else step
+        return self.add(Pad, step, **sides, mode=mode, value=zero_code) if any(padding.sides) else step
 
     def _equalized(self, value: Value, layer: ApproximateLayer) -> Value:
         if layer.equalizer is None:
@@ -199,36 +227,37 @@ class Arithmetic:
         shift = 0 if layer.equalizer.shift is None else layer.equalizer.shift[:, None, None]
         return self.affine(value, layer.equalizer.gain[:, None, None], shift)
 
-    def _note_narrowest(self, source: int, table: Multiplier, codes: Tensor, geometry: Sequence[int]) -> None:
+    def _note_narrowest(self, source: int, layer: Layer) -> None:
         """Notes the bits that the present layer's sums need on the batches."""
-        extremes = [entry_sums(x, table, codes, geometry).aminmax() for x in self.data[source]]
-        least = min(-1 if table.table.min() < 0 else 0, *(int(pair.min) for pair in extremes))
+        parts = layer.table, layer.weight_codes, layer.geometry, layer.adder
+        extremes = [entry_sums(x, *parts).aminmax() for x in self.data[source]]
+        least = min(-1 if layer.sum_signed else 0, *(int(pair.min) for pair in extremes))
         most = max(0, *(int(pair.max) for pair in extremes))
         self.narrowest[self.name] = max(bits_for(least, most), self.narrowest.get(self.name, 0))
 
     def layer(self, value: Value, layer: ApproximateLayer, call: Observed) -> Value:
         """Adds the steps of an approximate layer, and returns its sums with what they are worth."""
         settings = call.settings
-        entry, arrays = described(layer, call)
         _check_has_integer_form(layer, call)
+        entry, arrays = described(layer, call)
         table = self._table(layer.multiplier)
         x_grid = entry["activation"]
-        source = self._input_codes(self._equalized(value, layer), x_grid, call)
+        source = self._input_codes(self._equalized(value, layer), x_grid, arrays, call)
 
         codes = torch.from_numpy(arrays.pop("weight_codes"))
+        codes = codes if table.has_table else codes.int()
         scale, offset, bias = (
             torch.from_numpy(arrays[name]).double().view(-1, 1, 1).expand(len(codes), 1, 1)
             for name in ("weight_scale", "weight_offset", "bias")
         )
         zero_terms = offset / scale
         taps = codes[0].numel()
-        is_signed = bool(table.table.min() < 0)
-        sign_bits = 1 if is_signed else 0
-        largest_code = max(settings.x_codes.highest, -settings.x_codes.lowest)
-        largest_sum = 2 ** (entry["accumulator_bits"] - sign_bits) + zero_terms.abs().max() * taps * largest_code
-        room = room_for_fraction(largest_sum, taps)
-        self._note_narrowest(source, table, codes, settings.geometry)
-
+        tap = chained_tap(table, layer.adder)
+        is_signed = has_signed_sums(table, tap)
+        sign_bits = 1 if is_signed and tap is None and table.has_table else 0
+        sum_bits = entry["accumulator_bits"] + sign_bits
+        if tap is not None and self._accumulator_bits is not None:
+            raise ValueError("its adder decides the width of its sums, so leave out accumulator_bits")
         step = Layer(
             self.name,
             [source],
@@ -236,26 +265,46 @@ class Arithmetic:
             zero_terms=torch.zeros_like(zero_terms, dtype=torch.int32),
             geometry=list(settings.geometry),
             fraction_bits=0,
-            sum_bits=min(self._accumulator_bits or 32, entry["accumulator_bits"] + sign_bits, 32),
+            sum_bits=min(self._accumulator_bits or sum_bits, sum_bits),
             sum_signed=is_signed,
         )
-        step.attach(table, entry, arrays)
+        step.attach(table, layer.adder, entry, arrays)
+        largest_code = max(settings.x_codes.highest, -settings.x_codes.lowest)
+        if step.runs_netlist:  # twice what exact products would give, once the zero terms are in
+            largest_sum = 2 * largest_code * (codes + zero_terms[..., None]).abs().sum((1, 2, 3)).max()
+        else:
+            step.sum_bits = min(step.sum_bits, 32)
+            largest_sum = 2 ** (entry["accumulator_bits"] - sign_bits) + zero_terms.abs().max() * taps * largest_code
+        if step.runs_netlist and (table.numbers is not None or table.needs_table_scheme):
+            largest_sum = 2 ** exact_sum_bits(table, codes.flatten(1).int() - table.table_format.w_lowest) + largest_sum
+        dropped = 0 if table.has_table else dropped_bits(table)
+        room = room_for_fraction(largest_sum / 2**dropped, taps)
+        self._note_narrowest(source, step)
+
         scale_bits = min(table.bits[0] + self.precision.scale_margin, MOST_SCALE_BITS)
+        if settings.has_levels:  # thresholds resolve far more than a code's own bits
+            scale_bits = min(MAX_BITS + self.precision.scale_margin, MOST_SCALE_BITS)
         checked = self.data[source][0]
         sums = step.sums(checked).double()
-        step.fraction_bits = fraction_bits_for(
+        step.fraction_bits = -dropped or fraction_bits_for(
             sums, step.activation_sums(checked).double(), zero_terms, scale_bits, room
         )
-        step.zero_terms = (zero_terms * 2**step.fraction_bits).round().int()
+        step.zero_terms = (zero_terms * 2 ** max(step.fraction_bits, 0)).round().int()
         self._scale_bits[len(self.steps)] = scale_bits
         constant = bias + x_grid["offset"] * (scale * codes.sum((1, 2, 3))[:, None, None] + offset * taps)
-        return Value(self._run(step), x_grid["scale"] * scale / 2**step.fraction_bits, constant)
+        entry_unit = 2.0**-settings.datapath.fraction_bits
+        return Value(self._run(step), x_grid["scale"] * scale * entry_unit / 2**step.fraction_bits, constant)
 
 
 def _check_has_integer_form(layer: ApproximateLayer, call: Observed) -> None:
+    multiplier = layer.multiplier
     obstacles = {
+        "a block scale": layer.quant.block,
+        f"{multiplier.extra_repr()}, whose products are wider than 16 bits,": (
+            multiplier.numbers is not None and not multiplier.has_narrow_table
+        ),
         "attention": layer.export_kind == "attention",
-        "skip_zeros": call.settings.table.skip_zeros,
+        "skip_zeros": layer.quant.skip_zeros,
         "a scale per kernel": call.settings.granularity == "kernel",
         "ranges='token'": layer.activation_range.per_row,
     }

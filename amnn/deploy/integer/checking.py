@@ -71,12 +71,11 @@ class Checker:
 
     def reaches_layer(self, source: fx.Node, value: Value, layer: ApproximateLayer) -> bool:
         """Returns whether the input of the layer that has just been built was precise enough for its codes."""
-        assert self._steps.last_layer_input is not None
         errors = self._steps.floats(value) - self.floats[source]
         if layer.equalizer is not None:
             errors = errors * layer.equalizer.gain[:, None, None]
         is_scaled_well = self._steps.scaling_error <= _SCALING_TOLERANCE
-        return is_scaled_well and bool(_size(errors) <= _CODE_TOLERANCE * self._steps.last_layer_input.scale)
+        return is_scaled_well and bool(_size(errors) <= _CODE_TOLERANCE * self._steps.last_code_step)
 
     def check_layer(self, layer: ApproximateLayer, call: Observed, result: Value) -> None:
         """Raises a ValueError unless the layer itself gives this result for the same codes."""

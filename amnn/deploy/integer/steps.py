@@ -13,10 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from amnn.kernels.geometry import Geometry
+from amnn.adders.adder import Adder
+from amnn.adders.taps import datapath_for
+from amnn.functional.product import settings_for
+from amnn.kernels.geometry import Geometry, Sliding
 from amnn.kernels.product import integer_sums
-from amnn.kernels.settings import TableFormat, code_range
+from amnn.kernels.settings import code_range
+from amnn.kernels.sliced.sums import tap_sums
+from amnn.kernels.sliced.values import window_sums
 from amnn.multipliers.multiplier import Multiplier
+from amnn.quantization.config import QuantConfig
 from amnn.quantization.state import FixedDtypeModule
 from amnn.storage import migrations
 
@@ -97,27 +103,28 @@ class Quantize(Step):
         return codes.clamp(self.low, self.high).int()
 
 
-def _nhwc_indices(codes: Tensor, lowest: int) -> Tensor:
-    return (codes.int() - lowest).byte().permute(0, 2, 3, 1)
+def _nhwc_indices(codes: Tensor, lowest: int, table: Multiplier) -> Tensor:
+    indices = (codes.int() - lowest).permute(0, 2, 3, 1)
+    return indices.byte() if table.has_table else indices
 
 
-def entry_sums(x: Tensor, table: Multiplier, weight_codes: Tensor, geometry: Sequence[int]) -> Tensor:
-    """Returns the sums of table entries for padded NCHW codes and OIHW weight codes."""
+def entry_sums(
+    x: Tensor, table: Multiplier, weight_codes: Tensor, geometry: Sequence[int], adder: Adder | None = None
+) -> Tensor:
+    """Returns the sums of the products of padded NCHW codes and OIHW weight codes."""
     table_format = table.table_format
     tensors = table.for_kernels(x.device)
-    return integer_sums(
-        _nhwc_indices(x, table_format.x_lowest),
-        _nhwc_indices(weight_codes, table_format.w_lowest),
-        tensors.entries,
-        table_format,
-        Geometry(*geometry),
-        planes=tensors.planes,
-        factors=table.factor_layout,
-    )
+    indices = _nhwc_indices(x, table_format.x_lowest, table), _nhwc_indices(weight_codes, table_format.w_lowest, table)
+    datapath = datapath_for(table, adder, None)
+    if not datapath.tap:
+        factors: Any = {"planes": tensors.planes, "factors": table.factor_layout}
+        return integer_sums(*indices, tensors.entries, table_format, Geometry(*geometry), **factors)
+    settings = settings_for(table, table.settled(QuantConfig()), "auto", Sliding(), weight_codes, datapath=datapath)
+    return tap_sums(*indices, tensors.entries, None, settings._replace(geometry=Geometry(*geometry)))
 
 
 class Layer(Step):
-    """This step is a convolution through a table. `entry` and `description` are what an export says of the layer."""
+    """This step is a convolution through a multiplier. `entry` and `description` are what an export says of it."""
 
     kind = "layer"
     weight_codes: Tensor
@@ -127,34 +134,50 @@ class Layer(Step):
     sum_bits: int
     sum_signed: bool
 
-    def attach(self, table: Multiplier, entry: dict[str, Any], description: dict[str, np.ndarray]) -> None:
-        """Gives the step its multiplier, and the entry and the arrays of the layer that it was made from."""
+    adder = None  # an `Adder`, unless the sums are exact
+
+    def attach(self, table: Multiplier, adder: Any, entry: dict[str, Any], description: dict[str, np.ndarray]) -> None:
+        """Gives the step its multiplier and its adder, and the entry and the arrays of its layer."""
         self.table = table
+        self.adder = adder
         self.entry = entry
         self.description = description
 
+    @property
+    def runs_netlist(self) -> bool:
+        """Whether its sums come from gates, and not from a table and exact additions."""
+        return self.adder is not None or not self.table.has_table
+
     def sums(self, x: Tensor) -> Tensor:
-        """Returns the sums of table entries as an accumulator of `sum_bits` holds them."""
+        """Returns the sums as an accumulator of `sum_bits` holds them. Those of a netlist are int64."""
         lowest, highest = code_range(self.sum_bits, self.sum_signed)
-        sums = entry_sums(x, self.table, self.weight_codes, self.geometry).long()
-        return (((sums - lowest) & (highest - lowest)) + lowest).int()
+        sums = entry_sums(x, self.table, self.weight_codes, self.geometry, self.adder).long()
+        sums = ((sums - lowest) & (highest - lowest)) + lowest
+        return sums if self.runs_netlist else sums.int()
 
     def activation_sums(self, x: Tensor) -> Tensor:
-        """Returns the sum of the input codes under each output, from a table whose entries are those codes."""
-        rows = self.table.table_format.rows
-        lowest = self.table.table_format.x_lowest
+        """Returns the sum of the input codes under each output, in the type of its `sums`."""
         geometry = Geometry(*self.geometry)
-        codes = torch.arange(lowest, lowest + rows, dtype=torch.int32, device=x.device)
-        taps = torch.zeros_like(self.weight_codes[: geometry.groups], dtype=torch.uint8).permute(0, 2, 3, 1)
-        table_format = TableFormat(rows, 4, low=-128, high=255)
-        sums = integer_sums(_nhwc_indices(x, lowest), taps, codes[:, None].repeat(1, 4), table_format, geometry)
+        sums = window_sums(x.permute(0, 2, 3, 1), self.weight_codes.shape[2:], geometry).permute(0, 3, 1, 2)
+        sums = sums if self.runs_netlist else sums.int()
         return sums.repeat_interleave(len(self.weight_codes) // geometry.groups, 1)
 
     def compute(self, *inputs: Tensor) -> Tensor:
-        out = self.sums(inputs[0]) << self.fraction_bits
-        if not self.zero_terms.any():
-            return out
-        return out + self.zero_terms * self.activation_sums(inputs[0])
+        out = self.sums(inputs[0]) << max(self.fraction_bits, 0)
+        if self.zero_terms.any():
+            out = out + self.zero_terms * self.activation_sums(inputs[0])
+        return (out >> -self.fraction_bits if self.fraction_bits < 0 else out).int().contiguous()
+
+
+class Threshold(Step):
+    """This step counts the ascending `thresholds` below each integer, and looks that count up in `codes`."""
+
+    kind = "threshold"
+    thresholds: Tensor
+    codes: Tensor
+
+    def compute(self, *inputs: Tensor) -> Tensor:
+        return self.codes[torch.bucketize(inputs[0].contiguous(), self.thresholds)]
 
 
 class Requantize(Step):

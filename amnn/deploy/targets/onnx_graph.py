@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from amnn.deploy.integer import steps
-from amnn.deploy.integer.model import INTEGER_VERSION
+from amnn.deploy.integer.model import INTEGER_VERSION, IntegerModel
 from amnn.deploy.targets.target import IntegerExport, Target
 from amnn.kernels.geometry import Geometry
 from amnn.kernels.settings import code_range
@@ -131,6 +131,12 @@ class _Graph:
             out = self.node("Add", out, self.node("Mul", input_sums, zero_terms))
         return self.node("Reshape", out, [0, -1, *size])
 
+    def threshold(self, step: steps.Threshold, x: str) -> str:
+        is_above = self.node("Greater", self.node("Unsqueeze", x, [-1]), self._int32(step.thresholds))
+        return self.node(
+            "Gather", self._int32(step.codes), self.node("ReduceSum", self._cast(is_above), [-1], keepdims=0)
+        )
+
     def add(self, step: steps.Add, a: str, b: str) -> str:
         return self.node("Add", a, b)
 
@@ -172,6 +178,12 @@ class _Graph:
 
 class OnnxGraph(Target):
     """The whole network as model.onnx."""
+
+    def check(self, model: IntegerModel) -> None:
+        for step in model.steps:
+            if isinstance(step, steps.Layer) and step.runs_netlist:
+                part = step.table.label if step.adder is None else f"the adder {step.adder.label}"
+                raise ValueError(f"ONNX has no form for {part}, which the layer {step.name!r} runs as a netlist")
 
     def write(self, export: IntegerExport) -> None:
         model = export.model

@@ -22,6 +22,9 @@ class IntegerExport(NamedTuple):
 class Target:
     """A form in which an integer network is exported. A subclass defines `write`."""
 
+    def check(self, model: IntegerModel) -> None:
+        """Raises a ValueError, before anything is written, if this target cannot hold the network."""
+
     def write(self, export: IntegerExport) -> None:
         """Writes this target's files into `export.folder`. A later export replaces those under targets/ as a whole."""
         raise NotImplementedError

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from amnn.deploy.integer.steps import Layer, Requantize
+from amnn.adders.taps import chained_tap
+from amnn.deploy.integer.steps import Layer, Pad, Requantize, Threshold
 from amnn.deploy.targets.target import IntegerExport
+from amnn.hardware.unit.array import Unit
 from amnn.hardware.unit.operands import Operands, sampled, shape_of
 from amnn.hardware.unit.widths import Widths, activation_sum_bits, bits_for, widest
 from amnn.kernels.geometry import Geometry
@@ -21,6 +23,7 @@ class UnitLayer(NamedTuple):
     layer: Layer
     requantization: Requantize
     last_step: int  # the number of the requantization's step
+    comparison: Threshold | None  # the step that gives its input's codes, if those have `numbers`
 
     def by_channel(self, values: Tensor) -> Tensor:
         """Returns one of its arrays with a value for each output channel."""
@@ -34,17 +37,39 @@ def _requantization_after(steps: Any, number: int) -> int:
     return number
 
 
-def layers_by_table(export: IntegerExport) -> dict[int, list[UnitLayer]]:
-    """Returns the layers that use each of the manifest's tables, by the table's number."""
+class UnitParts(NamedTuple):
+    """The numbers of a unit's table and of any adder in the manifest."""
+
+    table: int
+    adder: int | None
+
+    @property
+    def name(self) -> str:
+        return f"unit_{self.table}" if self.adder is None else f"unit_{self.table}_{self.adder}"
+
+
+def unit_for(users: Sequence[UnitLayer], asked: Unit) -> Unit:
+    """Returns the unit that these layers run on."""
+    layer = users[0].layer
+    return asked if chained_tap(layer.table, layer.adder) is None else asked.with_one_lane()
+
+
+def layers_by_unit(export: IntegerExport) -> dict[UnitParts, list[UnitLayer]]:
+    """Returns the layers that use each pair of a multiplier and an adder."""
     steps = export.model.steps
     table_files = [table["file"] for table in export.manifest["tables"]]
-    users: dict[int, list[UnitLayer]] = {}
+    users: dict[UnitParts, list[UnitLayer]] = {}
     for step_number, step in enumerate(steps):
         if isinstance(step, Layer):
             number = export.manifest["steps"][step_number]["layer"]
             last_step = _requantization_after(steps, step_number)
-            table_number = table_files.index(export.manifest["layers"][number]["table"])
-            users.setdefault(table_number, []).append(UnitLayer(number, step, steps[last_step], last_step))
+            entry = export.manifest["layers"][number]
+            source = steps[step.inputs[0]]
+            source = steps[source.inputs[0]] if isinstance(source, Pad) else source
+            user = UnitLayer(
+                number, step, steps[last_step], last_step, source if isinstance(source, Threshold) else None
+            )
+            users.setdefault(UnitParts(table_files.index(entry["table"]), entry["adder"]), []).append(user)
     return users
 
 
@@ -56,6 +81,9 @@ def _signed_bits(*values: Tensor) -> int:
 def _corrected_range(user: UnitLayer) -> tuple[Tensor, Tensor]:
     """Returns the least and the greatest value of each channel's sum with its zero term and its bias, for any input."""
     layer = user.layer
+    if layer.runs_netlist:  # no table shows how far its products can go
+        reach = torch.tensor(1 << 31)
+        return user.by_channel(user.requantization.bias) - reach, user.by_channel(user.requantization.bias) + reach - 1
     table_format = layer.table.table_format
     table = layer.table.table.cpu().long()
     codes = torch.arange(table_format.rows) + table_format.x_lowest
@@ -82,6 +110,8 @@ def _widths_of(user: UnitLayer, fraction_bits: int) -> Widths:
     shifts = user.by_channel(requantization.shift) + finer
     taps = layer.weight_codes[0].numel()
     limits = torch.tensor([requantization.low, requantization.high])
+    if user.comparison is not None:
+        limits = torch.cat([limits, user.comparison.thresholds.cpu() - 1, user.comparison.thresholds.cpu() + 1])
     return Widths(
         sum_bits=layer.sum_bits,
         sum_signed=layer.sum_signed,
@@ -93,6 +123,7 @@ def _widths_of(user: UnitLayer, fraction_bits: int) -> Widths:
         out_bits=_signed_bits(user.by_channel(requantization.offset), limits),
         most_shift=int(shifts.max()),
         least_shift=int(shifts.min()),
+        levels=0 if user.comparison is None else len(user.comparison.codes),
     )
 
 
@@ -107,8 +138,10 @@ def operands_of(user: UnitLayer, results: dict[int, Tensor], widths: Widths) -> 
     layer = user.layer
     table_format = layer.table.table_format
     geometry = Geometry(*layer.geometry)
-    x = (results[layer.inputs[0]] - table_format.x_lowest).byte().permute(0, 2, 3, 1)
-    w = (layer.weight_codes.int() - table_format.w_lowest).byte().permute(0, 2, 3, 1)
-    zero_terms = layer.zero_terms.flatten() / 2**layer.fraction_bits
+    x = (results[layer.inputs[0]] - table_format.x_lowest).permute(0, 2, 3, 1)
+    w = (layer.weight_codes.int() - table_format.w_lowest).permute(0, 2, 3, 1)
+    zero_terms = layer.zero_terms.flatten() / 2 ** max(layer.fraction_bits, 0)
     shape = shape_of(x.shape, w.shape, geometry)
-    return Operands(*sampled(x, w, geometry, zero_terms), layer.table.bits, shape, shape.sums * shape.taps, widths)
+    return Operands(
+        *sampled(x, w, geometry, zero_terms), layer.table.bits, shape, shape.sums * shape.taps, widths, layer.adder
+    )

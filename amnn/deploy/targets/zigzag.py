@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from amnn.deploy.targets.target import IntegerExport, Target
-from amnn.deploy.targets.unit_sizes import UnitLayer, layers_by_table, operands_of, widths_for
+from amnn.deploy.targets.unit_sizes import UnitLayer, layers_by_unit, operands_of, unit_for, widths_for
 from amnn.hardware.cost.mapped_multipliers import Liberty
 from amnn.hardware.cost.models import estimator_for
 from amnn.hardware.unit.widths import Widths, bits_for
@@ -109,14 +109,14 @@ class ZigZag(Target):
     def write(self, export: IntegerExport) -> None:
         if export.results is None:
             raise ValueError("the unit's energy is for real operands, so ZigZag's files need an example input")
-        unit = export.unit
-        estimator = estimator_for(unit, self._liberty)
-        mapping = {
-            "name": "default",
-            "spatial_mapping": {_UNITS: [f"K, {unit.array_size}"], _LANES: [f"C, {unit.lanes}"]},
-            "memory_operand_links": _OPERAND_LINKS,
-        }
-        for table_number, users in layers_by_table(export).items():
+        estimator = estimator_for(export.unit, self._liberty)
+        for parts, users in layers_by_unit(export).items():
+            unit = unit_for(users, export.unit)
+            mapping = {
+                "name": "default",
+                "spatial_mapping": {_UNITS: [f"K, {unit.array_size}"], _LANES: [f"C, {unit.lanes}"]},
+                "memory_operand_links": _OPERAND_LINKS,
+            }
             multiplier = users[0].layer.table
             widths = widths_for(users)
             calls = [operands_of(user, export.results, widths) for user in users]
@@ -136,7 +136,7 @@ class ZigZag(Target):
                 _workload_layer(number, user, export.results[user.layer.inputs[0]].shape, widths)
                 for number, user in enumerate(users)
             ]
-            folder = export.folder / "targets" / "zigzag" / f"unit_{table_number}"
+            folder = export.folder / "targets" / "zigzag" / parts.name
             folder.mkdir(parents=True)
             _write(folder / "hardware.yaml", {"name": "amnn", "memories": memories, "operational_array": array})
             _write(folder / "workload.yaml", workload)

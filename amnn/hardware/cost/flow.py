@@ -14,7 +14,7 @@ from amnn.hardware.cost.cells import Library
 from amnn.hardware.cost.mapping import LARGE, Mapped, Placed, lut_count, mappings, without_last_inverters
 from amnn.hardware.cost.timing import Timed, timed
 
-_PRODUCTS = 1 << 13  # that are simulated for one figure of energy
+SIMULATED_PRODUCTS = 1 << 13  # for one figure of energy
 _LANE_TRIES = 3  # of a multiplier's mappings, for which the adders are mapped too
 
 
@@ -48,9 +48,9 @@ def stimulus(shares: np.ndarray, steps: int, lanes: int = 1) -> np.ndarray:
     return (drawn[..., None] >> np.arange(shares.size.bit_length() - 1) & 1).reshape(steps, -1)
 
 
-def _energy_on_pairs(circuit: Timed, shares: np.ndarray, steps: int, lanes: int = 1) -> float:
-    """Returns the energy of one product, for pairs that are drawn independently."""
-    return energy(circuit, successive(stimulus(shares, steps, lanes))) / lanes
+def _energy_on(circuit: Timed, steps: np.ndarray, lanes: int = 1) -> float:
+    """Returns the energy of one product, for these bits [step, input] of all lanes."""
+    return energy(circuit, successive(steps)) / lanes
 
 
 def _joined(multiplier: Mapped, adders: Mapped) -> Mapped:
@@ -88,7 +88,7 @@ class Circuit:
         self.library = library
         self.time_limit = time_limit
         self.is_large = len(logic.gates()) > LARGE
-        self._last_figures: tuple[bytes, tuple[Figures, Figures]] | None = None  # with the shares that they are for
+        self._last_figures: tuple[bytes, tuple[Figures, Figures]] | None = None  # with the inputs that they are for
 
     @cached_property
     def _mappings(self) -> list[Mapped]:
@@ -144,20 +144,24 @@ class Circuit:
         adders = self._adders_for(self.in_lane)
         return timed(adders if self.is_large else _joined(self.in_lane.cells, adders), self.library)
 
-    def figures(self, shares: np.ndarray) -> tuple[Figures, Figures]:
-        """Returns the figures of the multiplier alone and of a lane, whose delay is that of the whole dot product."""
-        key = shares.tobytes()
+    def figures_alone(self, pairs: np.ndarray) -> Figures:
+        """Returns the figures of the multiplier alone, whose inputs take these bits [step, input]."""
+        steps = pairs[: SIMULATED_PRODUCTS // LANES] if self.is_large else pairs
+        return Figures(self.alone.area, self.timed_alone.delay, _energy_on(self.timed_alone, steps))
+
+    def figures(self, pairs: np.ndarray) -> tuple[Figures, Figures]:
+        """Returns those figures and those of a lane, whose delay is that of the whole dot product."""
+        key = pairs.tobytes()
         if self._last_figures is None or self._last_figures[0] != key:
-            self._last_figures = key, self._figures(shares)
+            self._last_figures = key, self._figures(pairs)
         return self._last_figures[1]
 
-    def _figures(self, shares: np.ndarray) -> tuple[Figures, Figures]:
+    def _figures(self, pairs: np.ndarray) -> tuple[Figures, Figures]:
         lanes = self._timed_lanes
-        steps = _PRODUCTS // LANES
-        alone_energy = _energy_on_pairs(self.timed_alone, shares, steps if self.is_large else _PRODUCTS)
-        alone = Figures(self.alone.area, self.timed_alone.delay, alone_energy)
+        alone = self.figures_alone(pairs)
+        steps = len(pairs) // LANES
         if not self.is_large:
-            return alone, Figures(self.lane_area, lanes.delay, _energy_on_pairs(lanes, shares, steps, LANES))
-        word_shares = np.bincount(self.logic.words(), shares.flatten(), 1 << len(self.logic.outputs))
-        adding = _energy_on_pairs(lanes, word_shares, steps, LANES)
+            return alone, Figures(self.lane_area, lanes.delay, _energy_on(lanes, pairs.reshape(steps, -1), LANES))
+        products = np.stack(self.logic.run(list(pairs.T.astype(bool))), 1)
+        adding = _energy_on(lanes, products.reshape(steps, -1), LANES)
         return alone, Figures(self.lane_area, alone.delay + lanes.delay, alone.energy + adding)

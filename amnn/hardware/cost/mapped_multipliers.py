@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from amnn.circuits.logic import Logic, from_words
 from amnn.circuits.lowering import lowered
@@ -61,7 +62,27 @@ def _logic(design: str | bytes, output_bits: int, time_limit: float) -> Logic:
     )
 
 
+class _ByCircuit(NamedTuple):
+    """A multiplier as the key of a cache, under which equal circuits are equal."""
+
+    identity: tuple[Any, ...]
+    multiplier: BaseMultiplier
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.identity == other.identity
+
+
+@lru_cache(maxsize=64)
+def _own_logic(key: _ByCircuit) -> Logic:
+    return key.multiplier.logic()
+
+
 def logic_of(multiplier: BaseMultiplier, time_limit: float) -> Logic:
+    if not multiplier.is_plain:
+        return _own_logic(_ByCircuit(multiplier.circuit_identity(), multiplier))
     stored = multiplier.stored()
     design = verilog_of(stored, "m_0") if structure_of(stored) else words_of(stored).astype(np.int32).tobytes()
     return _logic(design, stored.output_bits, time_limit)
@@ -71,15 +92,17 @@ _circuit = lru_cache(maxsize=32)(Circuit)
 
 
 def circuit_of(multiplier: BaseMultiplier, library: cells.Library, time_limit: float) -> Circuit:
-    return _circuit(logic_of(multiplier, time_limit), bool(multiplier.signed), library, time_limit)
+    return _circuit(logic_of(multiplier, time_limit), multiplier.is_product_signed, library, time_limit)
 
 
 def pair_shares(multiplier: BaseMultiplier, weights: Any) -> np.ndarray:
     """Returns how often each pair occurs, by the operands' bit patterns."""
+    if multiplier.numbers is not None:
+        return checked_weights(weights, torch.Size(multiplier.table_format.shape)).numpy()
     stored = multiplier.stored()
     return by_pattern(stored._replace(table=checked_weights(weights, stored.table.shape)))
 
 
 def is_rom(multiplier: BaseMultiplier) -> bool:
     """Returns whether the multiplier is a bare table, whose cost is that of a ROM."""
-    return is_bare_table(multiplier.stored())
+    return is_bare_table(multiplier.stored()) if multiplier.is_plain else multiplier._body is None

@@ -128,9 +128,12 @@ def _results(logic: Logic, recipes: list[str], inputs: dict[str, str], time_limi
     return yosys.run_abc({**inputs, "in.blif": logic.blif()}, commands, files, time_limit)
 
 
-def mappings(logic: Logic, library: Library, time_limit: float) -> list[Mapped]:
-    """Returns each recipe's result, the smallest first. ABC's `emap` finds full and half adders."""
-    recipes = [f"{recipe}; emap -a" for recipe in _RECIPES]
+def mappings(logic: Logic, library: Library, time_limit: float, is_thorough: bool = True) -> list[Mapped]:
+    """Returns each recipe's result, the smallest first. ABC's `emap` finds full and half adders.
+
+    The last recipe takes most of the time, and runs only if the mapping `is_thorough`.
+    """
+    recipes = [f"{recipe}; emap -a" for recipe in (_RECIPES if is_thorough else _RECIPES[:-1])]
     mapped = (_read(text, library) for text in _results(logic, recipes, {"cells.genlib": _genlib(library)}, time_limit))
     return sorted(mapped, key=lambda result: round(result.area, 9))
 

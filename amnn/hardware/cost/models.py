@@ -7,7 +7,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
+from amnn.adders.adder import Adder
+from amnn.adders.taps import chained_tap, check_adder
 from amnn.circuits import yosys
+from amnn.hardware.cost.flow import SIMULATED_PRODUCTS, stimulus
 from amnn.hardware.cost.mapped_multipliers import Liberty, circuit_of, is_rom, library_of, pair_shares
 from amnn.hardware.cost.powers import key_of, read_powers
 from amnn.hardware.unit.array import Unit, checked_unit
@@ -15,7 +21,7 @@ from amnn.hardware.unit.estimate import Estimator
 from amnn.hardware.unit.flip_flops import STAND_IN_REMARK
 from amnn.hardware.unit.operands import Operands, check_operands, typical_operands
 from amnn.multipliers.base import BaseMultiplier
-from amnn.multipliers.families import exact
+from amnn.multipliers.families import exact, exact_like
 from amnn.multipliers.metrics import checked_weights
 from amnn.native.build import BuildError
 
@@ -52,19 +58,21 @@ class Cost:
         if self.unit_area_um2 is None or self.baseline_ratio is None:
             return f"{self.ratio:.1%} of the cost of the exact multiplier of the same widths"
         in_unit = f"{self.unit_area_um2:.3g} µm² a lane"
-        lane = f"{self.lane_area_um2:.3g} µm²"
+        lane = "" if self.lane_area_um2 is None else f"  as a lane: {self.lane_area_um2:.3g} µm²"
         alone = f"{self.area_um2:.3g} µm²"
         if self.energy_fj is not None:
             in_unit += f", a clock of {self.clock_ps:.0f} ps, {self.unit_energy_fj:.3g} fJ a product"
-            lane += f", {self.lane_delay_ps:.0f} ps, {self.lane_energy_fj:.3g} fJ a product"
             alone += f", {self.delay_ps:.0f} ps, {self.energy_fj:.3g} fJ a product"
-        return (
+        if self.lane_energy_fj is not None:
+            lane += f", {self.lane_delay_ps:.0f} ps, {self.lane_energy_fj:.3g} fJ a product"
+        lines = (
             f"estimated unit area: {self.ratio:.1%} of the exact multiplier's of the same widths, "
-            f"{self.baseline_ratio:.1%} of the baseline's{f' ({ROM_REMARK})' if self.is_rom else ''}\n"
-            f"  in a unit: {in_unit}\n"
-            f"  as a lane: {lane}\n"
-            f"  alone: {alone}, or {self.luts} LUT6s"
+            f"{self.baseline_ratio:.1%} of the baseline's{f' ({ROM_REMARK})' if self.is_rom else ''}",
+            f"  in a unit: {in_unit}",
+            lane,
+            f"  alone: {alone}, or {self.luts} LUT6s",
         )
+        return "\n".join(filter(None, lines))
 
 
 class CostModel:
@@ -88,12 +96,32 @@ def estimator_for(unit: Unit | None = None, liberty: Liberty = None, time_limit:
     return Estimator(unit, library, time_limit)
 
 
+def _checked(weights: Any, multiplier: BaseMultiplier) -> Tensor | None:
+    return None if weights is None else checked_weights(weights, multiplier.table.shape)
+
+
+def _input_bits(multiplier: BaseMultiplier, weights: Any, calls: Sequence[Operands]) -> np.ndarray:
+    """Returns the bits [step, input] of independent pairs: by the weights, or else from the operands of a call."""
+    if multiplier.is_plain or weights is not None:
+        return stimulus(pair_shares(multiplier, weights), SIMULATED_PRODUCTS)
+    generator = np.random.RandomState(0)
+    table_format = multiplier.table_format
+    x = generator.choice(calls[0].x.ravel(), SIMULATED_PRODUCTS).astype(np.int64) + table_format.x_lowest
+    w = generator.choice(calls[0].w.ravel(), SIMULATED_PRODUCTS).astype(np.int64) + table_format.w_lowest
+    addend = generator.randint(2, size=(SIMULATED_PRODUCTS, multiplier.addend_bits))
+    operands = (
+        codes[:, None] >> np.arange(bits) & 1 for codes, bits in zip((w, x), multiplier.bits[::-1], strict=True)
+    )
+    return np.concatenate([*operands, addend], 1)
+
+
 @dataclass(frozen=True, eq=False)
 class MappedCells(CostModel):
     """This model maps the multiplier to a library's cells, alone, as a lane and in a unit, and simulates those."""
 
     estimator: Estimator
     operands: Sequence[Operands] = ()
+    adder: Adder | None = None  # for typical operands; a layer's own come with its adder
 
     def _unit_area(self, multiplier: BaseMultiplier, calls: Sequence[Operands]) -> float:
         try:
@@ -102,23 +130,29 @@ class MappedCells(CostModel):
             raise ValueError(f"cannot map {multiplier.label} to cells: {error}") from error
 
     def _area_ratio(self, multiplier: BaseMultiplier, other: BaseMultiplier) -> float:
-        """Returns the ratio of two units' areas, both for typical operands and for sums of the same length."""
+        """Returns the ratio of two units' areas, both for typical operands and for sums of the same length.
+
+        The other unit has exact sums, and no block scales.
+        """
         taps = max((call.shape.taps for call in self.operands), default=0)
-        area, other_area = (self._unit_area(m, [typical_operands(m, taps=taps)]) for m in (multiplier, other))
-        return area / other_area
+        adder = self.operands[0].adder if self.operands else self.adder
+        block = max((call.widths.block for call in self.operands), default=0)
+        area = self._unit_area(multiplier, [typical_operands(multiplier, taps=taps, adder=adder, block=block)])
+        return area / self._unit_area(other, [typical_operands(other, taps=taps)])
 
     def cost(self, multiplier: BaseMultiplier, baseline: BaseMultiplier, weights: Any) -> Cost:
         estimator = self.estimator
-        calls = self.operands or [typical_operands(multiplier, checked_weights(weights, multiplier.table.shape))]
+        calls = self.operands or [typical_operands(multiplier, _checked(weights, multiplier), adder=self.adder)]
         unit_area = self._unit_area(multiplier, calls)
         circuit = circuit_of(multiplier, estimator.library, estimator.time_limit)
+        has_lane = chained_tap(multiplier, None) is None
         areas = Cost(
-            ratio=self._area_ratio(multiplier, exact(multiplier.bits, multiplier.signed)),
+            ratio=self._area_ratio(multiplier, exact_like(multiplier)),
             baseline_ratio=self._area_ratio(multiplier, baseline),
             is_rom=is_rom(multiplier),
             area_um2=circuit.alone.area,
             luts=circuit.luts,
-            lane_area_um2=circuit.lane_area,
+            lane_area_um2=circuit.lane_area if has_lane else None,
             unit_area_um2=unit_area,
         )
         try:
@@ -126,13 +160,14 @@ class MappedCells(CostModel):
         except (ValueError, BuildError) as error:
             warnings.warn(f"{multiplier.label} has no delay and no energy: {error}", stacklevel=3)
             return areas
-        alone, lane = circuit.figures(pair_shares(multiplier, weights))
+        pairs = _input_bits(multiplier, weights, calls)
+        alone, lane = circuit.figures(pairs) if has_lane else (circuit.figures_alone(pairs), None)
         return replace(
             areas,
             delay_ps=alone.delay,
             energy_fj=alone.energy,
-            lane_delay_ps=lane.delay,
-            lane_energy_fj=lane.energy,
+            lane_delay_ps=lane and lane.delay,
+            lane_energy_fj=lane and lane.energy,
             unit_energy_fj=sum(estimator.energies(multiplier, calls)),
             clock_ps=estimator.mapped(multiplier, calls).clock_period,
         )
@@ -153,7 +188,7 @@ class GivenPower(CostModel):
         if power is None:
             warnings.warn(f"{self.path} has no row for {multiplier.name}, so its cost is an estimate", stacklevel=3)
             return self.otherwise.cost(multiplier, baseline, weights)
-        is_exact_of_same_widths = baseline.bits == multiplier.bits and not baseline.metrics().wce
+        is_exact_of_same_widths = baseline.bits == multiplier.bits and baseline.is_exact()
         baseline_name = baseline.name or ("exact" if is_exact_of_same_widths else "")
         baseline_power = powers.get(key_of(baseline_name))
         return Cost(power / powers["exact"], power / baseline_power if baseline_power else None, power)
@@ -170,6 +205,7 @@ def cost(
     weights: Any = None,
     operands: Sequence[Operands] = (),
     model: CostModel | None = None,
+    adder: Adder | None = None,
 ) -> Cost:
     """Estimates the multiplier's area, delay and energy, in one flow for all circuits. docs/circuits.md describes it.
 
@@ -184,12 +220,16 @@ def cost(
         weights: how often each pair occurs, for the energy. By default all are equally likely.
         operands: a layer's `operands` from `amnn.report`, for the unit's widths and energy.
         model: a `CostModel` of your own, in place of amnn's estimate.
+        adder: the unit's adder, which then takes one product in each clock. `operands` bring their layer's along.
     """
     if model is None:
         check_operands(multiplier, operands)
-        model = MappedCells(estimator_for(unit, liberty, time_limit), operands)
-    elif liberty is not None or unit is not None:
-        raise ValueError("liberty and unit are for amnn's own cost model, so they do not go with model=")
+        check_adder(adder, multiplier, None)
+        if adder is not None and any(call.adder != adder for call in operands):
+            raise ValueError(f"the operands are those of a layer whose adder is not {adder}")
+        model = MappedCells(estimator_for(unit, liberty, time_limit), operands, adder)
+    elif liberty is not None or unit is not None or adder is not None:
+        raise ValueError("adder, liberty and unit are for amnn's own cost model, so they do not go with model=")
     if power is not None:
         model = GivenPower(Path(power), otherwise=model)
     return model.cost(multiplier, baseline or exact(), weights)

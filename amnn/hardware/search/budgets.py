@@ -92,12 +92,11 @@ class Meter:
         """Returns the bit patterns [change, 2] that the target's lanes go through, with like changes side by side."""
         calls = self.operands or self._calls(target)
         products = sum(call.products for call in calls)
-        table = target.table.cpu().numpy()
         x_bits, w_bits = target.bits
         parts = []
         for call in calls:
             count = max(1, _SAMPLED_CLOCKS * call.products // products)
-            clocks = unit_clocks(call, table, target.table_format, self.estimator.unit, count)
+            clocks = unit_clocks(call._replace(adder=None), target, self.estimator.unit, count)
             patterns = clocks.x.astype(np.int64) % (1 << x_bits) << w_bits | clocks.w % (1 << w_bits)
             parts.append(patterns.transpose(0, 2, 1).reshape(-1, 2))
         changes = np.concatenate(parts)

@@ -83,6 +83,7 @@ def circuit_within(
     free_levels: bool = False,
 ) -> Multiplier:
     """Returns the checked circuit that a search finds within the meter's budget, or raises `NoCircuit`."""
+    multiplier.require_plain("the gate search")
     budget = meter.budget
     if meter.chooses_columns:
         multiplier.check_columns()

@@ -1,6 +1,6 @@
 """This module holds `amnn.Unit`, and counts the clocks and the traffic that a layer takes on an array of units."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import NamedTuple
 
@@ -39,6 +39,10 @@ class Unit:
     def holds_weights(self) -> bool:
         """Whether the weights are stationary."""
         return self.dataflow == "weight_stationary"
+
+    def with_one_lane(self) -> "Unit":
+        """Returns the unit that an adder of the user's choice gets, since it takes the products one after another."""
+        return replace(self, lanes=1)
 
 
 def checked_unit(unit: Unit | None) -> Unit:

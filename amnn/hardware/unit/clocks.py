@@ -8,9 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from amnn.adders.taps import chained_tap
+from amnn.circuits.logic import MAX_INT64_BITS
+from amnn.circuits.tap import Tap
 from amnn.hardware.unit.array import Unit, schedule_of
+from amnn.hardware.unit.logic import comparator_count
 from amnn.hardware.unit.operands import Operands
-from amnn.kernels.settings import TableFormat
+from amnn.multipliers.base import BaseMultiplier
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly over the unit interval
 
@@ -39,17 +43,33 @@ def _in_slices(codes: np.ndarray, lanes: int) -> np.ndarray:
     return np.pad(codes, padding).reshape(*codes.shape[:-1], -1, lanes)
 
 
+def _products(multiplier: BaseMultiplier, x: np.ndarray, w: np.ndarray, tap: Tap | None, sum_bits: int) -> np.ndarray:
+    """Returns what the adders get for these indices, in a type that holds their sums."""
+    products = tap.products(x, w, None) if tap and multiplier.addend_bits else multiplier.products(x, w)
+    return products if sum_bits <= MAX_INT64_BITS else products.astype(object)
+
+
+def _chained_sums(tap: Tap, products: np.ndarray) -> np.ndarray:
+    """Returns the words that an accumulator holds after each tap, which is the last axis."""
+    sums = tap.running_sums(products.reshape(-1, products.shape[-1]).T).T.reshape(products.shape)
+    return sums if tap.adder is not None else sums.view(np.int32).astype(np.int64)
+
+
 def _evenly(count: int) -> np.ndarray:
     return np.arange(count) * _GOLDEN_RATIO % 1
 
 
-def unit_clocks(call: Operands, table: np.ndarray, table_format: TableFormat, unit: Unit, count: int) -> UnitClocks:
+def unit_clocks(call: Operands, multiplier: BaseMultiplier, unit: Unit, count: int) -> UnitClocks:
     """Returns `count` changes from one clock to the next, spread evenly over the call's schedule."""
+    table_format = multiplier.table_format
+    tap = chained_tap(multiplier, call.adder)
     schedule = schedule_of(call.shape, unit)
     slices = schedule.slices
-    x = _in_slices(call.x[:count].astype(np.int16) + table_format.x_lowest, unit.lanes)
-    w = _in_slices(call.w[:count].astype(np.int16) + table_format.w_lowest, unit.lanes)
-    products = table[x - table_format.x_lowest, w[:, None] - table_format.w_lowest]
+    x = _in_slices(call.x[:count].astype(np.int32) + table_format.x_lowest, unit.lanes)
+    w = _in_slices(call.w[:count].astype(np.int32) + table_format.w_lowest, unit.lanes)
+    products = _products(
+        multiplier, x - table_format.x_lowest, w[:, None] - table_format.w_lowest, tap, call.widths.sum_bits
+    )
 
     # A step is one slice at one of a sample's two positions. Those of the second position are the later half.
     samples = (np.arange(count) % len(x))[:, None]
@@ -59,11 +79,9 @@ def unit_clocks(call: Operands, table: np.ndarray, table_format: TableFormat, un
     steps = np.stack([before, after], 1)
     positions, step_slices = np.divmod(steps, slices)
 
-    def sums_of(values: np.ndarray) -> Sums:
-        per_step = values.sum(-1, dtype=np.int64)
-        running = per_step.cumsum(-1)
+    def sums_of(running: np.ndarray) -> Sums:
         if unit.holds_weights:
-            incoming = (running - per_step)[samples, positions, step_slices]
+            incoming = np.concatenate([running[..., :1] * 0, running[..., :-1]], -1)[samples, positions, step_slices]
             return Sums(incoming, running[samples, positions, step_slices])
         return Sums(np.zeros_like(steps), running.reshape(len(running), -1)[samples, steps - 1])
 
@@ -72,25 +90,28 @@ def unit_clocks(call: Operands, table: np.ndarray, table_format: TableFormat, un
         w=w[samples, step_slices],
         products=products[samples, positions, step_slices],
         first=step_slices == 0,
-        entry_sums=sums_of(products),
-        activation_sums=sums_of(x),
+        entry_sums=sums_of(products.sum(-1).cumsum(-1) if tap is None else _chained_sums(tap, products[..., 0])),
+        activation_sums=sums_of(x.sum(-1, dtype=np.int64).cumsum(-1)),
     )
 
 
-def requantizer_clocks(
-    call: Operands, table: np.ndarray, table_format: TableFormat, count: int
-) -> dict[str, np.ndarray]:
+def requantizer_clocks(call: Operands, multiplier: BaseMultiplier, count: int) -> dict[str, np.ndarray]:
     """Returns the values of the requantizer's buses by name, while it goes from one position's sum to the next.
 
     The sums are the layer's own. The other values are typical ones, which centre the sums and spread them over the
     outputs' codes.
     """
     widths = call.widths
-    x = call.x[:count].astype(np.int16)
-    entry_sums = table[x, call.w[:count, None]].sum(-1, dtype=np.int64)
+    table_format = multiplier.table_format
+    tap = chained_tap(multiplier, call.adder)
+    x = call.x[:count].astype(np.int32)
+    products = _products(multiplier, x, call.w[:count, None], tap, widths.sum_bits)
+    entry_sums = products.sum(-1) if tap is None else _chained_sums(tap, products)[..., -1]
     activation_sums = (x + table_format.x_lowest).sum(-1, dtype=np.int64)
-    zero_terms = np.round(call.zero_terms[:count, None] * 2**widths.fraction_bits).astype(np.int64)
-    corrected = (entry_sums << widths.fraction_bits) + zero_terms * activation_sums
+    finer = max(widths.fraction_bits, 0)
+    zero_terms = np.round(call.zero_terms[:count, None] * 2**finer).astype(np.int64)
+    corrected = (entry_sums << finer) + zero_terms * activation_sums
+    corrected = (corrected >> (finer - widths.fraction_bits)).astype(np.int64)
     bias = -round(corrected.mean())
     corrected += bias
 
@@ -100,6 +121,8 @@ def requantizer_clocks(
     spread = ceil(3 * doubled.std()).bit_length() - table_format.rows.bit_length()
     shift = min(max(spread, widths.least_shift), widths.most_shift)
     highest = table_format.rows - 1
+    comparators = comparator_count(widths.levels)
+    thresholds = [highest * (number + 1) // (comparators + 1) for number in range(comparators)]
     values = {
         "finished_sum": entry_sums,
         "finished_activation_sum": activation_sums,
@@ -113,5 +136,7 @@ def requantizer_clocks(
         "low": 0,
         "high": highest,
         "out": (((doubled >> shift) + 1) >> 1).clip(0, highest),
+        "thresholds": sum(level << place * widths.out_bits for place, level in enumerate(thresholds)),
+        "step": (((doubled >> shift) + 1) >> 1).clip(0, highest),
     }
     return {name: np.broadcast_to(value, entry_sums.shape) for name, value in values.items()}

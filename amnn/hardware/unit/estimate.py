@@ -1,24 +1,28 @@
 """This module gives a multiplier's area, clock period and energy inside a unit."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
+from amnn.adders.taps import chained_tap
 from amnn.circuits import yosys
+from amnn.circuits.tap import Tap
 from amnn.hardware import gates_library
 from amnn.hardware.cost.activity import energy, energy_by_net
 from amnn.hardware.cost.cells import Library
 from amnn.hardware.cost.flow import Circuit
 from amnn.hardware.cost.mapped_multipliers import circuit_of
 from amnn.hardware.cost.timing import Timed, surroundings, tick_energy, timed
+from amnn.hardware.unit import stages
 from amnn.hardware.unit.array import Unit, schedule_of
 from amnn.hardware.unit.clocks import UnitClocks, requantizer_clocks, unit_clocks
 from amnn.hardware.unit.flip_flops import flip_flop_for
-from amnn.hardware.unit.netlist import SHARED, bus, requantizer_netlist, unit_netlist
+from amnn.hardware.unit.netlist import SHARED, bus, unit_netlist
 from amnn.hardware.unit.operands import SAMPLES, Operands
+from amnn.hardware.unit.stages import bits_of, changes_of
 from amnn.hardware.unit.widths import Widths, widest
 from amnn.multipliers.base import BaseMultiplier
 
@@ -42,57 +46,28 @@ class Parts(NamedTuple):
     requantizer: float
 
 
-def _bits(values: np.ndarray, width: int) -> np.ndarray:
-    """Returns the bits of values [change, 2, ...] in two's complement, with all other axes joined into the last."""
-    bits = values.astype(np.int64)[..., None] >> np.arange(width) & 1
-    return bits.reshape(len(values), 2, -1).astype(np.uint8)
-
-
-def _changes(circuit: Timed, buses: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Returns the changes for the simulation, from the bits that each input and each register shows."""
-
-    def shown(net: str) -> np.ndarray:
-        name, _, bit = net.rpartition("_")
-        return buses[name][..., int(bit)]
-
-    inputs = [shown(net) for net in circuit.mapped.inputs]
-    taken = [shown(register.output) ^ register.flip_flop.is_inverting for register in circuit.mapped.registers]
-    return np.stack([*inputs, *taken], -1)
-
-
-class Requantizer:
-    """A mapped requantizer."""
-
-    def __init__(self, widths: Widths, x_signed: bool, library: Library, time_limit: float) -> None:
-        self.netlist = requantizer_netlist(widths, x_signed, library, time_limit)
-        self._library = library
-
-    @cached_property
-    def timed(self) -> Timed:
-        return timed(self.netlist, self._library)
-
-    def energy(self, values: Mapping[str, np.ndarray]) -> float:
-        """Returns the energy for one output, from the values of `requantizer_clocks`."""
-        nets = [*self.netlist.inputs, *(register.output for register in self.netlist.registers)]
-        bus_widths = Counter(net.rpartition("_")[0] for net in nets)
-        buses = {name: _bits(values[name], width) for name, width in bus_widths.items()}
-        clock_energy = len(self.netlist.registers) * tick_energy(flip_flop_for(self._library), self._library)
-        return energy(self.timed, _changes(self.timed, buses)) + clock_energy
-
-
-_requantizer = lru_cache(maxsize=32)(Requantizer)
-
-
 class MappedUnit:
     """A unit around a multiplier, with the parts that its array shares, in a library's cells."""
 
-    def __init__(self, circuit: Circuit, bits: tuple[int, int], x_signed: bool, unit: Unit, widths: Widths) -> None:
+    def __init__(
+        self,
+        circuit: Circuit,
+        bits: tuple[int, int],
+        x_signed: bool,
+        unit: Unit,
+        widths: Widths,
+        tap: Tap | None = None,
+    ) -> None:
         self._circuit = circuit
         self._bits = bits
-        self._unit = unit
+        self._unit = unit if tap is None else unit.with_one_lane()
         self._widths = widths
-        self.netlist = unit_netlist(circuit, bits, x_signed, unit, widths)
-        self.requantizer = _requantizer(widths, x_signed, circuit.library, circuit.time_limit)
+        self._leaves_multipliers_out = circuit.is_large and tap is None
+        self.netlist = unit_netlist(circuit, bits, x_signed, self._unit, widths, tap)
+        self.requantizer = stages.requantizer(widths, x_signed, circuit.library, circuit.time_limit)
+        self._block_scaler = None
+        if widths.block:
+            self._block_scaler = stages.block_scaler(widths.sum_bits, circuit.library, circuit.time_limit)
 
     @property
     def areas(self) -> Parts:
@@ -101,8 +76,10 @@ class MappedUnit:
         cells += [(register.flip_flop.area, register.output) for register in self.netlist.registers]
         shared = sum(area for area, net in cells if net.startswith(SHARED))
         per_lane = (self.netlist.area - shared) / self._unit.lanes
-        if self._circuit.is_large:
+        if self._leaves_multipliers_out:
             per_lane += self._circuit.in_lane.cells.area
+        if self._block_scaler is not None:
+            per_lane += self._block_scaler.netlist.area / self._unit.lanes
         lanes_in_array = self._unit.lanes * self._unit.array_size
         return Parts(per_lane, shared / lanes_in_array, self.requantizer.netlist.area / lanes_in_array)
 
@@ -120,41 +97,46 @@ class MappedUnit:
     @property
     def clock_period(self) -> float:
         """The shortest period at which the unit and the requantizer work."""
-        left_out = self._circuit.timed_alone.delay if self._circuit.is_large else 0.0
-        return max(self.timed.delay + left_out, self.requantizer.timed.delay)
+        left_out = self._circuit.timed_alone.delay if self._leaves_multipliers_out else 0.0
+        later_stages = [self.requantizer, *([self._block_scaler] if self._block_scaler else [])]
+        return max(self.timed.delay + left_out, *(stage.timed.delay for stage in later_stages))
 
     def _buses(self, clocks: UnitClocks) -> dict[str, np.ndarray]:
         """Returns the bits of the unit's inputs and registers.
 
         A register's input is given the register's own change, which it really has one clock earlier.
         """
-        x = _bits(clocks.x, self._bits[0])
-        w = _bits(clocks.w, self._bits[1])
-        flips = np.tile(np.array(self._circuit.in_lane.flips, np.uint8), self._unit.lanes)
-        buses = {f"{SHARED}x_in": x, f"{SHARED}inverse_x": x ^ 1, "w_in": w, "w": w, "first": _bits(clocks.first, 1)}
-        buses["products"] = _bits(clocks.products, len(self._circuit.in_lane.flips)) ^ flips
+        x = bits_of(clocks.x, self._bits[0])
+        w = bits_of(clocks.w, self._bits[1])
+        buses = {f"{SHARED}x_in": x, f"{SHARED}inverse_x": x ^ 1, "w_in": w, "w": w, "first": bits_of(clocks.first, 1)}
+        if self._leaves_multipliers_out:
+            flips = np.tile(np.array(self._circuit.in_lane.flips, np.uint8), self._unit.lanes)
+            buses["products"] = bits_of(clocks.products, len(self._circuit.in_lane.flips)) ^ flips
         for name, sums, width in (
             ("sum", clocks.entry_sums, self._widths.sum_bits),
             (f"{SHARED}activation_sum", clocks.activation_sums, self._widths.activation_sum_bits),
         ):
             if width:
-                buses |= {f"{name}_in": _bits(sums.incoming, width), name: _bits(sums.shown, width)}
+                buses |= {f"{name}_in": bits_of(sums.incoming, width), name: bits_of(sums.shown, width)}
         return buses
 
     def _left_out_energy(self, clocks: UnitClocks) -> float:
         """Returns the energy in one clock of a large circuit's multipliers, of which one is simulated for all."""
         changes = np.arange(len(clocks.x))
         lanes = changes % self._unit.lanes
-        x = _bits(clocks.x[changes, :, lanes], self._bits[0])
-        w = _bits(clocks.w[changes, :, lanes], self._bits[1])
+        x = bits_of(clocks.x[changes, :, lanes], self._bits[0])
+        w = bits_of(clocks.w[changes, :, lanes], self._bits[1])
         return self._unit.lanes * energy(self._circuit.timed_alone, np.concatenate([w, x], -1))
 
     def energies(self, multiplier: BaseMultiplier, call: Operands, clock_count: int) -> Parts:
         """Returns the energies of a whole call, from a simulation of this many of its clocks."""
-        table = multiplier.table.cpu().numpy()
         schedule = schedule_of(call.shape, self._unit)
-        clocks = unit_clocks(call, table, multiplier.table_format, self._unit, clock_count)
-        by_net = energy_by_net(self.timed, _changes(self.timed, self._buses(clocks)))
+        taps = call.shape.taps
+        summed_taps = min(self._widths.block or taps, taps)  # the accumulator starts anew with each block
+        shape = call.shape._replace(taps=summed_taps)
+        call = call._replace(x=call.x[..., :summed_taps], w=call.w[:, :summed_taps], shape=shape, widths=self._widths)
+        clocks = unit_clocks(call, multiplier, self._unit, clock_count)
+        by_net = energy_by_net(self.timed, changes_of(self.timed, self._buses(clocks)))
         per_tick = tick_energy(flip_flop_for(self._circuit.library), self._circuit.library)
         for register in self.netlist.registers:
             ticks = schedule.loads_per_clock if register.clock == "weight_clock" else 1.0
@@ -162,13 +144,15 @@ class MappedUnit:
 
         shared = sum(net_energy for net, net_energy in by_net.items() if net.startswith(SHARED))
         per_unit = sum(by_net.values()) - shared
-        if self._circuit.is_large:
+        if self._leaves_multipliers_out:
             per_unit += self._left_out_energy(clocks)
-        outputs = requantizer_clocks(
-            call._replace(widths=self._widths), table, multiplier.table_format, min(clock_count, SAMPLES)
-        )
+        outputs = requantizer_clocks(call, multiplier, min(clock_count, SAMPLES))
+        per_sum = 0.0
+        if self._block_scaler is not None:
+            per_block = self._block_scaler.energy(stages.block_scaler_clocks(outputs["finished_sum"]))
+            per_sum = per_block * ceil(taps / summed_taps)
         return Parts(
-            unit=per_unit * schedule.unit_clocks,
+            unit=per_unit * schedule.unit_clocks + per_sum * call.shape.sums,
             shared=shared * schedule.array_clocks,
             requantizer=self.requantizer.energy(outputs) * call.shape.sums,
         )
@@ -188,7 +172,8 @@ class Estimator(NamedTuple):
         """Returns the unit that is wide enough for these calls."""
         circuit = circuit_of(multiplier, self.library, self.time_limit)
         widths = widest(call.widths for call in calls)
-        return _mapped_unit(circuit, multiplier.bits, multiplier.signed.activation, self.unit, widths)
+        tap = chained_tap(multiplier, calls[0].adder)
+        return _mapped_unit(circuit, multiplier.bits, multiplier.signed.activation, self.unit, widths, tap)
 
     def area(self, multiplier: BaseMultiplier, calls: Sequence[Operands]) -> float:
         """Returns the µm² for one lane."""

@@ -7,10 +7,15 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from amnn.circuits import buses as bus_logic
+from amnn.circuits import floats
 from amnn.circuits.adders import Term, summed, terms_of
 from amnn.circuits.blocks import BlockLogic
 from amnn.circuits.logic import Logic
+from amnn.circuits.tap import Tap
 from amnn.hardware.unit.widths import Widths
+
+_MOST_PARALLEL_LEVELS = 16
 
 
 class Addend(NamedTuple):
@@ -55,16 +60,34 @@ def accumulation(addend: Addend, lanes: int, width: int, keeps_sum: bool) -> Blo
     return logic
 
 
+def chained(multiplier: Logic, tap: Tap, keeps_sum: bool) -> Logic:
+    """Returns a multiplier with its adder. The inputs are the operands, and then as for `accumulation`."""
+    own_width = tap.sum_bits if keeps_sum else 0
+    operand_bits = sum(tap.bits)
+    logic = Logic(operand_bits + tap.sum_bits + own_width + int(keeps_sum))
+    operands = logic.inputs[:operand_bits]
+    partial_sum = logic.inputs[operand_bits : operand_bits + tap.sum_bits]
+    if keeps_sum:
+        partial_sum = bus_logic.chosen(logic, logic.inputs[-1], logic.inputs[-1 - own_width : -1], partial_sum)
+    product = (tap.multiplier or multiplier).copy_into(logic, operands)
+    if tap.adder is None:
+        logic.outputs = floats.float32_sum(logic, partial_sum, product)
+    else:
+        logic.outputs = tap.adder.copy_into(logic, [*product, *partial_sum])
+    return logic
+
+
 def correction(widths: Widths, x_signed: bool) -> BlockLogic:
     """Returns the requantizer's first stage, of the sum, the activations' sum, the zero term and the bias."""
     logic, buses = _with_buses(
         widths.sum_bits, widths.activation_sum_bits, widths.zero_term_bits, widths.corrected_bits
     )
     entry_sum, activation_sum, zero_term, bias = buses
-    terms = _times(terms_of(entry_sum, widths.sum_signed), 1 << widths.fraction_bits)
-    terms += terms_of(bias, signed=True)
+    dropped = max(-widths.fraction_bits, 0)
+    terms = _times(terms_of(entry_sum, widths.sum_signed), 1 << max(widths.fraction_bits, 0))
+    terms += _times(terms_of(bias, signed=True), 1 << dropped)
     terms += _product(logic, terms_of(activation_sum, x_signed), terms_of(zero_term, signed=True))
-    logic.outputs = summed(logic, terms, widths.corrected_bits)
+    logic.outputs = summed(logic, terms, dropped + widths.corrected_bits)[dropped:]
     return logic
 
 
@@ -94,4 +117,19 @@ def rounding(widths: Widths) -> BlockLogic:
     is_above = _is_less(logic, high, rounded)
     for value, lowest, highest in zip(rounded, low, high, strict=False):
         logic.outputs.append(logic.choose(is_below, logic.choose(is_above, value, highest), lowest))
+    return logic
+
+
+def comparator_count(levels: int) -> int:
+    """Returns one for each threshold or, if those are many, one for each round of a binary search among them."""
+    return max(levels - 1, 0) if levels <= _MOST_PARALLEL_LEVELS else (levels - 1).bit_length()
+
+
+def comparison(widths: Widths) -> BlockLogic:
+    """Returns the stage that finds a requantized value's level, of that value and each comparator's threshold."""
+    logic, (value, *thresholds) = _with_buses(*[widths.out_bits] * (1 + comparator_count(widths.levels)))
+    is_above = [_is_less(logic, threshold, value) for threshold in thresholds]
+    if widths.levels <= _MOST_PARALLEL_LEVELS:
+        is_above = summed(logic, [(bit, 1) for bit in is_above], (widths.levels - 1).bit_length())
+    logic.outputs = is_above
     return logic

@@ -6,10 +6,12 @@ A bus `name` has the nets `name_0`, `name_1` and so on. Nets that an array has o
 from collections.abc import Sequence
 
 from amnn.circuits.blocks import BlockLogic
+from amnn.circuits.logic import Logic
+from amnn.circuits.tap import Tap
 from amnn.hardware.cost.block_mapping import mapped_by_blocks
 from amnn.hardware.cost.cells import Library
 from amnn.hardware.cost.flow import Circuit
-from amnn.hardware.cost.mapping import Mapped, Placed, Register
+from amnn.hardware.cost.mapping import Mapped, Placed, Register, mappings
 from amnn.hardware.unit import logic as arithmetic
 from amnn.hardware.unit.array import Unit
 from amnn.hardware.unit.flip_flops import flip_flop_for
@@ -24,7 +26,7 @@ def bus(name: str, width: int) -> list[str]:
     return [f"{name}_{bit}" for bit in range(width)]
 
 
-class _Assembly:
+class Assembly:
     """A circuit that grows part by part."""
 
     def __init__(self, library: Library, time_limit: float) -> None:
@@ -74,11 +76,14 @@ class _Assembly:
             data = self.inverted(f"{name}_data", data)
         return self._flip_flops(name, clock, data)
 
-    def stage(self, name: str, clock: str, inputs: Sequence[str], logic: BlockLogic) -> list[str]:
+    def stage(self, name: str, clock: str, inputs: Sequence[str], logic: Logic) -> list[str]:
         """Adds the logic, and a register that shows its result."""
         if self._flip_flop.is_inverting:
             logic.outputs = [literal ^ 1 for literal in logic.outputs]
-        part = mapped_by_blocks(logic, self._library, self._time_limit)
+        if isinstance(logic, BlockLogic):
+            part = mapped_by_blocks(logic, self._library, self._time_limit)
+        else:
+            part = mappings(logic, self._library, self._time_limit, is_thorough=False)[0]
         return self._flip_flops(name, clock, self.place(f"{name}_logic", part, inputs))
 
     def accumulator(
@@ -92,30 +97,38 @@ class _Assembly:
         return self.stage(name, "clock", inputs, adders)
 
 
-def unit_netlist(circuit: Circuit, bits: tuple[int, int], x_signed: bool, unit: Unit, widths: Widths) -> Mapped:
+def unit_netlist(
+    circuit: Circuit, bits: tuple[int, int], x_signed: bool, unit: Unit, widths: Widths, tap: Tap | None
+) -> Mapped:
     """Returns one unit, with the activations' register and sum that its array shares.
 
     That register shows the inverse, and each unit restores it with inverters of its own, which drive its multipliers.
-    A large circuit's multipliers are left out, and the input `products` takes their place.
+    A large circuit's multipliers are left out, and the input `products` takes their place. With a `tap`, there is one
+    lane, whose multiplier and adder are mapped together.
     """
     x_bits, w_bits = bits
-    multiplier = circuit.in_lane
-    assembly = _Assembly(circuit.library, circuit.time_limit)
+    assembly = Assembly(circuit.library, circuit.time_limit)
     first = [] if unit.holds_weights else assembly.port("first", 1)
     x_in = assembly.port(f"{SHARED}x_in", unit.lanes * x_bits)
     inverse_x = assembly.register(f"{SHARED}inverse_x", "clock", x_in, shows_inverse=True)
     x = assembly.inverted("x", inverse_x)
     w = assembly.register("w", "weight_clock", assembly.port("w_in", unit.lanes * w_bits))
-    if circuit.is_large:
-        products = assembly.port("products", unit.lanes * len(multiplier.flips))
+    if tap is not None:
+        inputs = [*w, *x, *assembly.port("sum_in", tap.sum_bits)]
+        if not unit.holds_weights:
+            inputs += [*bus("sum", tap.sum_bits), *first]
+        outputs = assembly.stage("sum", "clock", inputs, arithmetic.chained(circuit.logic, tap, not unit.holds_weights))
     else:
-        products = []
-        for lane in range(unit.lanes):
-            operands = [*w[lane * w_bits : (lane + 1) * w_bits], *x[lane * x_bits : (lane + 1) * x_bits]]
-            products += assembly.place(f"lane{lane}", multiplier.cells, operands)
-
-    product = Addend(multiplier.flips, multiplier.constants, circuit.signed)
-    outputs = assembly.accumulator("sum", products, product, widths.sum_bits, unit, first)
+        multiplier = circuit.in_lane
+        if circuit.is_large:
+            products = assembly.port("products", unit.lanes * len(multiplier.flips))
+        else:
+            products = []
+            for lane in range(unit.lanes):
+                operands = [*w[lane * w_bits : (lane + 1) * w_bits], *x[lane * x_bits : (lane + 1) * x_bits]]
+                products += assembly.place(f"lane{lane}", multiplier.cells, operands)
+        product = Addend(multiplier.flips, multiplier.constants, circuit.signed)
+        outputs = assembly.accumulator("sum", products, product, widths.sum_bits, unit, first)
     if widths.activation_sum_bits:
         activation = Addend((1,) * x_bits, (None,) * x_bits, x_signed)
         name = f"{SHARED}activation_sum"
@@ -125,7 +138,7 @@ def unit_netlist(circuit: Circuit, bits: tuple[int, int], x_signed: bool, unit: 
 
 def requantizer_netlist(widths: Widths, x_signed: bool, library: Library, time_limit: float) -> Mapped:
     """Returns the requantizer's three stages."""
-    assembly = _Assembly(library, time_limit)
+    assembly = Assembly(library, time_limit)
     clock = "output_clock"
     inputs = assembly.port("finished_sum", widths.sum_bits)
     inputs += assembly.port("finished_activation_sum", widths.activation_sum_bits)
@@ -139,4 +152,8 @@ def requantizer_netlist(widths: Widths, x_signed: bool, library: Library, time_l
     inputs = scaled + assembly.port("shift", widths.shift_bits)
     for name in ("offset", "low", "high"):
         inputs += assembly.port(name, widths.out_bits)
-    return assembly.finished(assembly.stage("out", clock, inputs, arithmetic.rounding(widths)))
+    outputs = assembly.stage("out", clock, inputs, arithmetic.rounding(widths))
+    if widths.levels:
+        thresholds = assembly.port("thresholds", arithmetic.comparator_count(widths.levels) * widths.out_bits)
+        outputs = outputs + assembly.stage("step", clock, outputs + thresholds, arithmetic.comparison(widths))
+    return assembly.finished(outputs)

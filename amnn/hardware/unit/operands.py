@@ -7,14 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from amnn.adders.adder import Adder
+from amnn.adders.taps import chained_tap
 from amnn.hardware.unit.array import LayerShape
 from amnn.hardware.unit.widths import Widths, typical_widths, widest
 from amnn.kernels.geometry import Geometry
+from amnn.kernels.numbers.stairs import Stairs, codes_for
 from amnn.multipliers.base import BaseMultiplier
-from amnn.quantization.column_use import column_use
+from amnn.quantization.column_use import column_use, normal_quantiles
+from amnn.quantization.numbers.base import Numbers
 
 SAMPLES = 256  # of the sums of one call
 
+_TYPICAL_REACH = 4  # of a range, in deviations
 _TYPICAL_SHAPE = LayerShape(groups=1, outputs=1024, positions=1 << 20, taps=512)
 
 
@@ -28,6 +33,7 @@ class Operands(NamedTuple):
     shape: LayerShape
     products: int  # of the whole call; masked and skipped taps are not counted
     widths: Widths
+    adder: Adder | None = None
 
 
 def check_operands(multiplier: BaseMultiplier, calls: Sequence[Operands]) -> None:
@@ -93,30 +99,57 @@ def _drawn(shares: np.ndarray, shape: Sequence[int], seed: int) -> np.ndarray:
     """Returns independent indices with these shares. Like shares give like indices, which steadies comparisons."""
     fractions = np.random.RandomState(seed).rand(*shape)
     edges = np.cumsum(shares) / np.sum(shares)
-    return np.searchsorted(edges[:-1], fractions, "right").astype(np.uint8)
+    return np.searchsorted(edges[:-1], fractions, "right").astype(np.uint8 if len(shares) <= 256 else np.int32)
 
 
 def _with_weights(
-    multiplier: BaseMultiplier, x: np.ndarray, shape: LayerShape, column_shares: np.ndarray, centre: float
+    multiplier: BaseMultiplier,
+    x: np.ndarray,
+    shape: LayerShape,
+    column_shares: np.ndarray,
+    centre: float,
+    adder: Adder | None = None,
+    block: int = 0,
 ) -> Operands:
     w = _drawn(column_shares, (SAMPLES, shape.taps), seed=1)
     zero_terms = np.full(SAMPLES, -centre)
-    table = multiplier.table.cpu()
-    widths = typical_widths(table, multiplier.table_format, torch.from_numpy(w), torch.from_numpy(zero_terms))
-    return Operands(x, w, zero_terms, multiplier.bits, shape, shape.sums * shape.taps, widths)
+    tap = chained_tap(multiplier, adder)
+    widths = typical_widths(multiplier, torch.from_numpy(w), torch.from_numpy(zero_terms), tap, block)
+    return Operands(x, w, zero_terms, multiplier.bits, shape, shape.sums * shape.taps, widths, adder)
 
 
-def typical_operands(multiplier: BaseMultiplier, pair_counts: Tensor | None = None, taps: int = 0) -> Operands:
-    """Returns a large layer's operands, drawn independently as often as `pair_counts` says, or else all alike."""
+def _normal_shares(numbers: Numbers) -> Tensor:
+    """Returns how often each code occurs among normal values."""
+    stairs = Stairs(*numbers.stairs())
+    deviation = float(stairs.ends[2]) / _TYPICAL_REACH or 1
+    return torch.bincount(codes_for(normal_quantiles(1 << 14) * deviation, stairs), minlength=1 << numbers.bits)
+
+
+def typical_operands(
+    multiplier: BaseMultiplier,
+    pair_counts: Tensor | None = None,
+    taps: int = 0,
+    adder: Adder | None = None,
+    block: int = 0,
+) -> Operands:
+    """Returns a large layer's operands, drawn independently as often as `pair_counts` says.
+
+    Without those, integers are all alike, and the codes of `numbers` are those of normal values.
+    """
     table_format = multiplier.table_format
-    counts = torch.ones(table_format.shape) if pair_counts is None else pair_counts.cpu().double()
+    if pair_counts is not None:
+        x_counts, w_counts = (pair_counts.cpu().double().sum(other_axis) for other_axis in (1, 0))
+    elif multiplier.numbers is not None:
+        x_counts, w_counts = map(_normal_shares, multiplier.numbers)
+    else:
+        x_counts, w_counts = map(torch.ones, table_format.shape)
     shape = _TYPICAL_SHAPE._replace(taps=taps or _TYPICAL_SHAPE.taps)
     if multiplier.needs_table_scheme:
-        centre = column_use(multiplier.table, table_format, counts.sum(1) / counts.sum()).centre
+        centre = column_use(multiplier.table, table_format, x_counts / x_counts.sum()).centre
     else:
-        centre = 0 if multiplier.signed.weight else table_format.columns // 2
-    x = _drawn(counts.sum(1).numpy(), (SAMPLES, 2, shape.taps), seed=0)
-    return _with_weights(multiplier, x, shape, counts.sum(0).numpy(), centre)
+        centre = 0 if multiplier.signed.weight or multiplier.numbers else table_format.columns // 2
+    x = _drawn(x_counts.numpy(), (SAMPLES, 2, shape.taps), seed=0)
+    return _with_weights(multiplier, x, shape, w_counts.numpy(), centre, adder, block)
 
 
 def with_activation_bits(call: Operands, bits: int) -> Operands:
@@ -142,5 +175,7 @@ def with_chosen_columns(calls: Sequence[Operands], multiplier: BaseMultiplier) -
     """
     calls = [with_activation_bits(call, multiplier.bits[0]) for call in calls]
     use = column_use(multiplier.table, multiplier.table_format, row_shares(calls))
-    changed = [_with_weights(multiplier, call.x, call.shape, use.shares.numpy(), use.centre) for call in calls]
+    changed = [
+        _with_weights(multiplier, call.x, call.shape, use.shares.numpy(), use.centre, call.adder) for call in calls
+    ]
     return on_one_unit([new._replace(products=old.products) for new, old in zip(changed, calls, strict=True)])

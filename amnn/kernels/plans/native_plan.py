@@ -9,6 +9,7 @@ from torch import Tensor
 from amnn.kernels import reference
 from amnn.kernels.geometry import memory_format
 from amnn.kernels.native_backend import NativeBackend, address, as_float32, checked_entries, floats_of
+from amnn.kernels.plans.level_plan import LevelPlan
 from amnn.kernels.plans.plan import Output, Plan, Shapes, Started, Unfinished, Wanted
 from amnn.kernels.product import channels_last_floats, checked_planes, prepare
 from amnn.kernels.settings import Inputs, Motion
@@ -44,7 +45,8 @@ class NativePlan(Plan):
         workspace = saved.new_empty(size)
         x = channels_last_floats(inputs.x, backend) if self.settings.rows == "group" else backend.dense(inputs.x)
         weight = backend.dense(inputs.weight.contiguous() if self.product.per_kernel else inputs.weight)
-        entries = checked_entries(inputs.entries, self.settings.table.shape)
+        reads_table = out is not None or self.chooses_columns
+        entries = checked_entries(inputs.entries, self.settings.table.shape) if reads_table else inputs.entries
         planes = None if out is None else checked_planes(inputs.planes, self.choice)
         bounds, *others = as_float32(
             (
@@ -147,6 +149,8 @@ def _whole_levels(levels: Tensor | None) -> Tensor | None:
 @lru_cache(maxsize=4096)
 def plan_for(shapes: Shapes, backend: Any) -> Plan:
     """Layers of the same shapes and settings share a plan."""
+    if shapes.settings.has_levels:
+        return LevelPlan(shapes, reference)
     if backend is reference or not shapes.settings.has_kernels:
         return Plan(shapes, reference)
     return NativePlan(shapes, backend)

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from amnn.kernels import masked, reference, token_scales
 from amnn.kernels.geometry import checked_output_shape
-from amnn.kernels.plans.saved import SavedLayout
+from amnn.kernels.plans.saved import Operand, SavedLayout
 from amnn.kernels.product import Choice, Product, choose
 from amnn.kernels.settings import ZERO, ZERO_VALUE, Inputs, Motion, Settings
+from amnn.kernels.sliced.sums import tap_kernel, tap_sums
+from amnn.kernels.sliced.values import circuit_values
 
 
 class Shapes(NamedTuple):
@@ -84,6 +86,7 @@ class Plan:
         self.padded_shape = padded.images, padded.channels, padded.height, padded.width
         self.skips_inexact_zero = settings.skips_inexact_zero
         self.chooses_columns = settings.chooses_columns
+        self.entry_unit = 2.0**-settings.datapath.fraction_bits
         pad = settings.padding
         # torch can supply zeros as padding itself if they are symmetric and worth exactly 0.
         self.pads_like_torch = (
@@ -95,6 +98,10 @@ class Plan:
     @cached_property
     def choice(self) -> Choice:
         return choose(self.product, self.backend)
+
+    def kernel_name(self, device: torch.device) -> str:
+        """Returns the name of the kernel that gives the sums on this device."""
+        return tap_kernel(self.settings, device) if self.settings.datapath.tap else self.choice.kernel
 
     def new_output(self, like: Tensor, output: Output) -> Tensor:
         return _empty(like, self.out_shape, output.dtype, output.channels_last)
@@ -111,6 +118,14 @@ class Plan:
 
     def forward(self, inputs: Inputs, motion: Motion | None, output: Output, saved: Tensor) -> Tensor:
         """Returns the layer's output, and fills `saved`."""
+        if self.settings.datapath.tap:
+            self.quantize(inputs, motion, saved)
+            x = self.layout.x.within(saved)
+            w = self.layout.w.within(saved)
+            active = masked.active_taps(x, inputs.active, self.settings)
+            sums = tap_sums(x.indices, w.indices, inputs.entries, active, self.settings)
+            values = circuit_values(sums, x, w, self.layout.columns(saved), active, self.settings)
+            return self.finished(values, x, inputs, output)
         if inputs.active is not None:
             self.quantize(inputs, motion, saved)
             x = self.layout.x.within(saved)
@@ -123,6 +138,17 @@ class Plan:
             motion = None
             inputs = inputs._replace(residual=-excess if inputs.residual is None else inputs.residual - excess)
         return self.multiply(inputs, motion, output, saved)
+
+    def finished(self, values: Tensor, x: Operand, inputs: Inputs, output: Output) -> Tensor:
+        """Returns the layer's output, from what its sums are worth under the two grids."""
+        values = token_scales.scaled(values, x.scales)
+        if inputs.bias is not None:
+            values += inputs.bias.float()[:, None, None]
+        if inputs.check is not None:
+            values += inputs.check * 0
+        if inputs.residual is not None:
+            values += inputs.residual.to(output.dtype)
+        return self.new_output(inputs.x, output).copy_(values)
 
     def skipped_values(self, saved: Tensor) -> Tensor:
         """Returns the padded input's values where they have the code of 0.0, and 0 elsewhere."""

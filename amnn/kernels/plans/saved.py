@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from amnn.kernels.geometry import IndexShape, Padding
-from amnn.kernels.settings import CodeFormat, Settings
+from amnn.kernels.settings import ZERO, CodeFormat, Settings
 from amnn.native import structs
 
 _ALIGNMENT = 256
@@ -25,6 +25,26 @@ class Operand(NamedTuple):
     clipped: Tensor
     grids: Tensor
     scales: Tensor | None = None
+    levels: Tensor | None = None  # under `numbers`, what each index is worth before any scale
+    blocks: "Blocks | None" = None
+
+    def is_zero(self) -> Tensor:
+        """Returns where an activation has the code of 0.0."""
+        if self.levels is None:
+            return self.indices == self.grids[0, 0, ZERO]
+        return (self.levels == 0)[self.indices.int()]
+
+
+class Blocks(NamedTuple):
+    """A power-of-two scale for each run of `size` channels, as padded [N, H, W, group, block]."""
+
+    scales: Tensor
+    size: int
+
+    def by_channel(self, channels: int) -> Tensor:
+        """Returns each value's scale, as NCHW."""
+        by_group = self.scales.repeat_interleave(self.size, 4)[..., : channels // self.scales.shape[3]]
+        return by_group.flatten(3).permute(0, 3, 1, 2)
 
 
 class Columns(NamedTuple):
@@ -54,7 +74,8 @@ def _aligned(size: int) -> int:
 class OperandLayout:
     """Where the parts of one operand lie, from `start` to `end`. `shape` is NCHW or OIHW.
 
-    Rows have scales if `row_groups` is given: 0 for whole images, or else the number of groups at each pixel.
+    Rows have scales if `row_groups` is given: 0 for whole images, or else the number of groups at each pixel. With a
+    `block` size, the channels of each of the `groups` have scales too.
     """
 
     def __init__(
@@ -65,6 +86,8 @@ class OperandLayout:
         granularity: str,
         start: int,
         row_groups: int | None = None,
+        block: int = 0,
+        groups: int = 1,
     ) -> None:
         images, channels, height, width = shape
         self.shape = (images, channels, height, width)
@@ -76,12 +99,20 @@ class OperandLayout:
         self.grid_channels = channels if granularity == "kernel" else 1
         self._grids = start
         self._indices = self._grids + _aligned(16 * self.grid_images * self.grid_channels)
-        self._clipped = self._indices + _aligned(prod(self.index_shape))
+        code_count = codes.highest - codes.lowest + 1
+        self._index_type = torch.uint8 if code_count <= structs.TABLE_SIDE else torch.int32
+        self._index_bytes = prod(self.index_shape) * self._index_type.itemsize
+        self._clipped = self._indices + _aligned(self._index_bytes)
         self._scales = self._clipped + _aligned(prod(self.clipped_shape))
         self._row_groups = row_groups or 0
         self._scales_shape = (images, height, width, row_groups) if row_groups else (images, 1, 1, 1)
         self._rows = None if row_groups is None else prod(self._scales_shape)
-        self.end = self._scales + _aligned(4 * (self._rows or 0))
+        self._levels = self._scales + _aligned(4 * (self._rows or 0))
+        self._level_count = code_count if codes.scheme_name == "levels" else 0
+        self._blocks = self._levels + _aligned(4 * self._level_count)
+        self._block = block
+        self._blocks_shape = *self.index_shape[:3], groups, -(-channels // (groups * block)) if block else 0
+        self.end = self._blocks + _aligned(4 * prod(self._blocks_shape))
 
     def record(self) -> Any:
         counts = self.grid_images, self.grid_channels, self._rows or 0, self._row_groups
@@ -100,11 +131,20 @@ class OperandLayout:
 
     def within(self, saved: Tensor) -> Operand:
         grids = saved.narrow(0, self._grids, 16 * self.grid_images * self.grid_channels).view(torch.float32)
+        levels = None
+        if self._level_count:
+            levels = saved.narrow(0, self._levels, 4 * self._level_count).view(torch.float32)
+        blocks = None
+        if self._block:
+            block_scales = saved.narrow(0, self._blocks, 4 * prod(self._blocks_shape)).view(torch.float32)
+            blocks = Blocks(block_scales.view(self._blocks_shape), self._block)
         return Operand(
-            saved.narrow(0, self._indices, prod(self.index_shape)).view(*self.index_shape),
+            saved.narrow(0, self._indices, self._index_bytes).view(self._index_type).view(*self.index_shape),
             saved.narrow(0, self._clipped, prod(self.clipped_shape)).view(self.clipped_shape),
             grids.view(self.grid_images, self.grid_channels, 4),
             self.scales(saved),
+            levels,
+            blocks,
         )
 
 
@@ -113,9 +153,13 @@ class SavedLayout:
 
     def __init__(self, x_shape: Sequence[int], w_shape: Sequence[int], settings: Settings) -> None:
         start = _aligned(_COLUMN_BYTES) if settings.chooses_columns else 0
-        self.w = OperandLayout(w_shape, Padding(), settings.w_codes, settings.granularity, start)
-        row_groups = {"none": None, "image": 0, "group": settings.geometry.groups}[settings.rows]
-        self.x = OperandLayout(x_shape, settings.padding, settings.x_codes, "tensor", self.w.end, row_groups)
+        block = settings.datapath.block
+        groups = settings.geometry.groups
+        self.w = OperandLayout(w_shape, Padding(), settings.w_codes, settings.granularity, start, None, block)
+        row_groups = {"none": None, "image": 0, "group": groups}[settings.rows]
+        self.x = OperandLayout(
+            x_shape, settings.padding, settings.x_codes, "tensor", self.w.end, row_groups, block, groups
+        )
         self.size = self.x.end
         self._has_columns = settings.chooses_columns
 

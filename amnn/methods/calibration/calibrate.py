@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from amnn.deploy.description import without_input
-from amnn.kernels.settings import Inputs
+from amnn.functional.product import inputs_for
+from amnn.kernels.numbers.stairs import Stairs
 from amnn.methods.calibration.input_sample import InputSample
 from amnn.methods.calibration.range_search import Setting, best_setting, least_error_stretch
 from amnn.native.internals import is_sharded
 from amnn.native.structs import TABLE_SIDE
 from amnn.nn.approximate import ApproximateLayer, Observed, approximate_layers
 from amnn.quantization.equalizer import Equalizer
+from amnn.quantization.numbers.base import MOST_SCALED_BITS
 from amnn.quantization.statistics import METHODS, Statistics
 from amnn.running.batches import Forward, each_feed
 from amnn.running.modes import bypassed, evaluating, observing
@@ -90,7 +92,8 @@ class Calibration:
         settings = layer.settings_for(seen.weight)._replace(
             geometry=seen.settings.geometry, padding=seen.settings.padding
         )
-        codes = settings.x_codes
+        table = layer.multiplier.for_kernels(seen.x.device)
+        codes = settings.x_codes if table.x_stairs is None else Stairs(*table.x_stairs.cpu())
         extremes, shrink = statistics.choose("minmax", self._percentile, codes)
         if layer.activation_range.per_row:
             low, high = extremes
@@ -99,11 +102,10 @@ class Calibration:
             bounds, shrink = statistics.choose(method, self._percentile, codes)
         if layer.quant.ranges == "learned":
             bounds = statistics.least_error(*bounds, codes)
-        shares = statistics.shares(bounds, codes) if settings.chooses_columns else None
+        shares = statistics.shares(bounds, settings.x_codes) if settings.chooses_columns else None
         if layer.weight_range.stretch is None:
             return Setting(None, bounds, shrink, extremes, shares)
-        table = layer.multiplier.for_kernels(seen.x.device)
-        inputs = Inputs(seen.x, seen.weight, None, None, table.entries, None, None, seen.x.new_tensor(bounds).float())
+        inputs = inputs_for(table, seen.x, seen.weight, seen.x.new_tensor(bounds).float())
         if shares is not None:
             inputs = inputs._replace(
                 shares=nn.functional.pad(shares, (0, TABLE_SIDE - len(shares))).to(inputs.x_bounds)
@@ -118,6 +120,9 @@ class Calibration:
         """
         if name not in self._calls:
             return None
+        numbers = layer.multiplier.numbers
+        if layer.quant.block or (numbers is not None and min(operand.bits for operand in numbers) > MOST_SCALED_BITS):
+            return self._setting_by_rule(name, layer, "minmax")  # these formats make no use of a range
         with _naming(layer), torch.inference_mode(False), torch.no_grad():  # later training saves an equalizer's gain
             if name not in self._samples:
                 return self._setting_by_rule(name, layer, "mse" if self._method == "auto" else self._method)

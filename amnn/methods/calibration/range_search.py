@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from amnn.functional.product import float_product, new_call, quantized, table_product
+from amnn.functional.product import float_product, inputs_for, new_call, quantized, table_product
 from amnn.kernels.geometry import Geometry, Padding
 from amnn.kernels.reference import dequantize
 from amnn.kernels.settings import SCALE, Inputs
@@ -88,7 +88,9 @@ class _Bench:
         is_learned = layer.quant.ranges == "learned"
         self.mean_weight = 1 if is_learned else _MEAN_WEIGHT
         self.weight_clipping_gain = 1 if is_learned else _CLIPPING_GAIN
-        self.has_own_mean_error = not (layer.multiplier.is_exact() or settings.chooses_columns)
+        self.has_own_mean_error = layer.adder is not None or not (
+            layer.multiplier.is_exact() or settings.chooses_columns
+        )
 
         self.wanted = float_product(self.x, self.weight, None, None, self.settings).flatten(1)
         if self.per_row:  # a norm follows, so a large token counts no more than a small one
@@ -106,9 +108,7 @@ class _Bench:
     def inputs(self, x: Tensor, weight: Tensor, bias: Tensor | None, bounds: Bounds, shares: Tensor | None) -> Inputs:
         if shares is not None:
             shares = torch.nn.functional.pad(shares, (0, TABLE_SIDE - len(shares))).to(x.device, torch.float32)
-        table = self.table
-        tensors = x, weight, bias, None, table.entries, None, None
-        return Inputs(*tensors, x.new_tensor(bounds), shares=shares, planes=table.planes, check=table.check)
+        return inputs_for(self.table, x, weight, x.new_tensor(bounds), bias=bias, shares=shares)
 
 
 class _Trial:

@@ -4,10 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from amnn.multipliers.base import BaseMultiplier
+from amnn.multipliers.trainable import TrainableMultiplier
 from amnn.quantization.quantizer import Quantizer
-
-_RATE_PER_OUTPUT_RANGE = 1e-4
 
 
 def check_not_negative(name: str, value: float | None) -> None:
@@ -28,9 +26,9 @@ def param_groups(
     for name, value in (("lr", lr), ("table_lr", table_lr), ("weight_decay", weight_decay)):
         check_not_negative(name, value)
     rates = {
-        parameter: _RATE_PER_OUTPUT_RANGE * 2**module.output_bits if table_lr is None else table_lr
+        parameter: module.usual_rate if table_lr is None else table_lr
         for module in model.modules()
-        if isinstance(module, BaseMultiplier)
+        if isinstance(module, TrainableMultiplier)
         for parameter in module.parameters()
         if parameter.requires_grad
     }

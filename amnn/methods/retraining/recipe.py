@@ -16,6 +16,7 @@ from amnn.quantization.quantizer import Quantizer
 
 TEMPERATURE = 4.0  # by which both models' scores are divided before they are compared
 
+_FEW_LEVELS_BITS = 6  # up to here, an operand with `numbers` gains from a learned range
 _TABLE_EPSILON = 1e-15  # of Adam, since a table's gradients are tiny
 
 
@@ -31,9 +32,15 @@ def use_recipe_quantization(model: nn.Module, expects_other_tables: bool = False
     has_changed = False
     for layer in layers:
         quant = layer.asked_quant
-        if gains and suits_gradients and quant.weight_scheme is None and not quant.skip_zeros:
+        is_open = quant.weight_scheme is None and not quant.skip_zeros
+        if gains and suits_gradients and is_open and layer.multiplier.is_plain:
             quant = quant.with_weight_scheme("table")
-        if quant.weight_scheme == "table" and quant.ranges is None and layer.quant.ranges == "moving":
+        has_few_levels = layer.multiplier.numbers is not None and min(layer.multiplier.bits) <= _FEW_LEVELS_BITS
+        if (
+            (quant.weight_scheme == "table" or has_few_levels)
+            and quant.ranges is None
+            and layer.quant.ranges == "moving"
+        ):
             quant = replace(quant, ranges="learned")
         if quant != layer.asked_quant:
             before = layer.quant

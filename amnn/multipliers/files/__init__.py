@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from amnn.circuits.reading.netlist import NeedsGates
 from amnn.multipliers.files import arrays, netlists, peers, text, words
 from amnn.multipliers.files.contents import Found, Hints, Stored
 from amnn.multipliers.files.inference import settle
@@ -30,8 +31,8 @@ _FORMATS: dict[str, tuple[Callable[[Path, Hints], Found], Callable[[Path, Stored
     ".mem": (words.read_hex, words.write_hex),
     ".coe": (words.read_coe, words.write_coe),
 }
-_NETLISTS = ".v", ".sv", ".blif"
-SUFFIXES = (*_FORMATS, *_NETLISTS)
+NETLISTS = ".v", ".sv", ".blif"
+SUFFIXES = (*_FORMATS, *NETLISTS)
 
 _FROM_VHDL = (
     "Turn VHDL into Verilog with `ghdl --synth --out=verilog FILE -e TOP`, or print `a b product` from a test bench"
@@ -44,7 +45,7 @@ NAMED_WRITERS = {"approxtorch": peers.write_approxtorch, "tram": peers.write_tra
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[str]:
+def naming(path: Path) -> Iterator[str]:
     """Yields the suffix, and puts the file's name before any error."""
     try:
         advice = _LANGUAGES.get(path.suffix.lower())
@@ -53,6 +54,8 @@ def _naming(path: Path) -> Iterator[str]:
         if path.suffix.lower() not in SUFFIXES:
             raise ValueError(f"unknown suffix {path.suffix!r}; the formats are {', '.join(SUFFIXES)}")
         yield path.suffix.lower()
+    except NeedsGates:
+        raise
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
 
@@ -63,22 +66,27 @@ def read(
     """Reads a multiplier. Only a netlist has more than one file."""
     signs = None if signed is None else checked_signed(signed)
     widths = None if bits is None else checked_bits(bits)
-    with _naming(paths[0]) as suffix:
+    with naming(paths[0]) as suffix:
         check_size(paths[0])
-        if suffix in _NETLISTS:
+        if suffix in NETLISTS:
             contents = netlists.read(
                 paths, hints._replace(bits=(widths[1], widths[0]) if widths and transpose else widths)
             )
-        elif len(paths) > 1 or hints.top or hints.parameters or hints.ties:
-            raise ValueError("several files, top=, parameters= and ties= are only for Verilog")
         else:
-            contents = _FORMATS[suffix][0](paths[0], hints)
+            contents = read_table(paths, hints)
         return settle(contents, signs, widths, transpose, str(paths[0]))
+
+
+def read_table(paths: Sequence[Path], hints: Hints) -> Found:
+    """Returns the numbers in a file that is no netlist."""
+    if len(paths) > 1 or hints.top or hints.parameters or hints.ties:
+        raise ValueError("several files, top=, parameters= and ties= are only for Verilog")
+    return _FORMATS[paths[0].suffix.lower()][0](paths[0], hints)
 
 
 def read_named(path: Path) -> tuple[dict[str, Stored], list[str]] | None:
     """Returns the tables of an .npz that holds many, and why its other arrays are none. Any other file gives None."""
-    with _naming(path) as suffix:
+    with naming(path) as suffix:
         tables = read_arrays(path, _MAX_ARCHIVE_BYTES) if suffix == ".npz" else None
     if tables is None or "version" in tables:
         return None
@@ -95,7 +103,7 @@ def read_named(path: Path) -> tuple[dict[str, Stored], list[str]] | None:
 def read_gradients(path: str | PathLike[str]) -> list[np.ndarray]:
     """Returns the two gradient tables of an AppMult file, in the order of its multiplier."""
     path = Path(path)
-    with _naming(path):
+    with naming(path):
         contents, tables = peers.read_gradients(path)
         if any(table.values.shape != contents.values.shape for table in tables):
             raise ValueError("a gradient table is smaller than the multiplier's; is the file cut short?")
@@ -106,13 +114,13 @@ def read_gradients(path: str | PathLike[str]) -> list[np.ndarray]:
 
 def write(path: str | PathLike[str], stored: Stored, named: str | None = None) -> None:
     path = Path(path)
-    with _naming(path) as suffix:
+    with naming(path) as suffix:
         if named is not None and (named not in NAMED_WRITERS or suffix != ".txt"):
             raise ValueError(f"format is {named!r}; it chooses among {', '.join(NAMED_WRITERS)} for the suffix .txt")
         if suffix == ".blif":
             raise ValueError("BLIF is only read; write .v for a circuit")
         with replacing(path) as temporary:
-            if suffix in _NETLISTS:
+            if suffix in NETLISTS:
                 netlists.write(temporary, stored, path.stem)
             else:
                 (NAMED_WRITERS[named] if named else _FORMATS[suffix][1])(temporary, stored)

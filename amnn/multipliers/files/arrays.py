@@ -11,6 +11,7 @@ from amnn.multipliers.tables import bits_of_shape, checked_signed
 from amnn.storage.files import DAMAGED_ARRAY, check_version, read_arrays
 
 NPZ_VERSION = 1
+DESCRIBED_NPZ_VERSION = 2  # of the files in described.py
 
 
 def _integers(arrays: dict[str, np.ndarray], name: str, count: int) -> list[int]:
@@ -27,7 +28,7 @@ def read_npz(path: Path, hints: Hints) -> Found:
                 f"expected a saved multiplier or a single array, found the arrays {list(arrays)[:8]}; output= names one"
             )
         return Found(arrays[hints.output or next(iter(arrays))])
-    check_version(_integers(arrays, "version", 1)[0], NPZ_VERSION)
+    check_version(_integers(arrays, "version", 1)[0], DESCRIBED_NPZ_VERSION)
     if "table" not in arrays:
         raise ValueError("the array 'table' is missing")
     bits = tuple(_integers(arrays, "bits", 2))

@@ -3,15 +3,17 @@
 import math
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from amnn.circuits import netlist, verilog
-from amnn.circuits.design import Design
-from amnn.circuits.sources import Sources
+from amnn.circuits import verilog
+from amnn.circuits.reading import netlist
+from amnn.circuits.reading.design import Design
+from amnn.circuits.reading.sources import Sources
 from amnn.multipliers.files.contents import Found, Hints, Stored
 from amnn.multipliers.files.inference import resemblance
 from amnn.multipliers.files.text import stamp, with_stamp
@@ -33,17 +35,54 @@ def _found(circuit: netlist.Netlist) -> Found:
     )
 
 
+def design_of(paths: Sequence[Path]) -> tuple[Design, Sources]:
+    """Returns the design that the first file names, and its texts."""
+    sources = Sources(lambda file: limited_text(file, counts=False))
+    for source in paths:
+        sources.add(source)
+    with in_own_words(sources):
+        return Design(sources, [source.parent for source in paths], paths[0].suffix.lower()), sources
+
+
+@contextmanager
+def in_own_words(sources: Sources) -> Iterator[None]:
+    """Puts the files' real names into any error."""
+    try:
+        yield
+    except netlist.NeedsGates:
+        raise
+    except ValueError as error:
+        raise ValueError(sources.in_own_words(str(error))) from error
+
+
+def plain_top(design: Design, path: Path, hints: Hints) -> str | None:
+    """Returns the top that was asked for, or the file's namesake, or the only one, and otherwise None."""
+    free = design.unused()
+    if not free:
+        raise ValueError("found no module with ports")
+    if hints.top is not None or path.stem in free:
+        return hints.top or path.stem
+    return free[0] if len(free) == 1 else None
+
+
+def published_figures(text: str) -> dict[str, float]:
+    """Returns the figures in an EvoApproxLib header."""
+    figures = {
+        key: re.search(rf"(?m)^//\s*{name}\s*=\s*(\d+(\.\d+)?(e[-+]?\d+)?)", text) for key, name in _PUBLISHED.items()
+    }
+    return {key: float(match[1]) for key, match in figures.items() if match}
+
+
 def _multiplier_of(design: Design, path: Path, hints: Hints) -> netlist.Netlist:
-    """Returns the top that was asked for, or the file's namesake, or the one module that multiplies."""
+    """Returns the plain top, or else the one module that multiplies."""
 
     def table_of(top: str) -> netlist.Netlist:
         return netlist.simulated(*design.gates(top, hints.parameters, hints.ties), hints.bits, hints.output)
 
+    top = plain_top(design, path, hints)
+    if top is not None:
+        return table_of(top)
     free = design.unused()
-    if not free:
-        raise ValueError("found no module with ports")
-    if hints.top is not None or path.stem in free or len(free) == 1:
-        return table_of(hints.top or (path.stem if path.stem in free else free[0]))
     circuits = {}
     reasons = []
     for name in free[:_MAX_TOPS]:
@@ -85,16 +124,9 @@ def read(paths: Sequence[Path], hints: Hints) -> Found:
     """Reads a design, which the first file names."""
     path = paths[0]
     text = limited_text(paths[0], counts=False)
-    sources = Sources(lambda file: limited_text(file, counts=False))
-    for source in paths:
-        sources.add(source)
-    try:
-        circuit = _multiplier_of(Design(sources, [source.parent for source in paths], path.suffix.lower()), path, hints)
-    except ValueError as error:
-        raise ValueError(sources.in_own_words(str(error))) from error
-    figures = {
-        key: re.search(rf"(?m)^//\s*{name}\s*=\s*(\d+(\.\d+)?(e[-+]?\d+)?)", text) for key, name in _PUBLISHED.items()
-    }
+    design, sources = design_of(paths)
+    with in_own_words(sources):
+        circuit = _multiplier_of(design, path, hints)
     contents = with_stamp(_found(circuit), text)
     if not contents.is_own:
         contents = _found(_with_low_bits(circuit, path))
@@ -102,7 +134,7 @@ def read(paths: Sequence[Path], hints: Hints) -> Found:
         contents = replace(contents, body=None)
     else:
         contents = replace(contents, body=verilog.body_of(text) or contents.body)
-    return replace(contents, published={key: float(match[1]) for key, match in figures.items() if match})
+    return replace(contents, published=published_figures(text))
 
 
 def structure_of(stored: Stored) -> str | None:

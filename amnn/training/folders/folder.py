@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 from torch import nn
 
+from amnn.adders.adder import Adder
 from amnn.deploy.export import exported_files
 from amnn.hardware.cost.mapped_multipliers import liberty_paths
 from amnn.storage import migrations
@@ -71,6 +72,7 @@ def _keep_recipe(config: Config, checkpoint: dict[str, Any]) -> None:
 def _multiplier_files(config: Config) -> dict[str, Target]:
     targets = {
         "multiplier": config.multiplier,
+        "adder": config.adder,
         **{f"convert.overrides.{k}": t for k, t in config.convert.overrides.items()},
         **{f"convert.layers.{k}": t for k, t in config.convert.layers.items()},
     }
@@ -85,6 +87,9 @@ def fingerprints(config: Config, data: Data, model: nn.Module) -> dict[str, str]
     digests = {"data": data.fingerprint}
     for key, target in _multiplier_files(config).items():
         multiplier = build(key, target)
+        if isinstance(multiplier, Adder):
+            digests[key] = fingerprint(multiplier.description())
+            continue
         digests[key] = fingerprint(multiplier.identity())
         digests[f"{key} (its netlist)"] = fingerprint(multiplier.circuit_identity())
     if config.model.get("weights"):
@@ -132,6 +137,8 @@ def check_same_run(config: Config, saved: dict[str, Any], inputs: dict[str, str]
     """Raises a ValueError unless the configuration and the input files are those of the checkpoint."""
     path = Path(config.output_dir) / "last.pt"
     conflicts = differences(saved["config"], asdict(config))
+    if config.adder is not None and "adder" not in saved["config"]:
+        conflicts.append(f"adder was None and is {config.adder!r}")
     if len(saved["random"]) != ranks.count():
         conflicts.append(f"the number of processes was {len(saved['random'])} and is {ranks.count()}")
     if "hardware.liberty" in inputs.keys() - saved.get("inputs", {}).keys():  # in checkpoints of version 2

@@ -109,6 +109,7 @@ def _write_assignment(config: ScreenConfig, assignment: Assignment, multipliers:
         "defaults": [{"override /model": None}, {"override /data": None}],
         **{key: _absolute(settings[key]) for key in ("model", "data")},
         **{key: settings[key] for key in ("quant", "calibration", "batch_size", "eval_batch_size", "device")},
+        **({} if config.adder is None else {"adder": _absolute(config.adder)}),
         "convert": {**settings["convert"], "overrides": overrides},
         "retrain": {"learn": "weights"},
         "hardware": hardware,

@@ -42,6 +42,7 @@ module dot_product_unit (clock, weight_clock, first, x, w_in, sum_in, sum);
 
   always @(posedge weight_clock) w <= w_in;
 
+`ifdef MULTIPLIER
   genvar lane;
   generate
     for (lane = 0; lane < LANES; lane = lane + 1) begin : lanes
@@ -49,16 +50,52 @@ module dot_product_unit (clock, weight_clock, first, x, w_in, sum_in, sum);
           .A(x[lane*X_BITS+:X_BITS]), .B(w[lane*W_BITS+:W_BITS]), .O(products[lane*PRODUCT_BITS+:PRODUCT_BITS]));
     end
   endgenerate
+`else
+  assign products = {x, w};  // the adder is a whole multiply-accumulate unit
+`endif
 
+`ifdef ADDER
+  // An adder of the user's takes one product in each clock, so there is one lane.
+  reg [SUM_BITS-1:0] total;
+  wire [SUM_BITS-1:0] next_total;
+  `ADDER adder (.A(!HOLDS_WEIGHTS && !first ? total : sum_in), .B(products), .O(next_total));
+  always @(posedge clock) total <= next_total;
+  assign sum = total;
+`else
   accumulator #(LANES, PRODUCT_BITS, PRODUCT_SIGNED, SUM_BITS, !HOLDS_WEIGHTS) entries (
       clock, first, products, sum_in, sum);
+`endif
 endmodule
+
+`ifdef THRESHOLDS
+// Finds a requantized value's step among the levels, which is the number of the ascending thresholds below it. The
+// step's code is then an operand of the next layer.
+module comparators (output_clock, value, thresholds, step);
+  `include "layer.vh"
+
+  input output_clock;
+  input signed [OUT_BITS-1:0] value;
+  input [(LEVELS-1)*OUT_BITS-1:0] thresholds;
+  output reg [X_BITS-1:0] step;
+
+  reg [X_BITS-1:0] count;
+  integer number;
+
+  always @(posedge output_clock) begin
+    count = 0;
+    for (number = 0; number < LEVELS - 1; number = number + 1)
+      count = count + ($signed(thresholds[number*OUT_BITS+:OUT_BITS]) < value);
+    step <= count;
+  end
+endmodule
+`endif
 
 // Turns a finished sum into an output, in three clocks. Each stage reads its channel's values in the clock in which it
 // works: first `zero_term` and `bias`, then `multiplier`, and then the others.
 module requantizer (output_clock, sum, activation_sum, zero_term, bias, multiplier, shift, offset, low, high, out);
   `include "layer.vh"
   localparam DOUBLED_BITS = LEAST_SHIFT + SCALED_BITS;
+  localparam FINER_BITS = FRACTION_BITS > 0 ? FRACTION_BITS : 0, DROPPED_BITS = FINER_BITS - FRACTION_BITS;
   localparam ROUNDED_BITS = SCALED_BITS > OUT_BITS ? SCALED_BITS : OUT_BITS + 1;
 
   input output_clock;
@@ -77,13 +114,15 @@ module requantizer (output_clock, sum, activation_sum, zero_term, bias, multipli
   wire signed [SUM_BITS:0] entries = {SUM_SIGNED != 0 && sum[SUM_BITS-1], sum};
   wire signed [ACTIVATION_SUM_BITS:0] activations =
       HAS_ACTIVATION_SUM ? {X_SIGNED != 0 && activation_sum[ACTIVATION_SUM_BITS-1], activation_sum} : 0;
+  wire signed [DROPPED_BITS+CORRECTED_BITS-1:0] whole =
+      (entries <<< FINER_BITS) + zero_term * activations + (bias <<< DROPPED_BITS);
   wire signed [DOUBLED_BITS-1:0] doubled = corrected * multiplier <<< 1;  // the last bit decides the rounding
   wire signed [SCALED_BITS-1:0] shifted = scaled >>> shift;
   wire signed [ROUNDED_BITS:0] with_half = shifted + $signed({offset, 1'b1});
   wire signed [ROUNDED_BITS-1:0] rounded = with_half[ROUNDED_BITS:1];
 
   always @(posedge output_clock) begin
-    corrected <= (entries <<< FRACTION_BITS) + zero_term * activations + bias;
+    corrected <= whole[DROPPED_BITS+:CORRECTED_BITS];
     scaled <= doubled[DOUBLED_BITS-1:LEAST_SHIFT];
     out <= rounded < low ? low : high < rounded ? high : rounded;
   end

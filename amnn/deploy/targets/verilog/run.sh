@@ -7,5 +7,5 @@ trap 'rm -f "$simulation"' EXIT
 [ $# -gt 0 ] || set -- [0-9]*
 for layer; do
   printf 'layer %s: ' "$layer"
-  (cd "$layer" && iverilog -I . -s testbench -o "$simulation" ../testbench.v ../datapath.v ../../table_*.v && vvp -N "$simulation" </dev/null)
+  (cd "$layer" && iverilog -I . -s testbench -o "$simulation" ../testbench.v ../datapath.v ../../*_[0-9]*.v && vvp -N "$simulation" </dev/null)
 done

@@ -1,6 +1,6 @@
 // Checks one layer. Run it inside the layer's folder, which holds layer.vh and the memory files.
 //
-// It compares the multiplier with its table on every pair of inputs, and the weights with their checksum. It also plays
+// It compares a multiplier with its table on every pair of inputs, and the weights with their checksum. It also plays
 // the array's controller and memories, and compares every sum and output of the datapath with the golden vectors.
 /* verilator lint_off WIDTH */
 module testbench;
@@ -8,16 +8,16 @@ module testbench;
   localparam GROUP_CHANNELS = CHANNELS / GROUPS, GROUP_OUTPUTS = OUTPUTS / GROUPS;
   localparam KERNEL = KERNEL_HEIGHT * KERNEL_WIDTH, TAPS = GROUP_CHANNELS * KERNEL, SLICES = (TAPS + LANES - 1) / LANES;
   localparam PIXELS = OUT_HEIGHT * OUT_WIDTH, POSITIONS = IMAGES * PIXELS, RESULTS = OUTPUTS * POSITIONS;
-  localparam PAIRS = 1 << (X_BITS + W_BITS), TILE = HOLDS_WEIGHTS ? REUSE : 1;
+  localparam TILE = HOLDS_WEIGHTS ? REUSE : 1;
   localparam FINER = FRACTION_BITS - LAYER_FRACTION_BITS;  // the unit may have more fraction bits than this layer needs
   localparam STAGES = 3, HALF_PERIOD = 5000000;
 
-  reg [PRODUCT_BITS-1:0] products[0:PAIRS-1];
   reg [X_BITS-1:0] inputs[0:IMAGES*CHANNELS*HEIGHT*WIDTH-1];
   reg [W_BITS-1:0] weights[0:OUTPUTS*TAPS-1];
   reg signed [31:0] zero_terms[0:OUTPUTS-1], biases[0:OUTPUTS-1], multipliers[0:OUTPUTS-1];
   reg signed [31:0] shifts[0:OUTPUTS-1], offsets[0:OUTPUTS-1];
-  reg signed [31:0] golden_sums[0:RESULTS-1], golden_outputs[0:RESULTS-1];
+  reg signed [GOLDEN_SUM_BITS-1:0] golden_sums[0:RESULTS-1];
+  reg signed [31:0] golden_outputs[0:RESULTS-1];
   reg [SUM_BITS-1:0] stored_sums[0:RESULTS-1];
   reg [ACTIVATION_SUM_BITS-1:0] stored_activation_sums[0:GROUPS*POSITIONS-1];
 
@@ -42,11 +42,6 @@ module testbench;
       .finished_sum(finished_sum), .finished_activation_sum(finished_activation_sum), .zero_term(zero_term),
       .bias(bias), .multiplier(multiplier), .shift(shift), .offset(offset), .low(low), .high(high), .out(out));
 
-  reg [X_BITS-1:0] a = 0;
-  reg [W_BITS-1:0] b = 0;
-  wire [PRODUCT_BITS-1:0] product;
-  `MULTIPLIER alone (.A(a), .B(b), .O(product));
-
   // Returns where a result lies in the golden vectors.
   function integer place(input integer channel, input integer position);
     place = (position / PIXELS * OUTPUTS + channel) * PIXELS + position % PIXELS;
@@ -63,16 +58,57 @@ module testbench;
     end
   endfunction
 
+`ifdef TABLE
+  localparam PAIRS = 1 << (X_BITS + W_BITS);
+  reg [PRODUCT_BITS-1:0] products[0:PAIRS-1];
+  reg [X_BITS-1:0] a = 0;
+  reg [W_BITS-1:0] b = 0;
+  wire [PRODUCT_BITS-1:0] product;
+  `MULTIPLIER alone (.A(a), .B(b), .O(product));
+
   task check_multiplier;
     integer pair;
-    for (pair = 0; pair < PAIRS; pair = pair + 1) begin
-      a = pair >> W_BITS;
-      b = pair;
-      #1;
-      if (product !== products[pair])
-        $fatal(1, "FAIL: the multiplier gives %h for %h and %h, not %h", product, a, b, products[pair]);
+    begin
+      $readmemh(`TABLE, products);
+      for (pair = 0; pair < PAIRS; pair = pair + 1) begin
+        a = pair >> W_BITS;
+        b = pair;
+        #1;
+        if (product !== products[pair])
+          $fatal(1, "FAIL: the multiplier gives %h for %h and %h, not %h", product, a, b, products[pair]);
+      end
     end
   endtask
+`endif
+
+`ifdef THRESHOLDS
+  reg signed [31:0] threshold_words[0:LEVELS-2], compared[0:COMPARED-1];
+  reg [X_BITS-1:0] step_codes[0:LEVELS-1], compared_codes[0:COMPARED-1];
+  reg [(LEVELS-1)*OUT_BITS-1:0] thresholds = 0;
+  reg signed [OUT_BITS-1:0] value = 0;
+  wire [X_BITS-1:0] step;
+  comparators levels (.output_clock(output_clock), .value(value), .thresholds(thresholds), .step(step));
+
+  // Turns the values from which the layer's input was made into its codes.
+  localparam MOST_VALUE = (1 << (OUT_BITS - 1)) - 1, LEAST_VALUE = -MOST_VALUE - 1;
+  task check_thresholds;
+    integer n;
+    begin
+      $readmemh("thresholds.hex", threshold_words);
+      $readmemh("step_codes.hex", step_codes);
+      $readmemh("compared.hex", compared);
+      $readmemh("compared_codes.hex", compared_codes);
+      for (n = 0; n < LEVELS - 1; n = n + 1) thresholds[n*OUT_BITS+:OUT_BITS] = threshold_words[n];
+      for (n = 0; n < COMPARED; n = n + 1) begin
+        value = compared[n] > MOST_VALUE ? MOST_VALUE : compared[n] < LEAST_VALUE ? LEAST_VALUE : compared[n];
+        #HALF_PERIOD output_clock = 1;
+        #HALF_PERIOD output_clock = 0;
+        if (step_codes[step] !== compared_codes[n])
+          $fatal(1, "FAIL: the value %0d gets the code %h, not %h", value, step_codes[step], compared_codes[n]);
+      end
+    end
+  endtask
+`endif
 
   // The example may hide a wrong weight, such as one that meets only zeros.
   task check_weights;
@@ -150,7 +186,7 @@ module testbench;
   endtask
 
   task check_result(input integer channel, input integer position);
-    reg signed [31:0] sum;
+    reg signed [GOLDEN_SUM_BITS-1:0] sum;
     integer n;
     begin
       n = place(channel, position);
@@ -186,7 +222,6 @@ module testbench;
   endtask
 
   initial begin
-    $readmemh(`TABLE, products);
     $readmemh("inputs.hex", inputs);
     $readmemh("weights.hex", weights);
     $readmemh("zero_terms.hex", zero_terms);
@@ -197,7 +232,12 @@ module testbench;
     $readmemh("sums.hex", golden_sums);
     $readmemh("outputs.hex", golden_outputs);
 
+`ifdef TABLE
     check_multiplier;
+`endif
+`ifdef THRESHOLDS
+    check_thresholds;
+`endif
     multiply;
     requantize;
     check_weights;

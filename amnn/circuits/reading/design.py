@@ -7,14 +7,18 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from amnn.circuits import ports, yosys
-from amnn.circuits.sources import Sources
+from amnn.circuits import yosys
+from amnn.circuits.reading import ports
+from amnn.circuits.reading.sources import Sources
 
-_MISSING = re.compile(r"Module `\\?(\w+)' referenced")
+_MISSING = re.compile(r"(?:Module `\\?|unknown module ')(\w+)'")
 _IDENTIFIER = re.compile(r"[A-Za-z_][\w$]*", re.ASCII)
+# Yosys' own reader comes first. slang also knows arrays of gates and of ports.
+_READERS = ["read_verilog -noblackbox", "read_verilog -sv -noblackbox", "read_slang --single-unit"]
+_BLIF_READER = "read_blif -wideports"
 _FIRST_LOOK = ["insbuf", "write_json out.json"]
 _LOWERING = [
-    *("opt_expr -keepdc", "async2sync", "dffunmap", "memory_collect", "techmap"),
+    *("opt_expr -keepdc", "async2sync t:*latch %n", "dffunmap", "memory_collect", "techmap"),
     *("opt_expr -keepdc", "opt_clean", "write_json out.json"),
 ]
 
@@ -58,9 +62,7 @@ class Design:
     def __init__(self, sources: Sources, folders: Sequence[Path] = (), suffix: str = ".v") -> None:
         self._sources = sources
         errors = []
-        # Yosys' own reader comes first. slang also knows arrays of gates and of ports.
-        readers = ["read_verilog -noblackbox", "read_verilog -sv -noblackbox", "read_slang --single-unit"]
-        for self._reader in ["read_blif -wideports"] if suffix == ".blif" else readers[suffix == ".sv" :]:
+        for self._reader in [_BLIF_READER] if sources.blif else _READERS[suffix == ".sv" :]:
             try:
                 self.modules = self._first_look(folders)
                 return
@@ -81,11 +83,13 @@ class Design:
             values = "".join(f" -chparam {name} {value:d}" for name, value in parameters.items())
             reader_options = ""
             hierarchy_options = f" -top {top}{values}" if top else ""
-        start = [
-            f"{self._reader}{reader_options} {' '.join(self._sources.compiled)}",
-            f"hierarchy -check{hierarchy_options}",
-        ]
-        files = {name: _with_constants(text) for name, text in files.items()} if "blif" in self._reader else files
+        blif = self._sources.blif
+        if blif:  # any Verilog holds the models of its cells
+            files = {name: _with_constants(text) if name in blif else text for name, text in files.items()}
+            start = [f"{_BLIF_READER if name in blif else _READERS[0]} {name}" for name in self._sources.compiled]
+        else:
+            start = [f"{self._reader}{reader_options} {' '.join(self._sources.compiled)}"]
+        start.append(f"hierarchy -check{hierarchy_options}")
         try:
             return json.loads(yosys.run(files, [*start, "proc -noopt", *commands], ["out.json"])[0])["modules"]
         except ValueError as error:
@@ -97,7 +101,7 @@ class Design:
                 return self._run(_FIRST_LOOK)
             except ValueError as error:
                 missing = _MISSING.search(str(error))
-                if not missing or "blif" in self._reader:
+                if not missing:
                     raise
             try:
                 self._sources.add_module(missing[1], folders)
@@ -116,7 +120,7 @@ class Design:
         return sum(len(port["bits"]) for port in self.modules[name]["ports"].values())
 
     def gates(
-        self, top: str, parameters: Mapping[str, int], ties: Mapping[str, int]
+        self, top: str, parameters: Mapping[str, int], ties: Mapping[str, int], limits: ports.Limits = ports.MULTIPLIER
     ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """Returns the flat module, and those that it was made of."""
         _check_hints("parameters", parameters)
@@ -133,7 +137,7 @@ class Design:
         if is_plain and (parameters or top not in modules or len(self.unused()) > 1):
             modules = self._run(_FIRST_LOOK, top, parameters)
         inputs = {name: len(p["bits"]) for name, p in modules[top]["ports"].items() if p["direction"] == "input"}
-        ports.check_widths(modules[top], ties)
+        ports.check_widths(modules[top], ties, limits)
         tying = []
         for name, value in ties.items():
             if name not in inputs or value >> inputs[name]:
@@ -146,6 +150,6 @@ class Design:
             ]
         commands = ["opt_expr -keepdc", "flatten", *tying, *_LOWERING]
         flat = self._run(commands, top if is_plain else None, parameters)[top]
-        if "blif" in self._reader:
+        if self._sources.blif:
             flat["ports"] = _in_declared_order(flat["ports"], top, "\n".join(self._sources.files.values()))
         return flat, list(modules.values())

@@ -8,10 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amnn.circuits import ports
-from amnn.circuits.design import Design
-from amnn.circuits.ports import MAX_OUTPUT_BITS, Bit
-from amnn.circuits.sources import Sources
+from amnn.circuits.reading import ports
+from amnn.circuits.reading.design import Design
+from amnn.circuits.reading.ports import Bit
+from amnn.circuits.reading.sources import Sources
+
+MAX_TABLE_BITS = 8  # of an operand
+MAX_OUTPUT_BITS = 16
+
+_SPARE_BITS = 2  # above the product, such as a last adder's carry
 
 # In Verilog, and as a function of the inputs A, B and S.
 _GATES: dict[str, tuple[str, Any]] = {
@@ -24,7 +29,12 @@ _GATES: dict[str, tuple[str, Any]] = {
     "$_MUX_": ("{S} ? {B} : {A}", lambda A, B, S: A & ~S | B & S),
 }
 _STATEFUL = re.compile(r"dff|latch|^\$_?(ff|sr)_?$", re.IGNORECASE)
-_REGISTERS = "$_DFF_P_", "$_DFF_N_"
+REGISTERS = "$_DFF_P_", "$_DFF_N_"
+_LATCH = re.compile(r"\$_DLATCH_(?P<opens>[NP])((?P<resets>[NP])(?P<value>[01]))?_")
+
+
+class NeedsGates(ValueError):
+    """The module's operands are too wide for a table."""
 
 
 class Netlist(NamedTuple):
@@ -97,6 +107,13 @@ def in_order(module: dict[str, Any], kinds: Collection[str]) -> list[dict[str, A
         ) from None
 
 
+def rom_of(cell: dict[str, Any], unknown: int) -> tuple[np.ndarray, int, int]:
+    """Returns a memory's bits [word, bit], the width of its addresses, and the first one. A last word is unknown."""
+    width, address_bits, offset = (int(cell["parameters"][name], 2) for name in ("WIDTH", "ABITS", "OFFSET"))
+    digits = re.sub("[xz]", str(unknown), cell["parameters"]["INIT"])[::-1] + str(unknown) * width
+    return (np.frombuffer(digits.encode(), np.uint8) == ord("1")).reshape(-1, width), address_bits, offset
+
+
 def _simulate(cells: list[dict[str, Any]], a: list[Bit], b: list[Bit], out: list[Bit], unknown: int) -> np.ndarray:
     """Simulates the module. Undriven and undefined values count as `unknown`."""
     pairs = np.arange(1 << (len(a) + len(b)))
@@ -118,9 +135,8 @@ def _simulate(cells: list[dict[str, Any]], a: list[Bit], b: list[Bit], out: list
                 **{pin: read(bits[0]) for pin, bits in pins.items() if pin != "Y"}
             )
             continue
-        width, address_bits, offset = (int(cell["parameters"][name], 2) for name in ("WIDTH", "ABITS", "OFFSET"))
-        digits = re.sub("[xz]", str(unknown), cell["parameters"]["INIT"])[::-1] + str(unknown) * width
-        rom = (np.frombuffer(digits.encode(), np.uint8) == ord("1")).reshape(-1, width)
+        rom, address_bits, offset = rom_of(cell, unknown)
+        width = rom.shape[1]
         for port in range(len(pins["RD_DATA"]) // width):
             address = word(pins["RD_ADDR"][port * address_bits : (port + 1) * address_bits]) - offset
             address[(address < 0) | (address >= len(rom))] = -1
@@ -148,7 +164,7 @@ def _body(cells: list[dict[str, Any]], a: list[Bit], b: list[Bit], out: list[Bit
 def _clocks(module: dict[str, Any]) -> set[Bit]:
     """Turns the registers on a clock pin into wires, which gives the value once the pipeline has filled."""
     pins = {bus.bits[0] for bus in ports.buses(module, "input").values() if len(bus.bits) == 1}
-    registers = [c for c in module["cells"].values() if c["type"] in _REGISTERS and c["connections"]["C"][0] in pins]
+    registers = [c for c in module["cells"].values() if c["type"] in REGISTERS and c["connections"]["C"][0] in pins]
     clocks = {cell["connections"]["C"][0] for cell in registers}
     for cell in registers:
         wires = {"A": cell["connections"]["D"], "Y": cell["connections"]["Q"]}
@@ -156,21 +172,64 @@ def _clocks(module: dict[str, Any]) -> set[Bit]:
     return clocks
 
 
+def _multiplexer(select: list[Bit], level: str, chosen: list[Any], other: list[Any], out: list[Any]) -> dict[str, Any]:
+    """Returns a cell that gives `chosen` while `select` is high, for the level "P", or low, for "N"."""
+    if_low, if_high = (other, chosen) if level == "P" else (chosen, other)
+    directions = {**dict.fromkeys("ABS", "input"), "Y": "output"}
+    return {
+        "type": "$_MUX_",
+        "connections": {"A": if_low, "B": if_high, "S": select, "Y": out},
+        "port_directions": directions,
+    }
+
+
+def _open_latches(module: dict[str, Any]) -> bool:
+    """Turns each latch into its input, which is undefined while the latch is shut, and returns whether there was one.
+
+    An `if` chain without an `else` is a latch to Yosys, even if it covers every case and so is never shut.
+    """
+    latches = {name: match for name, cell in module["cells"].items() if (match := _LATCH.fullmatch(cell["type"]))}
+    for number, (name, latch) in enumerate(latches.items()):
+        cell = module["cells"][name]
+        pins = cell["connections"]
+        held = [-1 - number] if latch["resets"] else pins["Q"]  # Yosys numbers its own nets from 2 up
+        cell.update(_multiplexer(pins["E"], latch["opens"], pins["D"], ["x"], held))
+        if latch["resets"]:
+            module["cells"][f"{name} reset"] = _multiplexer(
+                pins["R"], latch["resets"], [latch["value"]], held, pins["Q"]
+            )
+    return bool(latches)
+
+
+def without_state(module: dict[str, Any], parts: list[dict[str, Any]]) -> tuple[set[Bit], str]:
+    """Makes the flat module plain logic. Returns its clocks, and what to ask if its output is undefined."""
+    for part in parts:
+        _refuse_shorts(part)
+    clocks = _clocks(module)
+    has_latches = _open_latches(module)
+    _refuse_state(module["cells"].values())
+    return (
+        clocks,
+        "does an `if` or a `case` leave those out, so that it is a latch?" if has_latches else "is a wire undriven?",
+    )
+
+
 def simulated(
     module: dict[str, Any], parts: list[dict[str, Any]], bits: tuple[int, int] | None = None, output: str | None = None
 ) -> Netlist:
     """Simulates what `Design.gates` returns. The first input is the activation."""
-    for part in parts:
-        _refuse_shorts(part)
-    clocks = _clocks(module)
-    _refuse_state(module["cells"].values())
+    clocks, question = without_state(module, parts)
     (a, b) = ports.operands(module, bits, clocks)
+    if max(len(a.bits), len(b.bits)) > MAX_TABLE_BITS:
+        raise NeedsGates(f"its operands have {len(a.bits)} and {len(b.bits)} bits, which is too many for a table")
     out = ports.product(module, output)
+    if len(out.bits) > MAX_OUTPUT_BITS + _SPARE_BITS:
+        raise ValueError(f"its output has {len(out.bits)} bits, but a product has at most {MAX_OUTPUT_BITS}")
     cells = in_order(module, (*_GATES, "$mem_v2"))
     words = _simulate(cells, a.bits, b.bits, out.bits, 0)
     undefined = np.argwhere(words != _simulate(cells, a.bits, b.bits, out.bits, 1))
     if undefined.size:
-        raise ValueError(f"the output is undefined for the inputs {tuple(undefined[0].tolist())}; is a wire undriven?")
+        raise ValueError(f"the output is undefined for the inputs {tuple(undefined[0].tolist())}; {question}")
     spare = words >> MAX_OUTPUT_BITS
     kept = out.bits[:MAX_OUTPUT_BITS]
     if spare.any() and (spare != spare.max() * (words >> MAX_OUTPUT_BITS - 1 & 1)).any():  # nor the sign, repeated

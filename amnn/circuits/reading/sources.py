@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from amnn.circuits.reading.primitives import with_primitives_as_modules, xilinx_model
 from amnn.circuits.verilog import without_comments
 
 _MAX_FILES = 200
 _MAX_NEIGHBOURS = 2000
+_MAX_STATEMENTS = 70_000  # enough to write out a table of 8 x 8 bits
+_GATE = re.compile(r"\b(assign|wire[^;=]*=)|\)\s*;|\.(names|gate|subckt)\b")
 _READS_FILES = re.compile(r"`include|\$readmem|\$system|\$fopen")
 _INCLUDE = re.compile(r'`include\s*"([^"\n]*)"')
 _MODULE = re.compile(r"\bmodule\s+(\w+)")
@@ -33,6 +36,7 @@ class Sources:
     def __init__(self, read: Callable[[Path], str]) -> None:
         self.files = dict[str, str]()
         self.compiled = list[str]()
+        self.blif = set[str]()  # the files that are BLIF
         self._read = read
         self._names = dict[Path, str]()
 
@@ -51,8 +55,12 @@ class Sources:
         if len(self._names) >= _MAX_FILES:
             raise ValueError(f"a design may have up to {_MAX_FILES} files")
         fixed_name = self._names[key] = f"part{len(self._names)}.v" if self._names else "design.v"
-        text = _without_benches(self._read(path))
+        text = with_primitives_as_modules(_without_benches(self._read(path)))
         code = without_comments(text)
+        if sum(1 for _ in _GATE.finditer(code)) > _MAX_STATEMENTS:
+            raise ValueError(f"a file of a design may have up to {_MAX_STATEMENTS:,} assignments and gates")
+        if path.suffix.lower() == ".blif":
+            self.blif.add(fixed_name)
         prefix = "" if fixed_name == "design.v" else f"{path.name}, "
         if code.count("`include") > _MAX_FILES:
             raise ValueError(f"a design may have up to {_MAX_FILES} files")
@@ -75,7 +83,7 @@ class Sources:
             self.compiled = [name for name in self.compiled if name not in again]
 
     def add_module(self, module: str, folders: Sequence[Path]) -> None:
-        """Adds the one file in these folders that defines the module."""
+        """Adds the one file in these folders that defines the module, or else the model of a Xilinx primitive."""
         files = sorted(
             {file for folder in folders for file in folder.iterdir() if file.suffix.lower() in (".v", ".sv")}
         )
@@ -90,11 +98,17 @@ class Sources:
                 ):
                     definers.append(file)
         definers = [file for file in definers if file.stem == module] or definers
+        model = None if definers else xilinx_model(module)
+        if model is not None and f"xilinx_{module}.v" not in self.files:
+            self.files[f"xilinx_{module}.v"] = model
+            self.compiled.append(f"xilinx_{module}.v")
+            return
         if len(definers) != 1:
             where = (
                 f"each of {[file.name for file in definers[:4]]} defines it" if definers else "no file beside it has it"
             )
-            raise ValueError(f"the module {module} is missing, and {where}; pass a list of the design's files")
+            advice = ", with Verilog models of the cells in its .gate lines" if self.blif else ""
+            raise ValueError(f"the module {module} is missing, and {where}; pass a list of the design's files{advice}")
         self.add(definers[0])
 
     def in_own_words(self, message: str) -> str:

@@ -1,0 +1,1 @@
+"""This package quantizes and multiplies operands that have `numbers`, whose codes are not evenly spaced."""

@@ -1,0 +1,4 @@
+_target_: amnn.adders.lower_part_or
+bits: 32
+lower: 4
+carry: true

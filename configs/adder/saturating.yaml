@@ -1,0 +1,2 @@
+_target_: amnn.adders.saturating
+bits: 32

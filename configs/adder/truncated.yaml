@@ -1,0 +1,3 @@
+_target_: amnn.adders.truncated
+bits: 32
+dropped: 4

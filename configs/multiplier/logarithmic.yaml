@@ -1,0 +1,3 @@
+_target_: amnn.multipliers.logarithmic
+numbers: log6_f2
+precision: 4

@@ -1,0 +1,3 @@
+_target_: amnn.multipliers.truncated_mantissa
+numbers: float8_e4m3fn
+kept: 2

@@ -1,0 +1,6 @@
+// What makes a generated kernel a library for the CPU. The build writes circuit.h.
+#include "words.h"
+
+#include "circuit.h"
+
+#include "kernel.h"

@@ -1,0 +1,191 @@
+"""Layers whose operands have `numbers`, against NumPy and ml_dtypes."""
+
+import copy
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import amnn
+from amnn import Levels, QuantConfig
+from amnn.multipliers import exact, l_mul
+from tests.cases import relative_error
+
+E4M3 = "float8_e4m3fn"
+
+
+@cache
+def multiplier_for(name):
+    return l_mul(name)
+
+
+def cast(values, name):
+    largest = float(ml_dtypes.finfo(getattr(ml_dtypes, name)).max)
+    return values.astype(np.float32).clip(-largest, largest).astype(getattr(ml_dtypes, name))
+
+
+def scales_of(nchw, name, block, groups):
+    """Returns each value's scale: one for each image, or that of its block as the OCP's MX formats define it."""
+    largest = np.float32(ml_dtypes.finfo(getattr(ml_dtypes, name)).max)
+    if not block:
+        return np.abs(nchw).max((1, 2, 3), keepdims=True) / largest + np.zeros_like(nchw)
+    scales = np.empty_like(nchw)
+    for channels in np.split(np.arange(nchw.shape[1]), groups):
+        for run in np.split(channels, range(block, len(channels), block)):
+            peak = np.abs(nchw[:, run]).max(1, keepdims=True).astype(np.float64).clip(1e-300)
+            scales[:, run] = 2 ** (np.floor(np.log2(peak)) - np.floor(np.log2(largest))).clip(-127)
+    return scales
+
+
+def numpy_convolution(conv, x, name, block):
+    """Returns the output in float64, and both operands as they are quantized."""
+    x = np.pad(x.detach().cpu().numpy(), [(0, 0), (0, 0), (1, 1), (1, 1)])
+    weight = conv.weight.detach().cpu().numpy()
+    x_scales = scales_of(x if block else x.reshape(1, -1, 1, 1), name, block, conv.groups).reshape(x.shape)
+    w_scales = scales_of(weight, name, block, 1)
+    x_codes, w_codes = cast(x / x_scales, name), cast(weight / w_scales, name)
+    table = conv.multiplier.values.numpy()
+    height, width = ((side - 3) // 2 + 1 for side in x.shape[2:])
+    out = np.zeros((len(x), len(weight), height, width))
+    for output, channel, row, column in np.ndindex(weight.shape):
+        source = output // (len(weight) // conv.groups) * weight.shape[1] + channel
+        window = np.s_[:, source, row : row + 2 * height : 2, column : column + 2 * width : 2]
+        tap = output, channel, row, column
+        products = table[x_codes.view(np.uint8)[window], w_codes.view(np.uint8)[tap]]
+        out[:, output] += products * x_scales[window] * w_scales[tap]
+    operands = (codes.astype(np.float32) * scales for codes, scales in ((x_codes, x_scales), (w_codes, w_scales)))
+    return torch.from_numpy(out + conv.bias.detach().cpu().numpy()[:, None, None]), *map(torch.from_numpy, operands)
+
+
+@pytest.mark.parametrize("block", [None, 4])
+@pytest.mark.parametrize("name", ["float4_e2m1fn", "float6_e3m2fn", E4M3, "float8_e5m2"])
+def test_layers_equal_numpy_and_every_kernel_gives_the_same_bits(backend_device, name, block):
+    options = {"multiplier": copy.deepcopy(multiplier_for(name)), "quant": QuantConfig(block=block)}
+    for images, groups in ((1, 1), (7, 2)):
+        conv = amnn.AMConv2d(6 * groups, 19 * groups, 3, 2, 1, groups=groups, **options).to(backend_device)
+        x = torch.randn(images, 6 * groups, 9, 10, device=backend_device).pow(3).requires_grad_()
+        out = conv(x)
+        wanted, x_values, w_values = numpy_convolution(conv, x, name, block)
+        assert relative_error(out, wanted) < 1e-6
+        if not block:  # the largest values of a block can be clipped
+            leaves = x_values.requires_grad_(), w_values.requires_grad_()
+            grad = torch.randn(out.shape)
+            x_grad, w_grad = torch.autograd.grad(torch.conv2d(*leaves, None, 2, 0, 1, groups), leaves, grad)
+            out.backward(grad.to(backend_device))
+            assert relative_error(x.grad, x_grad[:, :, 1:-1, 1:-1]) < 1e-5
+            assert relative_error(conv.weight.grad, w_grad) < 1e-5
+        conv.kernel = "reference"
+        assert torch.equal(conv.eval()(x), out)
+
+
+def test_float32_sums_take_their_taps_in_order(backend_device):
+    layer = amnn.AMLinear(3, 1, bias=False, multiplier=exact(numbers="float8_e5m2")).to(backend_device)
+    layer.weight.data.fill_(57344)
+    x = torch.tensor([[57344, 2.0**-14, -57344], [57344, -57344, 2.0**-14]], device=backend_device)
+    assert layer(x).flatten().tolist() == [0, 3.5]
+
+
+@pytest.mark.parametrize("numbers", [E4M3, "posit8_es1", "log8_f3", "int8", "bfloat16", ("float16", "int6")])
+def test_every_format_stays_close_to_float_with_every_range(device, numbers):
+    reference = nn.Sequential(nn.Conv1d(4, 16, 3), nn.Flatten(), nn.Linear(96, 5)).to(device)
+    x = torch.randn(32, 4, 8, device=device)
+    multiplier = exact(numbers=numbers)
+    for ranges in ("moving", "learned", "token"):
+        model = amnn.convert(copy.deepcopy(reference), multiplier, quant=QuantConfig(ranges=ranges))
+        amnn.calibrate(model, x, method="mse")
+        assert 0 < relative_error(model.eval()(x), reference(x)) < 0.05
+        model(x).square().sum().backward()
+        assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("block", [None, 4])
+def test_no_position_of_attention_depends_on_a_later_one(device, block):
+    query, key, value = torch.randn(3, 2, 2, 12, 8, device=device)
+    options = {"is_causal": True, "multiplier": multiplier_for(E4M3), "quant": QuantConfig(block=block)}
+    out = amnn.functional.scaled_dot_product_attention(query, key, value, **options)
+    assert relative_error(out, nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)) < 0.1
+    early = amnn.functional.scaled_dot_product_attention(*(x[:, :, :5] for x in (query, key, value)), **options)
+    torch.testing.assert_close(early, out[:, :, :5], rtol=1e-5, atol=1e-6)
+
+
+def test_skipped_zeros_add_nothing_and_bad_inputs_give_nan():
+    noisy = amnn.Multiplier.from_function(lambda x, w: x * w + 1, numbers="float4_e2m1fn")
+    for skip_zeros, wanted in ((False, 36 + 3), (True, 36 + 1)):
+        layer = amnn.AMLinear(3, 1, bias=False, multiplier=noisy, quant=QuantConfig(skip_zeros=skip_zeros))
+        layer.weight.data.fill_(6)
+        assert layer(torch.tensor([[6, 0, -0.1]])).item() == wanted
+        assert layer.eval()(torch.tensor([[1, torch.inf, 0]])).isnan().all()
+
+
+def test_a_layer_with_numbers_compiles_whole():
+    torch._dynamo.reset()
+    layer = amnn.AMLinear(8, 4, multiplier=multiplier_for(E4M3), quant=QuantConfig(block=4))
+    x = torch.randn(5, 8, requires_grad=True)
+    results = [call(x) for call in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager"))]
+    assert torch.equal(*results)
+    assert torch.equal(*(torch.autograd.grad(out.square().sum(), x)[0] for out in results))
+
+
+def test_learned_levels_find_the_data_and_round_to_small_integers(device):
+    levels = torch.tensor([0.0, 1, 2, 5], device=device)
+    x = levels[torch.randint(4, (512, 16))]
+    model = nn.Sequential(nn.Linear(16, 8, bias=False)).to(device)
+    model[0].weight.data = torch.tensor([-4.0, -1, 1, 4], device=device)[torch.arange(128).view(8, 16) // 3 % 4]
+    wanted = model(x).detach()
+    learned = exact(numbers=(Levels([0, 1, 2, 3], learned=True), Levels([-3, -1, 1, 3], learned=True)))
+    amnn.calibrate(amnn.convert(model, learned), x, method="minmax")
+    model[0].weight.requires_grad_(False)
+    optimizer = torch.optim.Adam(amnn.param_groups(model, 0.01, table_lr=0.03))
+    for _ in range(250):
+        optimizer.zero_grad()
+        (model(x) - wanted).square().mean().backward()
+        optimizer.step()
+    assert model[0].activation_range.knots.any()
+    amnn.freeze(model)
+    assert [numbers.levels for numbers in model[0].multiplier.numbers] == [(0, 1, 2, 5), (-4, -1, 1, 4)]
+    assert relative_error(model.eval()(x), wanted) < 1e-6
+
+
+def test_a_threshold_moves_towards_the_better_level():
+    layer = amnn.AMLinear(1, 1, bias=False, multiplier=exact(numbers=(Levels([0, 1, 2, 3], thresholds=True), "int4")))
+    layer.weight.data.fill_(1)
+    amnn.calibrate(layer, torch.tensor([[3.0]]), method="minmax")
+    x = torch.tensor([[1.3]])
+    optimizer = torch.optim.SGD([layer.activation_range.knots], 0.05)
+    assert layer.eval()(x).item() == pytest.approx(1)
+    for _ in range(20):
+        optimizer.zero_grad()
+        (layer(x) - 2).square().sum().backward()
+        optimizer.step()
+    assert layer(x).item() == pytest.approx(2)
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 2, 4], [0, *(2**n for n in range(7))], [0, 1, 2, 3, 4, 6, 8, 12]])
+def test_a_table_of_uneven_rows_never_runs_on_a_uniform_grid(rows):
+    table = torch.tensor(rows)[:, None] * torch.arange(-4, 4)
+    with pytest.raises(ValueError, match="not evenly spaced.*numbers="):
+        amnn.AMLinear(4, 2, multiplier=amnn.Multiplier(table, (False, True)))
+    layer = amnn.AMLinear(
+        2, 1, bias=False, multiplier=amnn.Multiplier(table, numbers=(Levels(rows), Levels(range(-4, 4))))
+    )
+    layer.weight.data = torch.tensor([[-4.0, 3]])
+    assert layer(torch.tensor([[rows[-1], rows[-2]]]).float()).item() == 3 * rows[-2] - 4 * rows[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"multiplier": exact(), "quant": QuantConfig(block=32)}, "block needs a multiplier with numbers="),
+        ({"quant": QuantConfig(scheme="affine")}, "numbers decide the codes"),
+        ({"quant": QuantConfig(granularity="kernel")}, "granularity='kernel'"),
+        ({"gradient": "slope"}, "any gradient but 'ste'"),
+        ({"adder": amnn.adders.wrapping()}, "fixed-point products of up to 16 bits"),
+        ({"multiplier": exact(numbers="uint4")}, "no negative values"),
+    ],
+)
+def test_options_that_do_not_go_with_numbers_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        amnn.AMLinear(4, 2, **{"multiplier": multiplier_for(E4M3), **options})
