@@ -5,17 +5,21 @@ from pathlib import Path
 
 import torch
 
-from . import cpu, layers, norms, steps
+from . import cpu, language, layers, netlists, norms, steps
 from .measure import Report
 
 SUITES = {
     "cpu": cpu.run,
+    "cpu-netlists": netlists.on_one_core,
+    "netlists": netlists.on_gpu,
     "layers": layers.reference_layers,
     "shapes": layers.other_shapes,
     "tables": layers.real_tables,
     "steps": steps.reference_steps,
     "loops": steps.own_loops,
     "transformers": steps.transformer_steps,
+    "formats": steps.format_steps,
+    "language": language.run,
     "networks": steps.other_networks,
     "scaling": steps.scaling,
     "norms": norms.run,
@@ -34,7 +38,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write every row to this file")
     options = parser.parse_args()
     gpu = torch.cuda.is_available()
-    possible = [name for name in SUITES if name == "cpu" or (gpu and (name != "tables" or options.tables))]
+    possible = [name for name in SUITES if name.startswith("cpu") or (gpu and (name != "tables" or options.tables))]
     impossible = set(options.suites) - set(possible)
     if impossible:
         parser.error(f"cannot run {', '.join(impossible)}; with this machine and these options: {', '.join(possible)}")

@@ -1,7 +1,4 @@
-"""This module scores pretrained models under amnn's defaults. It needs timm and transformers.
-
-Needs timm, transformers.
-"""
+"""This module scores pretrained models under amnn's defaults. It needs timm and transformers."""
 
 import argparse
 import copy
@@ -57,19 +54,27 @@ def _language(options: argparse.Namespace) -> Task:
     return Task(model, windows("valid.txt", 2 * _WINDOW), perplexity)
 
 
+TASKS = {"images": _images, "language": _language}
+
+
+def add_task_options(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments that the `TASKS` read."""
+    parser.add_argument("task", choices=list(TASKS))
+    parser.add_argument("model", help="its name in timm or on Hugging Face")
+    parser.add_argument("data", help="an .npz of images, or the folder of WikiText-2")
+    parser.add_argument("--tokens", type=int, default=2 * _WINDOW, help="that are scored")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pretrained", description=__doc__)
-    parser.add_argument("task", choices=["images", "language"])
-    parser.add_argument("model", help="its name in timm or on Hugging Face")
-    parser.add_argument("data", help="an .npz of images, or the folder of WikiText-2")
+    add_task_options(parser)
     parser.add_argument("multipliers", type=Path, nargs="*", help="files to screen")
-    parser.add_argument("--tokens", type=int, default=2 * _WINDOW, help="that are scored")
     parser.add_argument("--screen", action="store_true", help="also screen the two exact multipliers")
     parser.add_argument("--integer", action="store_true", help="also score the integer networks")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
-    model, batches, metric = {"images": _images, "language": _language}[options.task](options)
+    model, batches, metric = TASKS[options.task](options)
     model = model.to(options.device).eval()
     print(f"float: {metric(model):.2f}", flush=True)
 

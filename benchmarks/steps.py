@@ -14,7 +14,7 @@ from torch import nn
 
 import amnn
 from amnn.methods.retraining.descent import Descent
-from amnn.multipliers import truncated
+from amnn.multipliers import exact, l_mul, truncated
 from amnn.multipliers.base import BaseMultiplier
 from amnn.nn.approximate import ApproximateLayer
 from amnn.training import models, setup
@@ -133,6 +133,19 @@ def reference_steps(report: Report, options: Namespace) -> None:
     report.add("truncated, bf16", step_times(low_rank, shape, both, bf16=True))
     report.add("truncated, bf16, fused", step_times(fused, shape, both, bf16=True))
     _peer_steps(report, "", model, shape)
+
+
+def format_steps(report: Report, options: Namespace) -> None:
+    """Times the reference step with operands that have `numbers`."""
+    model = models.resnet18(3, 10)
+    shape = (128, 3, 32, 32)
+    report.add("float", step_times(model, shape, ["graph"]))
+    noise = torch.Generator().manual_seed(0)
+    any_table = amnn.Multiplier.from_function(
+        lambda x, w: x * w * (1 + torch.randint(8, x.shape, generator=noise) / 64), numbers="float8_e4m3fn"
+    )
+    for name, multiplier in (("FP4", exact(numbers="float4_e2m1fn")), ("FP8 L-Mul", l_mul()), ("any FP8", any_table)):
+        report.add(name, step_times(approximate(model, multiplier), shape, ["graph"]))
 
 
 def own_loops(report: Report, options: Namespace) -> None:

@@ -18,7 +18,7 @@ import amnn
 from amnn.circuits import yosys
 from amnn.deploy.targets.bench import VerilogBench, unit_parameters
 from amnn.deploy.targets.target import IntegerExport, Target
-from amnn.deploy.targets.unit_sizes import layers_by_table, widths_for
+from amnn.deploy.targets.unit_sizes import UnitParts, layers_by_unit, widths_for
 from amnn.hardware.cost.mapped_multipliers import circuit_of, library_of
 from amnn.hardware.search.rivals import named
 from amnn.hardware.unit.array import DATAFLOWS
@@ -38,7 +38,7 @@ class _WidthsOfUnit(Target):
     widths: Widths | None = None
 
     def write(self, export: IntegerExport) -> None:
-        self.widths = widths_for(layers_by_table(export)[1])
+        self.widths = widths_for(layers_by_unit(export)[UnitParts(1, None)])
 
 
 def _network(multiplier: amnn.Multiplier) -> tuple[nn.Module, Tensor]:
