@@ -1,6 +1,8 @@
 """This module joins a multiplier and an adder into the circuit that a layer runs for each tap."""
 
+from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from amnn.adders.adder import USUAL_WIDE_SUM_BITS, Adder, around_circuit
 from amnn.adders.families import wrapping
@@ -10,6 +12,7 @@ from amnn.circuits.tap import KeptProducts, Tap, registered, tap_at
 from amnn.kernels.settings import PLAIN_DATAPATH, Datapath
 from amnn.kernels.sliced.sums import EXACT_SUM_MARGIN
 from amnn.multipliers.base import BaseMultiplier
+from amnn.multipliers.table_gates import gates_of_table
 from amnn.multipliers.tables import MAX_OUTPUT_BITS
 from amnn.multipliers.wide import NetlistMultiplier
 
@@ -93,11 +96,25 @@ def _tap_number(multiplier: BaseMultiplier, adder: Adder | None) -> int:
     return _netlist_tap(multiplier._body, multiplier.bits, signed, multiplier.kept_products(), adder)
 
 
+_GATE_TAPS: dict[tuple[Any, ...], int] = {}
+
+
+def _with_gates_for_table(tap_number: int, multiplier: BaseMultiplier) -> int:
+    """Returns a tap that gives the same sums, and that has gates in place of a fixed table where those are faster."""
+    key = tap_number, multiplier.circuit_identity()
+    if key not in _GATE_TAPS:
+        gates = gates_of_table(multiplier)
+        _GATE_TAPS[key] = tap_number if gates is None else registered(replace(tap_at(tap_number), multiplier=gates))
+    return _GATE_TAPS[key]
+
+
 def datapath_for(multiplier: BaseMultiplier, adder: Adder | None, block: int | None) -> Datapath:
     """Returns what the kernels must know of a layer with these parts."""
     if multiplier.is_plain and adder is None:
         return PLAIN_DATAPATH
     tap = _tap_number(multiplier, adder)
+    if tap and multiplier.has_table and multiplier.is_fixed:
+        tap = _with_gates_for_table(tap, multiplier)
     if multiplier.numbers is None or not multiplier.has_table:
         return Datapath(tap=tap)
     sign_bits = 0 if multiplier.is_product_signed else 1

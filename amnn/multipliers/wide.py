@@ -1,6 +1,6 @@
 """This module holds multipliers that run as their gates, since no table can hold them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from os import PathLike
 from typing import Any
@@ -39,12 +39,17 @@ def array_logic(bits: tuple[int, int], signed: Sequence[bool], kept: KeptProduct
     return logic
 
 
+def partial_products_of(multiply: Callable[[np.ndarray, np.ndarray], np.ndarray], bits: Sequence[int]) -> KeptProducts:
+    """Returns the partial products that a function of two bit patterns adds, if it is a sum of those."""
+    x, w = (1 << np.arange(width) for width in bits)
+    is_kept = multiply(x[:, None], w) != 0
+    return tuple(map(tuple, is_kept.astype(int).tolist()))
+
+
 @lru_cache(maxsize=64)
 def _kept_products(body: str, bits: tuple[int, int], signed: tuple[bool, ...]) -> KeptProducts | None:
     """Returns the partial products that a netlist adds, if it is just what `array_logic` builds for them."""
-    x, w = (1 << np.arange(width) for width in bits)
-    is_kept = _logic_of(body, bits).results((w, bits[1]), (x[:, None], bits[0])) != 0
-    kept = tuple(map(tuple, is_kept.astype(int).tolist()))
+    kept = partial_products_of(lambda x, w: _logic_of(body, bits).results((w, bits[1]), (x, bits[0])), bits)
     return kept if array_logic(bits, signed, kept).body(bits[1]) == body else None
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 import amnn
 from amnn import Adder, Mac, QuantConfig, adders
+from amnn.circuits.tap import tap_at
 from amnn.deploy.description import golden_vectors
 from amnn.kernels.sliced import sums as sliced
 from amnn.multipliers import drum, exact, kulkarni, mitchell, perforated, truncated
@@ -67,6 +68,24 @@ def test_a_wide_multiplier_with_an_approximate_adder_equals_python(backend_devic
     layer = convolution(truncated((12, 9), 7, signed=True), adders.lower_part_or(22, 5)).to(backend_device)
     for images in (1, 23):
         check_sums(layer, torch.randn(images, 6, 11, 9, device=backend_device), without_columns, lower_part_or)
+
+
+@pytest.mark.parametrize("signed", [False, True, (False, True)])
+def test_a_fixed_table_runs_as_its_gates_and_follows_a_table_that_is_loaded(device, signed):
+    def check(table):
+        lowest = multiplier.table_format.x_lowest, multiplier.table_format.w_lowest
+        x = torch.randn(3, 6, 11, 9, device=device)
+        add = partial(lower_part_or, signed=bool(multiplier.signed))
+        check_sums(layer, x, lambda x, w: int(table[x - lowest[0], w - lowest[1]]), add)
+
+    multiplier = truncated((6, 5), 3, signed)
+    layer = convolution(multiplier, adders.lower_part_or(22, 5)).to(device)
+    assert tap_at(layer.settings_for(layer.weight).datapath.tap).multiplier is not None
+    check(multiplier.table)
+    table = multiplier.table
+    table[::3, 1::2] += 1
+    multiplier.load_state_dict(amnn.Multiplier(table, signed).state_dict())
+    check(table)
 
 
 def test_the_gpus_form_of_the_kernel_gives_the_same_sums_on_the_cpu(monkeypatch):
