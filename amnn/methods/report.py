@@ -56,7 +56,9 @@ class LayerReport:
 
 def _parts_of(layer: LayerReport) -> str:
     adder = "" if layer.adder is None else f", summed by {layer.adder.label}"
-    return f"{layer.multiplier.label}, {layer.multiplier.extra_repr()}{adder}"
+    label = layer.multiplier.label
+    widths = f"{layer.multiplier.output_bits} bits" if "numbers=" in label else layer.multiplier.extra_repr()
+    return f"{label}, {widths}{adder}"
 
 
 @dataclass

@@ -18,7 +18,7 @@ from amnn.kernels.settings import code_range
 from amnn.multipliers import files, number_circuits, number_tables, wide
 from amnn.multipliers.files import described
 from amnn.multipliers.files.circuits import FoundGates, read_gates
-from amnn.multipliers.files.text_rows import check_size
+from amnn.multipliers.files.text_rows import NoInteger, check_size
 from amnn.multipliers.multiplier import Multiplier, formats_for, from_stored
 from amnn.multipliers.tables import MAX_BITS, MAX_NETLIST_BITS, MIN_BITS, checked_bits, checked_signed
 from amnn.quantization.numbers.base import Numbers
@@ -264,7 +264,11 @@ def _with_numbers(paths: Sequence[Path], hints: files.Hints, reading: Reading, n
     if reading.result is not None:
         result = FLOAT32 if type_name(reading.result) == FLOAT32.name else numbers_from(reading.result)
     if paths[0].suffix.lower() not in files.NETLISTS:
-        return _table_with_numbers(files.read_table(paths, hints).values, numbers, result, reading.transpose)
+        try:
+            values = files.read_table(paths, hints).values
+        except NoInteger as error:
+            raise ValueError(f"{error}; text may have rounded the products' values, so save those as .npy") from None
+        return _table_with_numbers(values, numbers, result, reading.transpose)
     found = _gates_of(paths, hints, (numbers[0].bits, numbers[1].bits), reading.transpose)
     return _circuit_with_numbers(found, numbers, result)
 

@@ -18,6 +18,10 @@ _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1.000 is one or a thousa
 _COMMENT = re.compile(r"(^|\s)(#|//|%)(?!N/A|REF|VALUE|DIV).*")
 
 
+class NoInteger(ValueError):
+    """A text table holds a fraction."""
+
+
 class Row(NamedTuple):
     line: int
     cells: list[str]
@@ -113,10 +117,10 @@ def integers(rows: Sequence[Row], first: int = 1, hexadecimal: bool = False) -> 
         if not is_number(cell):
             raise ValueError(f"{place} is not a number")
         if _GROUPED.fullmatch(cell) and not all_decimals:
-            raise ValueError(f"{place} is a fraction or has a thousands separator; save plain integers")
+            raise NoInteger(f"{place} is a fraction or has a thousands separator; save plain integers")
         value = float.fromhex(cell[:64]) if "x" in cell.lower() else float(cell.replace(",", "."))
         if not value.is_integer():
-            raise ValueError(f"{place} is not an integer")
+            raise NoInteger(f"{place} is not an integer")
         if abs(value) >= 1 << 32:
             raise ValueError(f"{place} is too large for a table")
         return value
