@@ -55,7 +55,7 @@ def fit_grids(
     if columns is not None:
         grids.copy_(table_scheme.grids(columns, codes, torch.maximum(-low, high), poison).view_as(grids))
         return
-    grid = codes.number_format.fit(low, high, codes)
+    grid = codes.rule.fit(low, high, codes)
     grids.copy_(torch.stack(grid._replace(zero_value=grid.zero_value + poison), 1).view_as(grids))
 
 
@@ -91,7 +91,7 @@ def quantize(x: Tensor, padding: Padding, codes: CodeFormat, out: Operand, colum
     if columns is not None:
         index, clipped = table_scheme.choose(padded, grid.scale, columns, codes)
     else:
-        position = codes.number_format.positions(padded, grid, codes)
+        position = codes.rule.positions(padded, grid, codes)
         index = position.nan_to_num(0).clamp(0, codes.highest - codes.lowest)
         clipped = index != position
     store_indices(index, clipped, x, padding, out)

@@ -9,7 +9,7 @@ from torch import Tensor
 from amnn.kernels.geometry import Geometry, Padding
 from amnn.native.structs import FACTOR_BYTES, TABLE_SIDE
 
-NUMBER_FORMATS: list[Any] = []  # quantization/number_formats.py registers them, in the order that csrc/ expects
+SCHEMES: list[Any] = []  # quantization/schemes.py registers them, in the order that csrc/ expects
 GRANULARITIES = ("tensor", "channel", "kernel")
 ROWS = ("none", "image", "group")  # what has a scale of its own under token ranges; a group is one at one pixel
 KERNELS = ("factored", "slab", "direct", "reference", "auto")
@@ -43,19 +43,19 @@ class Grid(NamedTuple):
 
 
 class CodeFormat(NamedTuple):
-    """One operand's lowest and highest code, and the position of its number format in `NUMBER_FORMATS`."""
+    """One operand's lowest and highest code, and the position of its scheme in `SCHEMES`."""
 
     lowest: int
     highest: int
     scheme: int
 
     @property
-    def number_format(self) -> Any:
-        return NUMBER_FORMATS[self.scheme]
+    def rule(self) -> Any:
+        return SCHEMES[self.scheme]
 
     @property
     def scheme_name(self) -> str:
-        return self.number_format.name
+        return self.rule.name
 
 
 class TableFormat(NamedTuple):
@@ -126,7 +126,7 @@ class Settings(NamedTuple):
     @property
     def zero_is_exact(self) -> bool:
         """Whether the activation's code of 0.0 is worth exactly 0, which under the offset scheme it is not."""
-        return self.x_codes.number_format.zero_is_exact
+        return self.x_codes.rule.zero_is_exact
 
     @property
     def skips_inexact_zero(self) -> bool:
@@ -135,11 +135,7 @@ class Settings(NamedTuple):
     @property
     def has_kernels(self) -> bool:
         """Whether the native kernels can quantize both operands."""
-        return (
-            max(self.table.shape) <= TABLE_SIDE
-            and self.x_codes.number_format.has_kernels
-            and self.w_codes.number_format.has_kernels
-        )
+        return max(self.table.shape) <= TABLE_SIDE and self.x_codes.rule.has_kernels and self.w_codes.rule.has_kernels
 
     @property
     def chooses_columns(self) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from amnn.kernels.settings import GRANULARITIES, NUMBER_FORMATS, CodeFormat, TableFormat
-from amnn.quantization.number_formats import Affine, Symmetric
+from amnn.kernels.settings import GRANULARITIES, SCHEMES, CodeFormat, TableFormat
+from amnn.quantization.schemes import Affine, Symmetric
 
 RANGES = ("moving", "learned", "token")
 
@@ -13,7 +13,7 @@ _LARGEST_BLOCK = 256
 
 
 def _format_names() -> list[str]:
-    return [number_format.name for number_format in NUMBER_FORMATS]
+    return [scheme.name for scheme in SCHEMES]
 
 
 def operand_pair(name: str, value: Any) -> tuple[Any, Any]:

@@ -9,7 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from amnn import adders
+from amnn.adders.taps import chained_tap
 from amnn.kernels import backends, native_backend, reference
+from amnn.kernels.sliced.source import circuit_source
+from amnn.multipliers import exact, l_mul
 from amnn.native import build
 from amnn.native import structs as records
 
@@ -62,6 +66,15 @@ def test_cuda_sources_compile_and_their_structs_match():
     for norms in (False, True):
         library = native_backend.load(build.cuda_recipe(build.cuda_compilers()[0], 9, 0, norms))
         assert library.probe(records.Device()) != 0  # there is no driver
+
+
+@pytest.mark.skipif(not build.cuda_compilers(), reason="needs nvcc")
+@pytest.mark.parametrize("has_floats", [False, True])
+def test_a_generated_kernel_compiles_for_a_gpu(has_floats):
+    parts = (l_mul("bfloat16"), None) if has_floats else (exact(4), adders.saturating(12))
+    source = circuit_source(chained_tap(*parts), is_masked=not has_floats)
+    library = native_backend.load(build.sliced_recipe(build.cuda_recipe(build.cuda_compilers()[0], 9, 0), source))
+    assert library.tile_pixels(records.Device()) == 32 * 32
 
 
 def test_a_record_that_differs_from_its_struct_is_refused():

@@ -1,7 +1,7 @@
-"""This module holds the number formats, which turn an operand's values into codes and say what the codes are worth.
+"""This module holds the schemes, which turn an operand's values into codes and say what the codes are worth.
 
-A format is one subclass of `NumberFormat`, and a `QuantConfig` asks for it by its name, as a `scheme`. The classes here
-are the specification of csrc/numerics.h. Any other format runs on the plain reference.
+Each is one subclass of `Scheme`, and a `QuantConfig` asks for it by its name. The classes here are the specification
+of csrc/numerics.h. Any other scheme runs on the plain reference.
 """
 
 from typing import ClassVar
@@ -9,28 +9,28 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from amnn.kernels.settings import NUMBER_FORMATS, CodeFormat, Grid
+from amnn.kernels.settings import SCHEMES, CodeFormat, Grid
 
 
-class NumberFormat:
-    """A number format for one operand. A subclass sets `name`, defines `fit`, and may define `positions`."""
+class Scheme:
+    """The rule that gives one operand its codes. A subclass sets `name`, defines `fit`, and may define `positions`."""
 
     name: ClassVar[str]
     zero_is_exact: ClassVar[bool] = True  # whether one code is worth exactly 0.0
 
     def __init_subclass__(cls) -> None:
-        """Registers the format under its name. A later class of that name replaces the user's earlier one."""
-        names = [number_format.name for number_format in NUMBER_FORMATS]
+        """Registers the scheme under its name. A later class of that name replaces the user's earlier one."""
+        names = [scheme.name for scheme in SCHEMES]
         if cls.name not in names:
-            NUMBER_FORMATS.append(cls())
-        elif type(NUMBER_FORMATS[names.index(cls.name)]).__module__ == __name__:
-            raise TypeError(f"{cls.__name__} needs a name of its own, since {cls.name!r} is one of amnn's formats")
+            SCHEMES.append(cls())
+        elif type(SCHEMES[names.index(cls.name)]).__module__ == __name__:
+            raise TypeError(f"{cls.__name__} needs a name of its own, since {cls.name!r} is one of amnn's schemes")
         else:
-            NUMBER_FORMATS[names.index(cls.name)] = cls()
+            SCHEMES[names.index(cls.name)] = cls()
 
     @property
     def has_kernels(self) -> bool:
-        """Whether the native kernels know this format."""
+        """Whether the native kernels know this scheme."""
         return type(self).__module__ == __name__
 
     def fit(self, low: Tensor, high: Tensor, codes: CodeFormat) -> Grid:
@@ -54,7 +54,7 @@ def grid_through_zero(scale: Tensor, zero: Tensor, codes: CodeFormat) -> Grid:
     return Grid(scale, zero, -shift, shift - shift)
 
 
-class Affine(NumberFormat):
+class Affine(Scheme):
     """The codes are spread evenly over the range, which is first widened to hold 0.0."""
 
     name = "affine"
@@ -65,7 +65,7 @@ class Affine(NumberFormat):
         return grid_through_zero(scale, -(low / scale).round(), codes)
 
 
-class Symmetric(NumberFormat):
+class Symmetric(Scheme):
     """Code 0 is worth 0.0, and the highest code is worth the range's largest magnitude."""
 
     name = "symmetric"
@@ -75,7 +75,7 @@ class Symmetric(NumberFormat):
         return grid_through_zero(scale, torch.full_like(scale, -codes.lowest), codes)
 
 
-class Offset(NumberFormat):
+class Offset(Scheme):
     """The lowest and the highest code are worth exactly the ends of the range."""
 
     name = "offset"
@@ -94,13 +94,13 @@ class Offset(NumberFormat):
         return ((values - grid.offset) / grid.scale).round() - codes.lowest
 
 
-class TableColumns(NumberFormat):
+class TableColumns(Scheme):
     """A weight takes the table's column that serves it best. kernels/column_fit.py fits its grids and its codes."""
 
     name = "table"
 
 
-class ByThresholds(NumberFormat):
+class ByThresholds(Scheme):
     """The multiplier's `numbers` say what the codes are worth. kernels/numbers/stairs.py fits their scales."""
 
     name = "levels"
