@@ -13,7 +13,7 @@ from amnn.circuits.adders import summed, terms_of
 from amnn.circuits.buses import Bus
 from amnn.circuits.logic import Logic, from_body
 from amnn.circuits.reading import ports
-from amnn.circuits.reading.gates import check_gate_count
+from amnn.circuits.reading.size import check_gate_count
 from amnn.kernels.settings import code_range
 from amnn.multipliers import files
 from amnn.multipliers.files.circuits import read_gates

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from amnn.circuits.adders import summed, terms_of
 from amnn.circuits.logic import Logic, from_body
-from amnn.circuits.reading.gates import check_gate_count
+from amnn.circuits.reading.size import check_gate_count
 from amnn.circuits.tap import KeptProducts
 from amnn.kernels.numbers.stairs import Stairs, codes_for
 from amnn.multipliers import files

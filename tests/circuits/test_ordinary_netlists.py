@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from amnn import Multiplier
-from amnn.circuits.reading import gates, sources
+from amnn.circuits.reading import size, sources
 
 pytest.importorskip("pyosys")
 
@@ -93,8 +93,11 @@ def test_designs_without_one_product_are_refused(tmp_path, files, message):
 
 
 def test_designs_past_the_limits_of_size_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(gates, "MAX_GATES", 100)
-    with pytest.raises(ValueError, match="gates, but a circuit without a table may have up to 100"):
+    many_products = " ^ ".join(f"(a + {number}) * b" for number in range(200))
+    with pytest.raises(ValueError, match="far more than the 20,000 gates"):
+        load(tmp_path, {"top.v": WIDE.format(f"p = {many_products};")})
+    monkeypatch.setattr(size, "MAX_GATES", 300)
+    with pytest.raises(ValueError, match="gates, but a circuit without a table may have up to 300"):
         load(tmp_path, {"top.v": WIDE.format("p = a * b;")})
     with pytest.raises(ValueError, match=f"up to {sources._MAX_STATEMENTS:,} assignments and gates"):
         load(tmp_path, {"top.v": HEAD + "assign p = a;\n" * (sources._MAX_STATEMENTS + 1) + "endmodule"})

@@ -9,12 +9,14 @@ from typing import Any
 
 from amnn.circuits import yosys
 from amnn.circuits.reading import ports
+from amnn.circuits.reading.size import check_size_of_design
 from amnn.circuits.reading.sources import Sources
 
 _MISSING = re.compile(r"(?:Module `\\?|unknown module ')(\w+)'")
 _IDENTIFIER = re.compile(r"[A-Za-z_][\w$]*", re.ASCII)
 # Yosys' own reader comes first. slang also knows arrays of gates and of ports.
 _READERS = ["read_verilog -noblackbox", "read_verilog -sv -noblackbox", "read_slang --single-unit"]
+_MOST_TABLE_INPUTS = 20  # two operands of 8 bits, a clock and a few others
 _BLIF_READER = "read_blif -wideports"
 _FIRST_LOOK = ["insbuf", "write_json out.json"]
 _LOWERING = [
@@ -138,6 +140,8 @@ class Design:
             modules = self._run(_FIRST_LOOK, top, parameters)
         inputs = {name: len(p["bits"]) for name, p in modules[top]["ports"].items() if p["direction"] == "input"}
         ports.check_widths(modules[top], ties, limits)
+        if sum(inputs.values()) > _MOST_TABLE_INPUTS:
+            check_size_of_design(modules, top)
         tying = []
         for name, value in ties.items():
             if name not in inputs or value >> inputs[name]:

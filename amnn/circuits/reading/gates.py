@@ -10,8 +10,7 @@ from amnn.circuits.logic import Logic
 from amnn.circuits.reading import ports
 from amnn.circuits.reading.netlist import REGISTERS, in_order, rom_of
 from amnn.circuits.reading.ports import Bit, Bus
-
-MAX_GATES = 20_000  # of two inputs. A larger circuit would take minutes to compile
+from amnn.circuits.reading.size import check_gate_count
 
 _MAX_ROM_ADDRESS_BITS = 16
 
@@ -24,12 +23,6 @@ GATES: dict[str, Any] = {
     "$_XNOR_": lambda logic, A, B: logic.differ(A, B) ^ 1,
     "$_MUX_": lambda logic, A, B, S: logic.choose(S, A, B),
 }
-
-
-def check_gate_count(count: int) -> None:
-    """Raises a ValueError if a circuit of this many gates is too large to run inside a layer."""
-    if count > MAX_GATES:
-        raise ValueError(f"it has {count:,} gates, but a circuit without a table may have up to {MAX_GATES:,}")
 
 
 def _read_rom(logic: Logic, cell: dict[str, Any], address: Sequence[int], unknown: int) -> list[int]:
