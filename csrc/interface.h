@@ -15,7 +15,7 @@ struct CUstream_st;
 namespace amnn {
 
 enum Dtype : int { kFloat32, kFloat16, kBfloat16, kInt32, kInt64 };
-enum Scheme : int { kAffine, kSymmetric, kOffset, kTable };
+enum Scheme : int { kAffine, kSymmetric, kOffset, kTable, kThresholds };
 enum KernelName : int { kFactored, kSlab, kDirect };
 enum PadMode : int { kZeros, kReflect, kReplicate, kCircular };
 
@@ -188,7 +188,7 @@ struct Operand {
   CodeFormat codes;
   int grid_images, grid_channels;
   int rows, row_groups;  // of its `RowScales`; without rows it has none
-  int64_t indices, clipped, grids, scales;
+  int64_t indices, clipped, grids, scales, stairs;
 };
 
 struct Layer {

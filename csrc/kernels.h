@@ -31,7 +31,26 @@ struct Coded {
   CodeFormat format;
   const Columns* columns;  // under the table scheme
   RowScales scales;
+  Stairs stairs;
+
+  // What stands in for each index when it is turned into a value, or null if nothing does.
+  AMNN_INLINE const float* levels() const { return columns ? columns->levels : stairs.levels(); }
 };
+
+// How values become indices. Kernels take it as a template argument.
+enum Rounding { kEvenly, kByColumns, kByStairs };
+
+AMNN_INLINE Rounding rounding_of(const Coded& codes) {
+  return codes.columns ? kByColumns : codes.stairs.rows ? kByStairs : kEvenly;
+}
+
+template <Rounding kRounding>
+AMNN_INLINE Quantized rounded(float value, const Grid& grid, const CodeFormat& format, const Columns* columns,
+                              const Stairs& stairs) {
+  if constexpr (kRounding == kByColumns) return choose_column(value, grid, format, *columns);
+  if constexpr (kRounding == kByStairs) return stairs.quantized(value, grid);
+  return quantize_value(value, grid, format);
+}
 
 // `crop` is the border of the indices that `out` leaves away. `levels` is null or has a stand-in for each index.
 struct Dequantization {

@@ -30,7 +30,10 @@ Coded coded(const Operand& operand, char* saved, const Columns* columns = nullpt
                     operand.grid_channels > 1};
   uint8_t* bytes = reinterpret_cast<uint8_t*>(saved);
   const RowScales scales{operand.rows ? reinterpret_cast<float*>(saved + operand.scales) : nullptr, operand.row_groups};
-  return {bytes + operand.indices, bytes + operand.clipped, grids, operand.padding, operand.codes, columns, scales};
+  const Stairs stairs{operand.codes.scheme == kThresholds ? reinterpret_cast<float*>(saved + operand.stairs) : nullptr,
+                      operand.codes.highest - operand.codes.lowest + 1};
+  return {
+      bytes + operand.indices, bytes + operand.clipped, grids, operand.padding, operand.codes, columns, scales, stairs};
 }
 
 Table table_of(const Product& product, const Entries& entries) {
@@ -63,7 +66,7 @@ int finish_operand(const Device& device, const Operand& operand, const Coded& co
 int quantize_weight(const Device& device, const Layer& layer, const Forward& call, const Coded& w,
                     const ForwardMemory& memory) {
   const Image weight = image_of(call.weight, layer.w);
-  const FitGrid fit{w.grids.data, w.format, call.w_stretch, layer.w.grid_channels, w.columns};
+  const FitGrid fit{w.grids.data, w.format, call.w_stretch, layer.w.grid_channels, w.columns, w.stairs};
   if (layer.w.grid_images > 1 && layer.w.grid_channels == 1)
     return quantize_outputs(device, weight, fit, w, memory.column_sums);
   const Values range = call.w_bounds ? Values{call.w_bounds, 2, kFloat32} : values_of(call.weight, layer.w);
@@ -80,6 +83,23 @@ AMNN_EXPORT int64_t forward_bytes(const Device& device, const Layer& layer, bool
   return workspace.bytes + (multiplies ? product_bytes(device, layer.product) : 0);
 }
 
+// The second half of `forward`. It scales the sums by `x_grid`, in place of the activation's own grid.
+AMNN_EXPORT int multiply_quantized(const Device& device, const Layer& layer, const Forward& call, const Grid* x_grid) {
+  Workspace workspace{call.workspace};
+  const ForwardMemory memory(workspace, layer);
+  const Coded x = coded(layer.x, call.saved), w = coded(layer.w, call.saved);
+  const Epilogue epilogue{output_of(call.out, layer.product.shape),
+                          call.residual,
+                          call.bias,
+                          call.check,
+                          x_grid,
+                          w.grids,
+                          memory.column_sums,
+                          x.scales};
+  return multiply(device, layer.product, x.indices, w.indices, table_of(layer.product, call.entries), call.planes,
+                  epilogue, call.workspace + workspace.bytes);
+}
+
 // Without an output it stops once both operands are quantized.
 AMNN_EXPORT int forward(const Device& device, const Layer& layer, const Forward& call) {
   Workspace workspace{call.workspace};
@@ -88,7 +108,7 @@ AMNN_EXPORT int forward(const Device& device, const Layer& layer, const Forward&
   const Coded x = coded(layer.x, call.saved), w = coded(layer.w, call.saved, columns);
   const Table table = table_of(layer.product, call.entries);
 
-  const FitGrid fit_x{x.grids.data, x.format, call.x_stretch, 1, nullptr};
+  const FitGrid fit_x{x.grids.data, x.format, call.x_stretch, 1, nullptr, x.stairs};
   AMNN_TRY(call.motion.seen ? move_range(device, values_of(call.x, layer.x), memory.pairs, {call.motion, fit_x})
                             : fit_grids(device, {call.motion.bounds, 2, kFloat32}, 1, memory.pairs, fit_x));
   if (x.scales.data)
@@ -97,18 +117,7 @@ AMNN_EXPORT int forward(const Device& device, const Layer& layer, const Forward&
 
   if (columns) AMNN_TRY(fit_columns(device, table, x.grids.data, call.shares, columns));
   AMNN_TRY(quantize_weight(device, layer, call, w, memory));
-  if (!call.out.data) return 0;
-
-  const Epilogue epilogue{output_of(call.out, layer.product.shape),
-                          call.residual,
-                          call.bias,
-                          call.check,
-                          x.grids.data,
-                          w.grids,
-                          memory.column_sums,
-                          x.scales};
-  return multiply(device, layer.product, x.indices, w.indices, table, call.planes, epilogue,
-                  call.workspace + workspace.bytes);
+  return call.out.data ? multiply_quantized(device, layer, call, x.grids.data) : 0;
 }
 
 // The operands' values, for torch's convolution, and the table's gradient. Each is made if it has an address.
@@ -117,9 +126,9 @@ AMNN_EXPORT int start_backward(const Device& device, const Layer& layer, const B
   const Coded x = coded(layer.x, call.saved), w = coded(layer.w, call.saved, columns);
   Image x_values = image_of(call.x_values, layer.x);
   if (!call.crops) x_values.height = layer.product.shape.height, x_values.width = layer.product.shape.width;
-  const float* w_levels = call.w_levels || !columns ? call.w_levels : columns->levels;
-  AMNN_TRY(dequantize(device,
-                      {x.indices, x.grids, call.crops ? x.padding : Padding{}, call.x_levels, x_values, x.scales},
+  const float* x_levels = call.x_levels ? call.x_levels : x.levels();
+  const float* w_levels = call.w_levels ? call.w_levels : w.levels();
+  AMNN_TRY(dequantize(device, {x.indices, x.grids, call.crops ? x.padding : Padding{}, x_levels, x_values, x.scales},
                       {w.indices, w.grids, Padding{}, w_levels, image_of(call.w_values, layer.w)}));
   if (!call.table_grad) return 0;
   const Product& product = layer.product;

@@ -3,6 +3,7 @@
 #include <cfloat>
 
 #include "columns.h"
+#include "stairs.h"
 
 namespace amnn {
 
@@ -34,6 +35,7 @@ struct FitGrid {
   const float* stretch;  // null, or one value for every `stretch_rows` rows
   int64_t stretch_rows;
   const Columns* columns;  // under the table scheme
+  Stairs stairs;
 
   AMNN_INLINE void operator()(int64_t row, Extremes e) const {
     if (stretch) {
@@ -43,6 +45,10 @@ struct FitGrid {
     float low = e.poison == 0.f ? e.low : 0.f, high = e.poison == 0.f ? e.high : 0.f;
     if (format.scheme == kTable) {
       grids[row] = column_grid(*columns, format, fmaxf(-low, high), e.poison);
+      return;
+    }
+    if (format.scheme == kThresholds) {
+      grids[row] = stairs.grid(fmaxf(-low, high), e.poison);
       return;
     }
     const float lowest = float(format.lowest), levels = float(format.highest - format.lowest);

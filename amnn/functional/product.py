@@ -15,8 +15,8 @@ from amnn.functional.estimators import Estimator
 from amnn.kernels.backends import backend_for, forced
 from amnn.kernels.geometry import Sliding, is_channels_last, resolve
 from amnn.kernels.plans import traced
-from amnn.kernels.plans.native_plan import plan_for
 from amnn.kernels.plans.plan import Output, Plan, Shapes
+from amnn.kernels.plans.planning import plan_for
 from amnn.kernels.plans.saved import Columns, Operand
 from amnn.kernels.settings import PLAIN_DATAPATH, Datapath, Inputs, Motion, Settings, decoded
 from amnn.kernels.tracking import track_range

@@ -135,6 +135,8 @@ class Settings(NamedTuple):
     @property
     def has_kernels(self) -> bool:
         """Whether the native kernels can quantize both operands."""
+        if self.has_levels and (self.datapath.block or self.table.skip_zeros):
+            return False
         return max(self.table.shape) <= TABLE_SIDE and self.x_codes.rule.has_kernels and self.w_codes.rule.has_kernels
 
     @property

@@ -111,7 +111,7 @@ def nudge_for(layer: ApproximateLayer, inputs: TapCovariance) -> Tensor:
 
     def level_at(positions: np.ndarray) -> np.ndarray:
         if w.levels is not None:
-            return levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, positions)]
+            return levels[np.searchsorted(levels[1:] / 2 + levels[:-1] / 2, positions)]
         intervals = np.nan_to_num((positions - start) * (len(levels) / span))
         return levels.take(intervals.clip(0, len(levels) - 1).astype(int))
 

@@ -57,7 +57,7 @@ Operand = _struct(
     ("padding", Padding),
     ("codes", CodeFormat),
     ("grid_images grid_channels rows row_groups", c_int),
-    ("indices clipped grids scales", c_int64),
+    ("indices clipped grids scales stairs", c_int64),
 )
 Layer = _struct("Layer", ("product", Product), ("x w", Operand), ("columns", c_int64))
 Floats = _struct("Floats", ("data", c_void_p), ("dtype channels_last", c_int))
@@ -149,6 +149,7 @@ _LAYER_STRUCTS = (
 )
 _LAYER_COMMANDS: dict[str, Sequence[Any]] = {
     "forward": (Layer, Forward),
+    "multiply_quantized": (Layer, Forward, _AT),
     "start_backward": (Layer, Backward),
     "finish_backward": (Layer, _AT, OperandGradient, OperandGradient, _AT),
     "track_range": (Floats, c_int64, Motion, _AT),

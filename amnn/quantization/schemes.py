@@ -105,7 +105,3 @@ class ByThresholds(Scheme):
 
     name = "levels"
     zero_is_exact = False  # since a format may have no zero
-
-    @property
-    def has_kernels(self) -> bool:
-        return False

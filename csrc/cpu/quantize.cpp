@@ -1,5 +1,6 @@
 // Float32 images to padded NHWC indices and back, and what the backward pass does with clipped values.
 // Threads take image rows, as flat [width][channels] runs that the compiler vectorizes. Memory bounds the speed.
+#include <array>
 #include <numeric>
 
 #include "vectors.h"
@@ -8,16 +9,38 @@ namespace amnn {
 namespace {
 
 // Returns whether every value was finite.
-template <bool kChoosesColumns>
-bool quantize_run(const float* __restrict values, int64_t count, const Grid grid, const CodeFormat format,
-                  const Columns* columns, uint8_t* __restrict index, uint8_t* __restrict flags) {
+template <Rounding kRounding>
+bool quantize_run(const float* __restrict values, int64_t count, const Grid grid, const Coded codes,
+                  uint8_t* __restrict index, uint8_t* __restrict flags) {
   int bad = 0;
   for (int64_t i = 0; i < count; ++i) {
-    const Quantized q =
-        kChoosesColumns ? choose_column(values[i], grid, format, *columns) : quantize_value(values[i], grid, format);
+    const Quantized q = rounded<kRounding>(values[i], grid, codes.format, codes.columns, codes.stairs);
     index[i] = uint8_t(int(q.index));
     flags[i] = q.clipped();
     bad |= !(fabsf(values[i]) < INFINITY);
+  }
+  return !bad;
+}
+
+// Several searches go side by side, since each of their reads waits for the one before it.
+template <>
+bool quantize_run<kByStairs>(const float* __restrict values, int64_t count, const Grid grid, const Coded codes,
+                             uint8_t* __restrict index, uint8_t* __restrict flags) {
+  constexpr int kSearches = 64;
+  const Stairs stairs = codes.stairs;
+  int bad = 0;
+  for (int64_t first = 0; first < count; first += kSearches) {
+    const int searches = int(lesser<int64_t>(kSearches, count - first));
+    int keys[kSearches], steps[kSearches] = {};
+    for (int i = 0; i < searches; ++i) {
+      const float position = values[first + i] / grid.scale;
+      keys[i] = in_total_order(position);
+      flags[first + i] = stairs.clips(position);
+      bad |= !(fabsf(values[first + i]) < INFINITY);
+    }
+    for (int half = stairs.count / 2; half; half /= 2)
+      for (int i = 0; i < searches; ++i) steps[i] = stairs.narrowed(steps[i], half, keys[i]);
+    for (int i = 0; i < searches; ++i) index[first + i] = uint8_t(int(stairs.code(steps[i])));
   }
   return !bad;
 }
@@ -35,7 +58,8 @@ int quantize(const Device& device, const Image& x, const Coded& codes) {
   const Padding pad = codes.padding;
   const Grids grids = codes.grids;
   uint8_t *index = codes.indices, *clipped = codes.clipped;
-  const auto quantize_values = codes.columns ? quantize_run<true> : quantize_run<false>;
+  const auto quantize_values =
+      std::array{quantize_run<kEvenly>, quantize_run<kByColumns>, quantize_run<kByStairs>}[rounding_of(codes)];
   const int channels = x.channels, octets = ceil_div(channels, 8);
   const int height = x.height + pad.top + pad.bottom, width = x.width + pad.left + pad.right;
   const int64_t run = int64_t(x.width) * channels, plane = x.plane();
@@ -48,7 +72,8 @@ int quantize(const Device& device, const Image& x, const Coded& codes) {
     for (int64_t row = 0; row < int64_t(x.batch) * height; ++row) {
       const int64_t image = row / height;
       const int h = int(row % height) - pad.top, source = pad.source(h, x.height);
-      const int zero = int(grids.at(image, 0).zero);
+      const Grid& grid = grids.at(image, 0);
+      const int zero = int(codes.stairs.rows ? codes.stairs.quantized(0.f, grid).index : grid.zero);
       uint8_t* out = index + (row * width + pad.left) * channels;
       if (source < 0) {
         std::memset(out - int64_t(pad.left) * channels, zero, int64_t(width) * channels);
@@ -70,11 +95,10 @@ int quantize(const Device& device, const Image& x, const Coded& codes) {
         values = gathered.data();
       }
       if (grids.channel_stride == 0) {
-        finite &= quantize_values(values, run, grids.at(image, 0), codes.format, codes.columns, out, flags.data());
+        finite &= quantize_values(values, run, grid, codes, out, flags.data());
       } else {
         for (int64_t i = 0; i < run; ++i)
-          finite &= quantize_values(values + i, 1, grids.at(image, i % channels), codes.format, codes.columns, out + i,
-                                    &flags[i]);
+          finite &= quantize_values(values + i, 1, grids.at(image, i % channels), codes, out + i, &flags[i]);
       }
       const auto pad_column = [&](int64_t w) {
         const int64_t from = pad.source(int(w), x.width);
@@ -166,7 +190,7 @@ int stretch_gradient(const Device& device, const Image& grad, const Coded& codes
   const int channels = x.channels, octets = ceil_div(channels, 8);
   const int64_t height = x.height + pad.top + pad.bottom, width = x.width + pad.left + pad.right;
   const int64_t grad_stride = grad.channel_stride(), value_stride = x.channel_stride();
-  const float* levels = codes.columns ? codes.columns->levels : nullptr;
+  const float* levels = codes.levels();
   std::vector<double> sums(x.batch);
 #pragma omp parallel for num_threads(device.threads) if (x.pixels() * channels > kParallelValues)
   for (int64_t image = 0; image < x.batch; ++image)

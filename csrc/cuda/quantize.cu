@@ -1,5 +1,7 @@
 // Float images to padded NHWC indices and back, and what the backward pass does with clipped values.
 // A thread takes 8 channels of one pixel. These kernels take any layout, and leave the usual one to dense.cu.
+#include <array>
+
 #include "dense.cuh"
 
 namespace amnn {
@@ -16,9 +18,9 @@ struct Position {
   }
 };
 
-template <bool kChoosesColumns>
+template <Rounding kRounding>
 __global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width, Image x, Padding pad,
-                                CodeFormat format, Grids grids, RowScales scales, const Columns* columns,
+                                CodeFormat format, Grids grids, RowScales scales, const Columns* columns, Stairs stairs,
                                 uint8_t* index, uint8_t* clipped) {
   await_earlier_kernels();
   int64_t padded_pixel;
@@ -44,8 +46,7 @@ __global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width,
       const Grid& source = grids.at(at.image, channel + i);
       grid = {source.scale, source.zero, source.offset, 0.f};  // other threads may be marking zero_value
     }
-    const Quantized q =
-        kChoosesColumns ? choose_column(values[i], grid, format, *columns) : quantize_value(values[i], grid, format);
+    const Quantized q = rounded<kRounding>(values[i], grid, format, columns, stairs);
     indices[i] = int(q.index), bits |= (q.clipped() && i < count) << i, poison += values[i] * 0.f;
   }
   store(index + padded_pixel * x.channels + channel, 1, count, indices);
@@ -56,8 +57,9 @@ __global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width,
 }
 
 // A block takes one output's weights, which it reads twice: for their extremes, and then from the cache.
-template <bool kChoosesColumns>
+template <Rounding kRounding>
 __global__ void quantize_output(Image w, FitGrid fit, Coded out, ColumnSums* sums) {
+  constexpr bool kChoosesColumns = kRounding == kByColumns;
   await_earlier_kernels();
   const int64_t output = blockIdx.x, depth = w.plane() * w.channels;
   const Extremes e = block_extremes(w.data, w.dtype, output * depth, (output + 1) * depth);
@@ -74,8 +76,7 @@ __global__ void quantize_output(Image w, FitGrid fit, Coded out, ColumnSums* sum
     int indices[kOctet], bits = 0;
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
-      const Quantized q = kChoosesColumns ? choose_column(values[i], grid, out.format, *out.columns)
-                                          : quantize_value(values[i], grid, out.format);
+      const Quantized q = rounded<kRounding>(values[i], grid, out.format, out.columns, out.stairs);
       indices[i] = int(q.index), bits |= (q.clipped() && i < count) << i;
       if (kChoosesColumns && i < count) add_column(own, *out.columns, indices[i]);
     }
@@ -172,7 +173,7 @@ __global__ void sum_stretch_terms(RangeRows rows, Image grad, Coded codes, Stret
   await_earlier_kernels();
   const Padding pad = codes.padding;
   const Image& x = range.values;
-  const float* levels = codes.columns ? codes.columns->levels : nullptr;
+  const float* levels = codes.levels();
   const int row = blockIdx.x / rows.parts;
   float sum = 0.f;
   for (int64_t item = blockIdx.x % rows.parts * kThreads + threadIdx.x; item < rows.pixels.value * rows.octets.value;
@@ -221,12 +222,13 @@ bool suits_dense(const Grids& grids, const RowScales& scales, const Image& image
 
 int quantize(const Device& device, const Image& x, const Coded& out) {
   const Padding& pad = out.padding;
-  if (is_dense(x, pad) && pad.mode == kZeros && !out.columns && suits_dense(out.grids, out.scales, x))
+  if (is_dense(x, pad) && pad.mode == kZeros && rounding_of(out) == kEvenly && suits_dense(out.grids, out.scales, x))
     return quantize_dense(device, x, out);
   const Divisor height(x.height + pad.top + pad.bottom), width(x.width + pad.left + pad.right);
   const PixelSlices work(x.batch * height.value * width.value, x.channels, kOctet, x.channels_last);
-  return launch_items(device, out.columns ? quantize_octets<true> : quantize_octets<false>, work.items(), work, height,
-                      width, x, pad, out.format, out.grids, out.scales, out.columns, out.indices, out.clipped);
+  const auto kernels = std::array{quantize_octets<kEvenly>, quantize_octets<kByColumns>, quantize_octets<kByStairs>};
+  return launch_items(device, kernels[rounding_of(out)], work.items(), work, height, width, x, pad, out.format,
+                      out.grids, out.scales, out.columns, out.stairs, out.indices, out.clipped);
 }
 
 int quantize_outputs(const Device& device, const Image& weight, const FitGrid& fit, const Coded& out,
@@ -238,8 +240,8 @@ int quantize_outputs(const Device& device, const Image& weight, const FitGrid& f
     return quantize(device, weight, out);
   }
   const int threads = int(lesser<int64_t>(kThreads, ceil_div<int64_t>(items, kWarp) * kWarp));
-  return launch_early(device, out.columns ? quantize_output<true> : quantize_output<false>, weight.batch, threads, 0,
-                      weight, fit, out, sums);
+  const auto kernels = std::array{quantize_output<kEvenly>, quantize_output<kByColumns>, quantize_output<kByStairs>};
+  return launch_early(device, kernels[rounding_of(out)], weight.batch, threads, 0, weight, fit, out, sums);
 }
 
 int dequantize(const Device& device, const Dequantization& x, const Dequantization& w) {
@@ -257,8 +259,8 @@ int stretch_gradient(const Device& device, const Image& grad, const Coded& in, c
   const int64_t pixels = grad.pixels() / range.rows, octets = ceil_div(grad.channels, kOctet);
   const int parts = range.rows > 1 ? 1 : int(lesser<int64_t>(kMaxParts, ceil_div<int64_t>(pixels * octets, kThreads)));
   const RangeRows rows{pixels, octets, grad.height, grad.width, parts};
-  const bool dense = parts > 1 && is_dense(grad, in.padding) && is_dense(range.values, in.padding) && !in.columns &&
-                     suits_dense(in.grids, {}, grad);
+  const bool dense = parts > 1 && is_dense(grad, in.padding) && is_dense(range.values, in.padding) &&
+                     rounding_of(in) == kEvenly && suits_dense(in.grids, {}, grad);
   AMNN_TRY(
       dense ? sum_dense_stretch(device, grad, in, range, parts)
             : launch_early(device, sum_stretch_terms, int64_t(range.rows) * parts, kThreads, 0, rows, grad, in, range));

@@ -5,7 +5,7 @@ import amnn
 from amnn.functional.product import settings_for
 from amnn.kernels.backends import backend_for
 from amnn.kernels.geometry import Sliding
-from amnn.kernels.plans.native_plan import plan_for
+from amnn.kernels.plans.planning import plan_for
 from tests.cases import random_multiplier
 
 

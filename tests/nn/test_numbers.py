@@ -11,6 +11,7 @@ from torch import nn
 
 import amnn
 from amnn import Levels, QuantConfig
+from amnn.kernels.backends import forced_backend
 from amnn.multipliers import exact, l_mul
 from tests.cases import relative_error
 
@@ -79,6 +80,45 @@ def test_layers_equal_numpy_and_every_kernel_gives_the_same_bits(backend_device,
             assert relative_error(conv.weight.grad, w_grad) < 1e-5
         conv.kernel = "reference"
         assert torch.equal(conv.eval()(x), out)
+
+
+@pytest.mark.parametrize("ranges", ["moving", "learned", "token"])
+@pytest.mark.parametrize("numbers", ["float4_e2m1fn", E4M3, "levels"])
+def test_the_kernels_round_and_differentiate_as_the_reference_does(backend_device, numbers, ranges):
+    levels = amnn.Levels([3, -1, 0.5, 7, -4], learned=True)  # padding does not get the code 0
+    multiplier = exact(numbers=levels) if numbers == "levels" else copy.deepcopy(multiplier_for(numbers))
+    for padding_mode, layout in (("zeros", torch.channels_last), ("reflect", torch.contiguous_format)):
+        options = {"multiplier": multiplier, "quant": QuantConfig(ranges=ranges), "padding_mode": padding_mode}
+        conv = amnn.AMConv2d(20, 9, 3, padding=1, **options).to(backend_device)
+        x = torch.randn(3, 20, 6, 7, device=backend_device).relu().sub(0.3).contiguous(memory_format=layout)
+        x[0, :2] = torch.tensor([0.0, -0.0], device=backend_device)[:, None, None]
+        amnn.calibrate(conv, [x], method="percentile", percentile=95)
+        grad = torch.randn(3, 9, 6, 7, device=backend_device)
+
+        def results(layer, x=x, grad=grad):
+            leaf = x.clone().requires_grad_()
+            out = layer(leaf)
+            return out, *torch.autograd.grad(out, [leaf, *layer.parameters()], grad)
+
+        out, *grads = results(copy.deepcopy(conv))
+        with forced_backend("reference"):
+            wanted, *wanted_grads = results(conv)
+        assert torch.equal(out, wanted)
+        assert max(map(relative_error, grads, wanted_grads)) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", E4M3, "float8_e5m2"])
+def test_block_scales_equal_torchaos(name):
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    theirs = {"float4_e2m1fn": torch.float4_e2m1fn_x2, "float6_e2m3fn": "fp6_e2m3", "float6_e3m2fn": "fp6_e3m2"}
+    layer = amnn.AMLinear(96, 8, bias=False, multiplier=exact(numbers=name), quant=QuantConfig(block=32))
+    x = torch.randn(50, 96).pow(3) * torch.logspace(-6, 6, 50)[:, None]
+    x_values, w_values = (
+        mx.MXTensor.to_mx(values, theirs.get(name) or getattr(torch, name), 32).dequantize(torch.float32).double()
+        for values in (x, layer.weight.detach())
+    )
+    wanted = x_values @ w_values.T
+    assert ((layer(x) - wanted).abs() <= 1e-6 * (x_values.abs() @ w_values.abs().T)).all()
 
 
 def test_float32_sums_take_their_taps_in_order(backend_device):

@@ -16,6 +16,11 @@ from amnn.kernels.sliced.sums import tap_kernel, tap_sums
 class LevelPlan(Plan):
     """Rounds both operands by their formats' thresholds, adds up entries, and scales the sums."""
 
+    @property
+    def has_narrow_entries(self) -> bool:
+        """Whether the kernels for integer tables take its table as it is."""
+        return self.settings.table.high > self.settings.table.low  # a wider table has no such limits
+
     def kernel_name(self, device: torch.device) -> str:
         settings = self.settings
         if settings.datapath.tap:
@@ -59,8 +64,13 @@ class LevelPlan(Plan):
         w = self.layout.w.within(saved)
         x_grid = x.grids[0, 0]
         w_grids = w.grids[:, :, None]
-        values = self._sums(x, w, inputs).float().mul_(x_grid[SCALE] * self.entry_unit + x_grid[ZERO_VALUE])
-        values.mul_(w_grids[..., SCALE] + w_grids[..., ZERO_VALUE])
+        x_factor = x_grid[SCALE] * self.entry_unit + x_grid[ZERO_VALUE]
+        w_factors = w_grids[..., SCALE] + w_grids[..., ZERO_VALUE]
+        values = self._sums(x, w, inputs).float()
+        if self.has_narrow_entries:
+            values.mul_(x_factor * w_factors)
+        else:  # the product of the two factors could be too small for float32
+            values.mul_(x_factor).mul_(w_factors)
         return self.finished(values, x, inputs, output)
 
     def start_backward(

@@ -1,15 +1,13 @@
 """This module holds a plan on the kernels. Each of its passes is one call into csrc/passes.h."""
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from amnn.kernels import reference
 from amnn.kernels.geometry import memory_format
 from amnn.kernels.native_backend import NativeBackend, address, as_float32, checked_entries, floats_of
-from amnn.kernels.plans.level_plan import LevelPlan
 from amnn.kernels.plans.plan import Output, Plan, Shapes, Started, Unfinished, Wanted
 from amnn.kernels.product import channels_last_floats, checked_planes, prepare
 from amnn.kernels.settings import Inputs, Motion
@@ -40,13 +38,14 @@ class NativePlan(Plan):
     def _run_forward(
         self, inputs: Inputs, motion: Motion | None, saved: Tensor, out: Tensor | None, residual: Tensor | None
     ) -> None:
+        """Quantizes both operands and, if there is an `out`, multiplies them."""
         backend = self.backend
         size = backend.ask("forward_bytes", self._record, False) if out is None else self._forward_bytes
         workspace = saved.new_empty(size)
         x = channels_last_floats(inputs.x, backend) if self.settings.rows == "group" else backend.dense(inputs.x)
         weight = backend.dense(inputs.weight.contiguous() if self.product.per_kernel else inputs.weight)
         reads_table = out is not None or self.chooses_columns
-        entries = checked_entries(inputs.entries, self.settings.table.shape) if reads_table else inputs.entries
+        entries = checked_entries(inputs.entries, self.settings.table.shape) if reads_table else None
         planes = None if out is None else checked_planes(inputs.planes, self.choice)
         bounds, *others = as_float32(
             (
@@ -63,11 +62,14 @@ class NativePlan(Plan):
             floats_of(x),
             floats_of(weight),
             floats_of(out),
-            (entries.data_ptr(), structs.DTYPES[entries.dtype]),
+            () if entries is None else (entries.data_ptr(), structs.DTYPES[entries.dtype]),
             (bounds.data_ptr(),) if motion is None else motion_record(inputs.x_bounds, motion),
             *[0 if tensor is None else tensor.data_ptr() for tensor in (residual, planes, *others, saved, workspace)],
         )
-        backend.run("forward", self._record, call)
+        self._launch(call, inputs, saved)
+
+    def _launch(self, call: Any, inputs: Inputs, saved: Tensor) -> None:
+        self.backend.run("forward", self._record, call)
 
     def quantize(self, inputs: Inputs, motion: Motion | None, saved: Tensor) -> None:
         self._run_forward(inputs, motion, saved, None, None)
@@ -144,13 +146,3 @@ class NativePlan(Plan):
 def _whole_levels(levels: Tensor | None) -> Tensor | None:
     """Returns the levels padded to 256, so that no byte can index outside them."""
     return None if levels is None else torch.nn.functional.pad(levels.float(), (0, TABLE_SIDE - len(levels)))
-
-
-@lru_cache(maxsize=4096)
-def plan_for(shapes: Shapes, backend: Any) -> Plan:
-    """Layers of the same shapes and settings share a plan."""
-    if shapes.settings.has_levels:
-        return LevelPlan(shapes, reference)
-    if backend is reference or not shapes.settings.has_kernels:
-        return Plan(shapes, reference)
-    return NativePlan(shapes, backend)

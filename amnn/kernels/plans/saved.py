@@ -13,6 +13,7 @@ from amnn.kernels.settings import ZERO, CodeFormat, Settings
 from amnn.native import structs
 
 _ALIGNMENT = 256
+_STAIR_ROWS = 5  # of `Stairs`, whose first row is the levels
 
 
 class Operand(NamedTuple):
@@ -109,14 +110,15 @@ class OperandLayout:
         self._rows = None if row_groups is None else prod(self._scales_shape)
         self._levels = self._scales + _aligned(4 * (self._rows or 0))
         self._level_count = code_count if codes.scheme_name == "levels" else 0
-        self._blocks = self._levels + _aligned(4 * self._level_count)
+        self._stair_rows = _STAIR_ROWS if code_count <= structs.TABLE_SIDE else 1
+        self._blocks = self._levels + _aligned(4 * self._stair_rows * self._level_count)
         self._block = block
         self._blocks_shape = *self.index_shape[:3], groups, -(-channels // (groups * block)) if block else 0
         self.end = self._blocks + _aligned(4 * prod(self._blocks_shape))
 
     def record(self) -> Any:
         counts = self.grid_images, self.grid_channels, self._rows or 0, self._row_groups
-        places = self._indices, self._clipped, self._grids, self._scales
+        places = self._indices, self._clipped, self._grids, self._scales, self._levels
         return structs.Operand(*self.shape, self.padding, self.codes, *counts, *places)
 
     def scales(self, saved: Tensor) -> Tensor | None:
@@ -129,8 +131,16 @@ class OperandLayout:
             .permute(0, 3, 1, 2)
         )
 
+    def stairs(self, saved: Tensor) -> Tensor:
+        """Returns where the kernels read the number format of an operand of up to 8 bits."""
+        floats = saved.narrow(0, self._levels, 4 * self._stair_rows * self._level_count).view(torch.float32)
+        return floats.view(self._stair_rows, self._level_count)
+
+    def grids(self, saved: Tensor) -> Tensor:
+        floats = saved.narrow(0, self._grids, 16 * self.grid_images * self.grid_channels).view(torch.float32)
+        return floats.view(self.grid_images, self.grid_channels, 4)
+
     def within(self, saved: Tensor) -> Operand:
-        grids = saved.narrow(0, self._grids, 16 * self.grid_images * self.grid_channels).view(torch.float32)
         levels = None
         if self._level_count:
             levels = saved.narrow(0, self._levels, 4 * self._level_count).view(torch.float32)
@@ -141,7 +151,7 @@ class OperandLayout:
         return Operand(
             saved.narrow(0, self._indices, self._index_bytes).view(self._index_type).view(*self.index_shape),
             saved.narrow(0, self._clipped, prod(self.clipped_shape)).view(self.clipped_shape),
-            grids.view(self.grid_images, self.grid_channels, 4),
+            self.grids(saved),
             self.scales(saved),
             levels,
             blocks,

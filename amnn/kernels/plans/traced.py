@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from amnn.kernels.backends import backend_for
-from amnn.kernels.plans.native_plan import plan_for
 from amnn.kernels.plans.plan import Output, Plan, Shapes, Started, Unfinished, Wanted
+from amnn.kernels.plans.planning import plan_for
 from amnn.kernels.settings import Inputs, decoded
 from amnn.native.registry import operator
 
