@@ -84,13 +84,13 @@ def _adder_bench(file: Path, adder: Any) -> tuple[str, str]:
 
 
 def _check(kind: str, file: Path, devices: list[str]) -> bool:
-    circuit: Any = {"multipliers": amnn.Multiplier, "adders": amnn.Adder, "macs": amnn.Mac}[kind]
+    circuit: Any
     if kind == "adders":
         circuit = amnn.Adder.load(file, bits=_SUM_BITS)
         parts = amnn.multipliers.exact(_ADDED_BITS, signed=True), circuit
         bench = _adder_bench(file, circuit)
     else:
-        circuit = circuit.load(file)
+        circuit = amnn.Mac.load(file) if kind == "macs" else amnn.Multiplier.load(file)
         parts = circuit, None
         bench = _multiplier_bench(file, circuit)
     are_equal = True

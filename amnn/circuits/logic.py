@@ -43,7 +43,7 @@ class Logic:
 
     def differ(self, a: int, b: int) -> int:
         inverted = (a ^ b) & 1
-        (a, b) = sorted((a & ~1, b & ~1))
+        a, b = sorted((a & ~1, b & ~1))
         return inverted ^ (0 if a == b else b if a == 0 else self._add(Gate("^", a, b)))
 
     def choose(self, select: int, low: int, high: int) -> int:
@@ -143,7 +143,9 @@ class Logic:
             names |= {literal: f"{bus}[{i}]" for i, literal in enumerate(literals)}
 
         def at(literal: int) -> str:
-            return f"1'b{literal}" if literal < 2 else "~" * (literal & 1) + names[literal & ~1]
+            if literal < 2:
+                return f"1'b{literal}"
+            return f"~{names[literal & ~1]}" if literal & 1 else names[literal]
 
         lines = [f"wire {names[output]} = {at(gate.a)} {gate.operator} {at(gate.b)};" for output, gate in gates.items()]
         return "\n".join([*lines, "assign o = {" + ", ".join(map(at, reversed(self.outputs))) + "};"])

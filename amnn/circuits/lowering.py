@@ -24,7 +24,7 @@ def _number(parameter: str) -> int:
 
 def _operands(cell: dict[str, Any], pins: Pins, port: str, count: int) -> list[list[Term]]:
     bits = pins[port]
-    (widths, signs) = (_number(cell[f"{port}_{n}"]) for n in ("WIDTHS", "SIGNED"))
+    widths, signs = (_number(cell[f"{port}_{n}"]) for n in ("WIDTHS", "SIGNED"))
     operands = []
     for number in range(count):
         width = (widths >> _WIDTH_DIGITS * number) % (1 << _WIDTH_DIGITS)

@@ -88,7 +88,7 @@ def partial_products(values: np.ndarray, output_bits: int) -> str | None:
 
 def rom(words: np.ndarray, output_bits: int) -> str:
     """Returns a ROM with one row for each `a`, in which `b` picks 16 bits."""
-    (a_bits, _) = _widths(words)
+    a_bits, _ = _widths(words)
     size = 16 * words.shape[1]
     rows = [f"  {a_bits}'d{a}: row = {size}'h{row[::-1].astype('>u2').tobytes().hex()};" for a, row in enumerate(words)]
     return "\n".join(

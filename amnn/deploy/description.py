@@ -78,7 +78,7 @@ def _level_arrays(layer: ApproximateLayer, call: Observed, w: Operand) -> dict[s
 
 
 def golden_vectors(layer: ApproximateLayer, call: Observed) -> dict[str, np.ndarray]:
-    (qx, qw, _) = layer.quantized(call)
+    qx, qw, _ = layer.quantized(call)
     active = call.active
     settings = call.settings
     if not qx.grids.isfinite().all():
@@ -110,7 +110,7 @@ def golden_vectors(layer: ApproximateLayer, call: Observed) -> dict[str, np.ndar
 
 def _column_arrays(operands: Quantized, settings: Settings, bias: np.ndarray) -> dict[str, np.ndarray]:
     """Returns each column's line under the table scheme, and a bias that holds all that the lines add to an output."""
-    (x, w, columns) = operands
+    x, w, columns = operands
     form = settings.table
     assert columns is not None
     grid = x.grids[0, 0].cpu().double()
@@ -126,7 +126,7 @@ def _column_arrays(operands: Quantized, settings: Settings, bias: np.ndarray) ->
 def without_input(call: Observed) -> Observed:
     """Returns the call with an empty batch, which is all that the weights and the grids need."""
     geometry = call.settings.geometry
-    (_, channels, height, width) = call.weight.shape
+    _, channels, height, width = call.weight.shape
     sides = (
         height * geometry.dilation_h + 2 * max(call.settings.padding.sides),
         width * geometry.dilation_w + 2 * max(call.settings.padding.sides),

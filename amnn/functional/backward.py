@@ -128,7 +128,7 @@ def _allows_tf32(plan: Plan, grad: Tensor) -> bool:
 
 def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | None, ...]:
     """Returns the gradients of the `Inputs` up to `w_stairs`. An operand's is zero where it was clipped."""
-    (plan, output) = ctx.call
+    plan, output = ctx.call
     estimator = ctx.estimator
     saved, entries, active, x, x_stretch, x_stairs, weight, w_stretch, w_stairs = ctx.saved_tensors
     for_x, for_w, for_bias, for_residual, for_table, *_ = needs

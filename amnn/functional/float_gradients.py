@@ -40,7 +40,7 @@ def _float_backward(
     batch, channels, length, width = x.shape
     if width == 1 and w.shape[2:] == (1, 1) and grad.shape[2:] == (length, 1) and not any(padding):
         groups = geometry.groups
-        (for_x, for_w, for_bias) = needs
+        for_x, for_w, for_bias = needs
 
         def matrices(image: Tensor) -> Tensor:
             if groups == length == 1:

@@ -47,9 +47,9 @@ def settings_for(
 
     `sliding` has the fields of `Sliding`, and `rows` is one of `ROWS`.
     """
-    (geometry, padding) = resolve(weight.shape[2:], Sliding(*sliding))
+    geometry, padding = resolve(weight.shape[2:], Sliding(*sliding))
     table = multiplier.table_format
-    (x_codes, w_codes) = code_formats(quant, table)
+    x_codes, w_codes = code_formats(quant, table)
     granularity = weight_granularity(quant, weight.shape)
     table = table._replace(skip_zeros=int(quant.skip_zeros))
     factors = multiplier.factor_layout
@@ -168,8 +168,8 @@ class _Traced(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        (call, estimator, *tensors) = inputs
-        (_, saved) = output
+        call, estimator, *tensors = inputs
+        _, saved = output
         save_for_backward(ctx, call, estimator, Inputs(*tensors), saved)
 
     @staticmethod
@@ -185,7 +185,7 @@ def _exported_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, T
     An exported program holds the operator without the Function around it, and so without an estimator.
     """
     (*tensors, settings, dtype, channels_last, ctx.straight_through) = inputs
-    (_, saved) = output
+    _, saved = output
     operands = Inputs(*tensors)
     plan = traced.TracedPlan(Shapes(operands.x.shape, operands.weight.shape, decoded(settings)))
     save_for_backward(ctx, Call(plan, Output(dtype, channels_last)), None, operands, saved)

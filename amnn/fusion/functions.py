@@ -104,7 +104,7 @@ class _ChannelNorm(torch.autograd.Function):
         _, for_weight, for_bias, for_residual, *_ = ctx.needs_input_grad
         options = *ctx.options, for_residual and ctx.activates
         grad_x, parameters, *activated = kernels.channel_norm_backward(grad, *ctx.saved_tensors, *options)
-        (weight, bias) = parameters.unbind()
+        weight, bias = parameters.unbind()
         residual = activated[0] if activated else grad if for_residual else None
         return grad_x, weight if for_weight else None, bias if for_bias else None, residual, *[None] * 5
 

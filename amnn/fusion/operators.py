@@ -248,8 +248,8 @@ _REFLECT = PAD_MODES.index("reflect")
 @operator("(Tensor x, int[] sides, bool backward) -> Tensor")
 def reflection_pad(real: bool, x: Tensor, sides: Sequence[int], backward: bool) -> Tensor:
     """Pads the left, right, top and bottom; with `backward`, folds the gradient of a padded tensor."""
-    (batch, channels, height, width) = x.shape
-    (left, right, top, bottom) = sides
+    batch, channels, height, width = x.shape
+    left, right, top, bottom = sides
     sign = -1 if backward else 1
     last = is_channels_last(x)
     shape = (batch, channels, height + sign * (top + bottom), width + sign * (left + right))

@@ -27,7 +27,7 @@ def _input_gradient_on_gpu(
     backend: Any, product: Product, tensors: Sequence[Tensor], w_grids: Tensor, crop: Padding, out: Tensor
 ) -> None:
     """Lays the operands out as pair_gradient.cu describes."""
-    (x, w, grad, slopes) = tensors
+    x, w, grad, slopes = tensors
     geometry = product.geometry
     outputs = product.w.images
     channels = product.w.channels
@@ -65,7 +65,7 @@ def pair_input_gradient(
 ) -> Tensor:
     """Returns the NHWC gradient of the padded input less a border, where `slopes` holds dT/dx for each pair."""
     border = Padding(*crop)
-    (images, height, width, channels) = x.shape
+    images, height, width, channels = x.shape
     shape = images, height - border.top - border.bottom, width - border.left - border.right, channels
     out = x.new_empty(shape, dtype=torch.float32)
     if not (real and out.numel()):

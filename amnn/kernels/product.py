@@ -43,7 +43,7 @@ class Product(NamedTuple):
         x = self.x
         w = self.w
         groups = self.geometry.groups
-        (height, width) = self.out_size
+        height, width = self.out_size
         pixels = x.images * x.height * x.width, x.images * height * width
         return Work(*pixels, groups, w.channels, w.images // groups, w.height * w.width)
 
@@ -127,7 +127,7 @@ def table_sums(
     backend = backend_for(x.device)
     x = x.contiguous()
     w = w.contiguous()
-    (choice, record, workspace_bytes) = _plan(product, backend)
+    choice, record, workspace_bytes = _plan(product, backend)
     entries = checked_entries(entries, product.table.shape)
     if choice.kernel == "reference":
         reference.table_conv(x, w, entries, product.geometry, product.table, None, out)

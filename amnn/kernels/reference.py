@@ -189,8 +189,8 @@ def tap_values(
 
     Under the table scheme `w_sums` and `at_zero` are the sums of those two fields of the chosen columns, times `UNIT`.
     """
-    (x_scale, x_zero, _, x_zero_value) = x.unbind(-1)
-    (w_scale, w_zero, _, w_zero_value) = w.unbind(-1)
+    x_scale, x_zero, _, x_zero_value = x.unbind(-1)
+    w_scale, w_zero, _, w_zero_value = w.unbind(-1)
     x_sums = x_sums - depth * x_zero.long()
     x_code = x_zero.long() + form.x_lowest
     w_code = w_zero.long() + form.w_lowest

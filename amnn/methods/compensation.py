@@ -83,7 +83,7 @@ def nudge_for(layer: ApproximateLayer, inputs: TapCovariance) -> Tensor:
     """Returns what to add to the weights. The extremes of each range stay, so the grids do."""
     call = inputs.call
     spreading = inputs.spreading()
-    (_, w, columns) = layer.quantized(call)
+    _, w, columns = layer.quantized(call)
     count = call.settings.table.columns
     if w.levels is not None:
         levels = np.unique(w.levels[Stairs(*layer.inputs(call).w_stairs).codes.int()].cpu().numpy())  # type: ignore[misc]

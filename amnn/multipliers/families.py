@@ -115,9 +115,9 @@ def truncated(bits: BitsLike = 8, columns: int = 8, signed: SignedLike = False) 
 
 @family
 def broken_array(bits: BitsLike = 8, rows: int = 0, columns: int = 0, signed: SignedLike = False) -> Multiplier:
-    """Returns the multiplier of Mahdiani et al.
+    """Returns the multiplier of Mahdiani et al. (2010).
 
-    (2010), without the products x_i * w_j with j < `rows` or i + j < `columns`.
+    It lacks the products x_i * w_j with j < `rows` or i + j < `columns`.
     """
     widths = checked_bits(bits, MAX_NETLIST_BITS)
     check_integer("rows", rows, 0, widths[1])

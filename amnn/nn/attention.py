@@ -206,7 +206,7 @@ class WindowAttention(AttentionBlock):
         return (sides == sides.mT)[:, None]
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        (_, height, width, channels) = x.shape
+        _, height, width, channels = x.shape
         window = self.window_size
         x = F.pad(x, (0, 0, 0, -width % window[1], 0, -height % window[0]))
         size = x.shape[1:3]

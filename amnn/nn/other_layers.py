@@ -76,7 +76,7 @@ class AMConvTranspose2d(WeightedLayer, nn.ConvTranspose2d):
         unpadded_size = [
             (n - 1) * s + d * (k - 1) + 1 for n, s, d, k in zip(x.shape[2:], stride, dilation, kernel, strict=True)
         ]
-        (top, left) = self.padding
+        top, left = self.padding
         extra = self._output_padding(input, output_size, stride, self.padding, kernel, 2, dilation)
         out = F.pad(
             F.fold(taps, tuple(unpadded_size), kernel, dilation, 0, stride),

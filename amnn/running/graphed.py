@@ -180,7 +180,7 @@ class _Replayer:
 
         The first call of its kind is watched. It also counts for the state that it leaves to the next one.
         """
-        (signature, _) = key
+        signature, _ = key
         is_new = key not in self._calls
         self._novelties = self._novelties + 1 if is_new else 0
         if self._novelties == _PATIENCE:

@@ -219,7 +219,7 @@ def simulated(
 ) -> Netlist:
     """Simulates what `Design.gates` returns. The first input is the activation."""
     clocks, question = without_state(module, parts)
-    (a, b) = ports.operands(module, bits, clocks)
+    a, b = ports.operands(module, bits, clocks)
     if max(len(a.bits), len(b.bits)) > MAX_TABLE_BITS:
         raise NeedsGates(f"its operands have {len(a.bits)} and {len(b.bits)} bits, which is too many for a table")
     out = ports.product(module, output)

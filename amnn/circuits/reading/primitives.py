@@ -18,9 +18,8 @@ def _statement(output: str, inputs: list[str], table: str) -> str:
     terms = ["1'b0"]
     for levels, result in rows:
         if result == "1" and "x" not in levels.lower():
-            literals = [
-                "~" * (level == "0") + name for level, name in zip(levels, inputs, strict=True) if level in "01"
-            ]
+            asked = [(name, level) for name, level in zip(inputs, levels, strict=True) if level in "01"]
+            literals = [name if level == "1" else f"~{name}" for name, level in asked]
             terms.append(" & ".join(["1'b1", *literals]))
     return f"assign {output} = {' | '.join(terms)};"
 

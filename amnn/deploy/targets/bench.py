@@ -86,7 +86,8 @@ def _layer_parameters(user: UnitLayer, vectors: dict[str, Tensor]) -> dict[str, 
 def _constant(name: str, value: int) -> str:
     if abs(value) < 1 << 31:
         return f"localparam {name} = {value};"
-    return f"localparam signed [63:0] {name} = {'-' * (value < 0)}64'sd{abs(value)};"
+    sign = "-" if value < 0 else ""
+    return f"localparam signed [63:0] {name} = {sign}64'sd{abs(value)};"
 
 
 def _unit_macros(parts: UnitParts, multiplier: Multiplier) -> list[str]:

@@ -27,8 +27,8 @@ class Lookup:
     values: Sequence[Sequence[float]]
 
     def __call__(self, slew: float, load: float) -> float:
-        (i, k, u) = _between(self.slews, slew)
-        (j, m, v) = _between(self.loads, load)
+        i, k, u = _between(self.slews, slew)
+        j, m, v = _between(self.loads, load)
         table = self.values
         return (table[i][j] * (1 - v) + table[i][m] * v) * (1 - u) + (table[k][j] * (1 - v) + table[k][m] * v) * u
 

@@ -208,7 +208,7 @@ class Plan:
         x = self.layout.x.within(saved)
         w = self.layout.w.within(saved)
         columns = self.layout.columns(saved)
-        (x_values, w_values) = self.new_values(grad, wanted, grad.dtype)
+        x_values, w_values = self.new_values(grad, wanted, grad.dtype)
         settings = self.settings
         table_grad = None
         if x_values is not None:

@@ -31,7 +31,7 @@ def _or_empty(tensors: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, .
 
 @operator(
     "("
-    + "".join(f"Tensor{'?' * (name not in _REQUIRED)} {name}, " for name in Inputs._fields)
+    + "".join(f"Tensor{'' if name in _REQUIRED else '?'} {name}, " for name in Inputs._fields)
     + "SymInt[] settings, ScalarType dtype, bool channels_last, bool straight_through) -> (Tensor, Tensor)"
 )
 def layer_forward(real: bool, *arguments: Any) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,8 @@ def _statements(logic: Logic | None, inputs: Sequence[str]) -> str:
     gates = logic.gates()
 
     def at(literal: int) -> str:
-        return "~" * (literal & 1) + names.get(literal & ~1, f"n{literal & ~1:d}")
+        wire = names.get(literal & ~1, f"n{literal & ~1:d}")
+        return f"~{wire}" if literal & 1 else wire
 
     lines = []
     for literal in _in_order_of_use(logic):

@@ -88,9 +88,8 @@ class _Bench:
         is_learned = layer.quant.ranges == "learned"
         self.mean_weight = 1 if is_learned else _MEAN_WEIGHT
         self.weight_clipping_gain = 1 if is_learned else _CLIPPING_GAIN
-        self.has_own_mean_error = layer.adder is not None or not (
-            layer.multiplier.is_exact() or settings.chooses_columns
-        )
+        is_unbiased = layer.multiplier.is_exact() or settings.chooses_columns
+        self.has_own_mean_error = layer.adder is not None or not is_unbiased
 
         self.wanted = float_product(self.x, self.weight, None, None, self.settings).flatten(1)
         if self.per_row:  # a norm follows, so a large token counts no more than a small one

@@ -36,11 +36,8 @@ def use_recipe_quantization(model: nn.Module, expects_other_tables: bool = False
         if gains and suits_gradients and is_open and layer.multiplier.is_plain:
             quant = quant.with_weight_scheme("table")
         has_few_levels = layer.multiplier.numbers is not None and min(layer.multiplier.bits) <= _FEW_LEVELS_BITS
-        if (
-            (quant.weight_scheme == "table" or has_few_levels)
-            and quant.ranges is None
-            and layer.quant.ranges == "moving"
-        ):
+        has_open_range = quant.ranges is None and layer.quant.ranges == "moving"
+        if has_open_range and (quant.weight_scheme == "table" or has_few_levels):
             quant = replace(quant, ranges="learned")
         if quant != layer.asked_quant:
             before = layer.quant
