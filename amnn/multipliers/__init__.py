@@ -15,10 +15,10 @@ from amnn.multipliers.families import (
     sign_magnitude,
     truncated,
 )
-from amnn.multipliers.float_families import l_mul, logarithmic, truncated_mantissa
 from amnn.multipliers.learned import LearnedMultiplier
 from amnn.multipliers.metrics import Metrics
 from amnn.multipliers.multiplier import Multiplier
+from amnn.multipliers.numbers.float_families import l_mul, logarithmic, truncated_mantissa
 from amnn.multipliers.trainable import TrainableMultiplier
 
 __all__ = [

@@ -14,7 +14,7 @@ from amnn.kernels.settings import NO_FACTORS, FactorLayout, TableFormat, code_ra
 from amnn.multipliers import files
 from amnn.multipliers.files import described
 from amnn.multipliers.metrics import Metrics, measure, measure_values
-from amnn.multipliers.number_tables import exact_products, has_negative_products
+from amnn.multipliers.numbers.number_tables import exact_products, has_negative_products
 from amnn.multipliers.tables import MAX_OUTPUT_BITS, Signedness, operand_codes
 from amnn.quantization.column_use import common_slope, is_product_by_columns_only, uneven_rows
 from amnn.quantization.config import QuantConfig

@@ -17,10 +17,10 @@ from torch import Tensor
 from amnn.circuits import verilog
 from amnn.circuits.lowering import lowered
 from amnn.circuits.yosys import TIME_LIMIT
-from amnn.multipliers import number_circuits
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.learned_levels import LearnedLevels, has_learned_levels
 from amnn.multipliers.multiplier import Multiplier, formats_for
+from amnn.multipliers.numbers import number_circuits
 from amnn.multipliers.tables import (
     MAX_BITS,
     MAX_NETLIST_BITS,

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from amnn.kernels.numbers.stairs import stairs_of
 from amnn.multipliers.base import KernelTable
 from amnn.multipliers.multiplier import Multiplier
-from amnn.multipliers.number_circuits import exact_for
-from amnn.multipliers.number_tables import check_has_table
+from amnn.multipliers.numbers.number_circuits import exact_for
+from amnn.multipliers.numbers.number_tables import check_has_table
 from amnn.multipliers.tables import MAX_OUTPUT_BITS
 from amnn.multipliers.trainable import TrainableMultiplier
 from amnn.quantization.numbers.base import Numbers

@@ -13,7 +13,7 @@ from amnn.kernels.factorization import factorize
 from amnn.kernels.settings import NO_FACTORS, FactorLayout
 from amnn.multipliers import files
 from amnn.multipliers.base import BaseMultiplier, KernelTable
-from amnn.multipliers.number_tables import entries_of, values_of_function
+from amnn.multipliers.numbers.number_tables import entries_of, values_of_function
 from amnn.multipliers.tables import (
     MAX_NETLIST_BITS,
     MAX_OUTPUT_BITS,

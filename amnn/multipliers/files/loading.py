@@ -15,11 +15,12 @@ from amnn.circuits.logic import Logic
 from amnn.circuits.reading import ports
 from amnn.circuits.reading.netlist import NeedsGates
 from amnn.kernels.settings import code_range
-from amnn.multipliers import files, number_circuits, number_tables, wide
+from amnn.multipliers import files, wide
 from amnn.multipliers.files import described
 from amnn.multipliers.files.circuits import FoundGates, read_gates
 from amnn.multipliers.files.text_rows import NoInteger, check_size
 from amnn.multipliers.multiplier import Multiplier, formats_for, from_stored
+from amnn.multipliers.numbers import number_circuits, number_tables
 from amnn.multipliers.tables import MAX_BITS, MAX_NETLIST_BITS, MIN_BITS, checked_bits, checked_signed
 from amnn.quantization.numbers.base import Numbers
 from amnn.quantization.numbers.formats import FLOAT32, Floats

@@ -13,7 +13,7 @@ from amnn.circuits.buses import Bus
 from amnn.circuits.floats import Scientific
 from amnn.circuits.logic import Logic, from_words
 from amnn.multipliers.multiplier import Multiplier
-from amnn.multipliers.number_tables import exact_products, fraction_bits_of, has_negative_products
+from amnn.multipliers.numbers.number_tables import exact_products, fraction_bits_of, has_negative_products
 from amnn.multipliers.tables import MAX_BITS
 from amnn.multipliers.wide import NetlistMultiplier, array_logic
 from amnn.quantization.numbers.base import Numbers

@@ -6,7 +6,7 @@ from amnn.circuits.floats import Scientific
 from amnn.circuits.logic import Logic
 from amnn.multipliers.families import check_integer, family
 from amnn.multipliers.multiplier import Multiplier
-from amnn.multipliers.number_circuits import by_added_logarithms, decoded, float_pair, from_core
+from amnn.multipliers.numbers.number_circuits import by_added_logarithms, decoded, float_pair, from_core
 from amnn.quantization.numbers.formats import Logarithms
 from amnn.quantization.numbers.names import NumbersLike, numbers_pair
 

@@ -1,0 +1,1 @@
+"""This package builds the tables and circuits of multipliers whose operands have a number format."""
