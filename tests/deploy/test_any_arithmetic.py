@@ -82,6 +82,17 @@ def test_models_adapt_retrain_and_come_back_whole_from_every_file(kind, tmp_path
         other.load_state_dict(model.state_dict())
 
 
+@pytest.mark.parametrize("kind", ["mxfp6", "learned levels", "adder"])
+def test_a_compiled_model_has_the_same_outputs_and_gradients(kind):
+    model, x = calibrated(kind)
+    torch.compiler.reset()
+    eager = model(x)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)(x)
+    assert torch.equal(compiled, eager)
+    gradients = [torch.autograd.grad(out.square().sum(), model[0].weight) for out in (compiled, eager)]
+    torch.testing.assert_close(*gradients)
+
+
 def test_a_state_brings_its_own_netlist_and_levels_but_must_have_the_same_adder():
     pairs = [
         (truncated(12, 8), truncated(12, 14)),
@@ -124,6 +135,11 @@ def test_the_integer_network_follows_the_model_and_its_bench_passes(kind, tmp_pa
     amnn.export(integer, tmp_path, x[:1], unit=unit)
     bench = subprocess.run(["sh", tmp_path / "bench/run.sh"], capture_output=True, text=True)
     assert bench.stdout.count("PASS") == 2, bench.stdout + bench.stderr
+    if shutil.which("verilator"):
+        command = ["verilator", "--lint-only", "--timing", "--top-module", "testbench"]
+        files = ["../testbench.v", "../datapath.v", *tmp_path.glob("*_[0-9]*.v")]
+        linted = subprocess.run([*command, *files], cwd=tmp_path / "bench/000", capture_output=True, text=True)
+        assert (linted.returncode, linted.stderr) == (0, "")
     assert (tmp_path / "model.onnx").exists() == (kind == "learned levels")
     if kind == "learned levels":
         (out,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"input": x.numpy()})
