@@ -17,6 +17,7 @@ from amnn.circuits.logic import Logic
 from amnn.deploy.replay import checking_export
 from amnn.multipliers import exact, l_mul, mitchell, truncated
 from tests.cases import relative_error
+from tests.verilator import verilator_lint
 
 
 def mac():
@@ -136,10 +137,7 @@ def test_the_integer_network_follows_the_model_and_its_bench_passes(kind, tmp_pa
     bench = subprocess.run(["sh", tmp_path / "bench/run.sh"], capture_output=True, text=True)
     assert bench.stdout.count("PASS") == 2, bench.stdout + bench.stderr
     if shutil.which("verilator"):
-        command = ["verilator", "--lint-only", "--timing", "--top-module", "testbench"]
-        files = ["../testbench.v", "../datapath.v", *tmp_path.glob("*_[0-9]*.v")]
-        linted = subprocess.run([*command, *files], cwd=tmp_path / "bench/000", capture_output=True, text=True)
-        assert (linted.returncode, linted.stderr) == (0, "")
+        assert verilator_lint(tmp_path, "--top-module", "testbench") == (0, "")
     assert (tmp_path / "model.onnx").exists() == (kind == "learned levels")
     if kind == "learned levels":
         (out,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"input": x.numpy()})

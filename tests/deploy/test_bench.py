@@ -1,6 +1,5 @@
 import json
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ from amnn.multipliers import exact, shifter, truncated
 from benchmarks.gate_level import array_of, run_bench
 from tests.deploy.integer.test_integerize import bench, needs_icarus, trained
 from tests.training.runs import ROOT
+from tests.verilator import verilator_lint
 
 pytest.importorskip("pyosys")
 
@@ -70,9 +70,7 @@ def test_the_exported_array_and_the_one_that_is_costed_pass_the_same_bench(multi
 def test_verilator_has_no_warning_under_its_default_flags(tmp_path):
     integer, x = integer_network(truncated(4, 2))
     amnn.export(integer, tmp_path, x[:1], targets=[VerilogBench()])
-    command = "verilator --lint-only --timing ../testbench.v ../datapath.v ../../table_0.v"
-    ended = subprocess.run(command.split(), cwd=tmp_path / "bench/000", capture_output=True, text=True)
-    assert (ended.returncode, ended.stderr) == (0, "")
+    assert verilator_lint(tmp_path) == (0, "")
 
 
 def test_steps_between_layers_have_golden_vectors(tmp_path):
