@@ -42,6 +42,11 @@ Table table_of(const Product& product, const Entries& entries) {
   return table;
 }
 
+Epilogue epilogue_of(const Layer& layer, const Forward& call, const Grid* x_grid, const ColumnSums* column_sums) {
+  return {output_of(call.out, layer.product.shape), call.residual, call.bias, call.check, x_grid,
+          coded(layer.w, call.saved).grids, column_sums, coded(layer.x, call.saved).scales};
+}
+
 struct ForwardMemory {
   float* pairs;
   ColumnSums* column_sums = nullptr;
@@ -88,14 +93,7 @@ AMNN_EXPORT int multiply_quantized(const Device& device, const Layer& layer, con
   Workspace workspace{call.workspace};
   const ForwardMemory memory(workspace, layer);
   const Coded x = coded(layer.x, call.saved), w = coded(layer.w, call.saved);
-  const Epilogue epilogue{output_of(call.out, layer.product.shape),
-                          call.residual,
-                          call.bias,
-                          call.check,
-                          x_grid,
-                          w.grids,
-                          memory.column_sums,
-                          x.scales};
+  const Epilogue epilogue = epilogue_of(layer, call, x_grid, memory.column_sums);
   return multiply(device, layer.product, x.indices, w.indices, table_of(layer.product, call.entries), call.planes,
                   epilogue, call.workspace + workspace.bytes);
 }

@@ -118,7 +118,8 @@ def datapath_for(multiplier: BaseMultiplier, adder: Adder | None, block: int | N
     if multiplier.numbers is None or not multiplier.has_table:
         return Datapath(tap=tap)
     sign_bits = 0 if multiplier.is_product_signed else 1
-    return Datapath(multiplier.output_bits + sign_bits, multiplier.fraction_bits, block or 0, tap)
+    entry_bits = multiplier.output_bits + sign_bits
+    return Datapath(entry_bits, multiplier.fraction_bits, block or 0, tap, int(multiplier.has_short_rows))
 
 
 def chained_tap(multiplier: BaseMultiplier, adder: Adder | None) -> Tap | None:

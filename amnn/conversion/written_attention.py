@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from amnn.conversion.watching import Watched, Watcher, used_names
 from amnn.functional.attention import (
-    MASKED_BELOW,
     Product,
     attention_output,
     exact_product,
@@ -23,6 +22,7 @@ from amnn.functional.attention import (
     own_copy,
     wide_product,
 )
+from amnn.kernels.plans.attention_plan import MASKED_BELOW
 from amnn.native.internals import base_of
 from amnn.nn.attention import AttentionBlock
 from amnn.storage.migrations import EARLIER_ARITHMETIC
@@ -127,9 +127,8 @@ class _AttentionWatcher(Watcher):
         enable_gqa: bool = False,
     ) -> Tensor:
         self.watch_recomputations()
-        if enable_gqa:
-            key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-        return own_copy(attention_output(query, key, value, self.products, attn_mask, dropout_p, is_causal, scale))
+        options = attn_mask, dropout_p, is_causal, scale, enable_gqa
+        return own_copy(attention_output(query, key, value, self.products, *options))
 
     def _softmax(self, scores: Tensor, probabilities: Tensor) -> Tensor:
         self.watch_recomputations()

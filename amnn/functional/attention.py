@@ -15,16 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from amnn.adders.taps import datapath_for
-from amnn.functional.product import inputs_for, new_call, settings_for, table_product
+from amnn.functional.attention_kernel import kernel_attention, shares_of_peak, suits_kernel
+from amnn.functional.product import autocast_dtype
 from amnn.kernels.geometry import Sliding
-from amnn.kernels.settings import CodeFormat
-from amnn.multipliers.base import BaseMultiplier
-from amnn.native.structs import TABLE_SIDE
-from amnn.quantization.config import QuantConfig, code_formats
-from amnn.quantization.weights import typical_shares
-
-MASKED_BELOW = -1e4  # an additive mask at or below this masks a tap
+from amnn.kernels.plans.attention_plan import MASKED_BELOW, FactoredTable
+from amnn.quantization.config import QuantConfig
 
 _CPU_SCORES_AT_ONCE = 1 << 21
 _GPU_SCORES_AT_ONCE = 1 << 27  # enough that launching a strip's kernels takes less time than running them
@@ -76,20 +71,16 @@ def value_scales(columns: Tensor) -> Tensor:
     return scales.where(scales > 0, 1)
 
 
-def unit_bounds(codes: CodeFormat) -> tuple[float, float]:
-    """Returns the range of a grid that holds -1, 0 and 1 without clipping any of them."""
-    half = (codes.highest - codes.lowest) // 2
-    return (-(half + 1) / half if codes.scheme_name == "affine" else -1.0), 1.0
+def _in_float32(product: Product, rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
+    with torch.autocast(rows.device.type, enabled=False):
+        return product(rows.float(), columns.float(), active)
 
 
 def wide_product(product: Product, rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
     """Returns the product in a type that holds scores which have not been scaled yet, as float16 may not."""
-    kind = rows.device.type
-    is_cast = kind != "meta" and torch.is_autocast_enabled(kind)
-    if (torch.get_autocast_dtype(kind) if is_cast else rows.dtype) != torch.float16:
+    if (autocast_dtype(rows) or rows.dtype) != torch.float16:
         return product(rows, columns, active)
-    with torch.autocast(kind, enabled=False):
-        return product(rows.float(), columns.float(), active)
+    return _in_float32(product, rows, columns, active)
 
 
 def _softmax(scores: Tensor, like: Tensor) -> Tensor:
@@ -128,6 +119,24 @@ def _split_mask(
     return None if active is None else active.expand(*shape), added
 
 
+def _kernel_tables(products: Sequence[Any], operands: Sequence[Tensor], dropout: float) -> list[FactoredTable] | None:
+    """Returns both tables if this attention has the arithmetic of the GPU's one kernel, whichever way it then runs."""
+    if dropout or not all(x.is_cuda and x.is_floating_point() and x.dtype != torch.float64 for x in operands):
+        return None
+    tables = [None if product is exact_product else product.factored_table(operands[0].device) for product in products]
+    return None if any(table is None for table in tables) else tables  # type: ignore[return-value]
+
+
+def _mixed_by_peak(
+    mix: Product, scores: Tensor, probabilities: Tensor, columns: Tensor, taps: Tensor | None, batch: Sequence[int]
+) -> Tensor:
+    """Returns the second product as the GPU's one kernel computes it."""
+    columns = columns.float()
+    scales = value_scales(columns)
+    rows, divisors = shares_of_peak(flat_rows(scores, batch), flat_rows(probabilities, batch), scales, taps)
+    return _in_float32(mix, rows, columns / scales, taps) / divisors
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -145,7 +154,9 @@ def attend(
     active, added = _split_mask(mask, causal, shape, query.device)
     if active is not None:  # keys that no query sees must not widen a range
         key, value = (x.where(active.any(-2)[..., None], 0) for x in (key, value))
-    scores = wide_product(products[0], flat_rows(query, batch), flat_columns(key, batch), None).view(shape)
+    is_by_peak = _kernel_tables(products, (query, key, value), dropout) is not None and key.shape[-2] > 0
+    multiply = _in_float32 if is_by_peak else wide_product
+    scores = multiply(products[0], flat_rows(query, batch), flat_columns(key, batch), None).view(shape)
     scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
     for term in (added, bias):
         scores = scores if term is None else scores + term
@@ -153,11 +164,17 @@ def attend(
         probabilities = _softmax(scores, value)
     else:  # a query that sees no key gets zeros
         probabilities = _softmax(scores.where(active, torch.finfo(scores.dtype).min), value) * active
-    probabilities = probabilities.to(value.dtype)
-    if dropout:  # its mask follows the order in memory
-        probabilities = torch.nn.functional.dropout(probabilities.contiguous(), dropout)
     taps = None if active is None else flat_rows(active, batch)
-    out = products[1](flat_rows(probabilities, batch), flat_columns(value.mT, batch), taps)
+    columns = flat_columns(value.mT, batch)
+    if is_by_peak:
+        out = _mixed_by_peak(products[1], scores.float(), probabilities.float(), columns, taps, batch)
+        out = out.to(autocast_dtype(value) or value.dtype)
+        probabilities = probabilities.to(value.dtype)
+    else:
+        probabilities = probabilities.to(value.dtype)
+        if dropout:  # its mask follows the order in memory
+            probabilities = torch.nn.functional.dropout(probabilities.contiguous(), dropout)
+        out = products[1](flat_rows(probabilities, batch), columns, taps)
     return out.view(*batch, query.shape[-2], value.shape[-1]), probabilities
 
 
@@ -179,21 +196,26 @@ def _mask_of_strip(mask: Tensor | None, diagonal: int | None, queries: range, ke
     return mask & earlier if mask.dtype == torch.bool else mask.where(earlier, -math.inf)
 
 
-def attention_output(
+def _without_causality(mask: Tensor | None, causal: bool, length: int, keys: int) -> tuple[Tensor | None, int | None]:
+    """Returns what is left of the mask, and how far ahead of its own position a query sees, if there is a limit."""
+    diagonals = [0] if causal else []
+    if isinstance(mask, CausalBias):
+        diagonals.append(_diagonal_of(mask, length, keys))
+        mask = None
+    return mask, min(diagonals, default=None)
+
+
+def _in_strips(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     products: Sequence[Product],
-    mask: Tensor | None = None,
-    dropout: float = 0.0,
-    causal: bool = False,
-    scale: float | None = None,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
 ) -> Tensor:
-    """Returns what `attend` does, without the probabilities.
-
-    Where no gradient is needed it takes a strip of the queries at a time, so its memory is linear in the length. Keys
-    that causality hides from a whole strip are left out.
-    """
+    """Returns the output of `attend`, which takes a strip of the queries at a time where no gradient is needed."""
     batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
     length = query.shape[-2]
     keys = key.shape[-2]
@@ -203,12 +225,8 @@ def attention_output(
     if is_whole or not all(map(_takes_strips, products)):
         return attend(query, key, value, products, mask, dropout, causal, scale)[0]
 
-    diagonals = [0] if causal else []
-    if isinstance(mask, CausalBias):
-        diagonals.append(_diagonal_of(mask, length, keys))
-        mask = None
+    mask, diagonal = _without_causality(mask, causal, length, keys)
     _check_mask(mask, (*batch, length, keys))
-    diagonal = min(diagonals, default=None)
     strips = []
     for first in range(0, length, height):
         queries = range(first, min(first + height, length))
@@ -218,123 +236,34 @@ def attention_output(
     return torch.cat(strips, -2)
 
 
-def exact_product(rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
-    return rows @ columns.mT
-
-
-def _checked_ranges(ranges: Any, device: torch.device) -> list[Tensor | None]:
-    if ranges is None:
-        return [None] * 4
-    bounds = [None if pair is None else torch.as_tensor(pair, dtype=torch.float32).detach() for pair in ranges]
-    if len(bounds) != 4 or any(pair is not None and pair.shape != (2,) for pair in bounds):
-        raise ValueError("ranges takes four (low, high) pairs or None: for the query, key, probabilities and value")
-    return [None if pair is None else pair.to(device) for pair in bounds]
-
-
-class _TableProduct:
-    """One of the two products of the function below. An operand without bounds gets a scale for each position."""
-
-    def __init__(
-        self,
-        multiplier: BaseMultiplier,
-        quant: QuantConfig,
-        row_bounds: Tensor | None,
-        column_bounds: Tensor | None,
-        is_mix: bool,
-    ) -> None:
-        self.multiplier = multiplier
-        self.quant = quant
-        self.row_bounds = row_bounds
-        self.column_bounds = column_bounds
-        self.is_mix = is_mix
-
-    def is_by_position(self) -> bool:
-        """Returns True, since none of its ranges reaches across positions."""
-        return True
-
-    def __call__(self, rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
-        if rows.numel() == 0 or columns.numel() == 0:
-            return exact_product(rows, columns, active)
-        if not self.is_mix or self.column_bounds is not None:
-            return self._multiply(rows, columns, active, self.column_bounds)
-        scales = value_scales(columns)
-        bounds = _constant(unit_bounds(code_formats(self.quant, self.multiplier.table_format)[1]), rows)
-        if self.row_bounds is None:
-            return self._multiply(rows * scales, columns / scales, active, bounds)
-        # The probabilities must stay in their range, so the largest scale that a row meets is applied afterwards.
-        largest = (scales if active is None else scales * active).amax(2, keepdim=True)
-        largest = largest.where(largest > 0, 1)
-        return self._multiply(rows * (scales / largest).clamp(max=1), columns / scales, active, bounds) * largest
-
-    def _multiply(self, rows: Tensor, columns: Tensor, active: Tensor | None, column_bounds: Tensor | None) -> Tensor:
-        x, weight, active, sliding = as_convolution(rows, columns, active, self.quant)
-        scaled_rows = "group" if self.row_bounds is None and not self.quant.block else "none"
-        datapath = datapath_for(self.multiplier, None, self.quant.block)
-        settings = settings_for(self.multiplier, self.quant, "auto", sliding, weight, scaled_rows, datapath)
-        settings = settings._replace(granularity="channel" if column_bounds is None else "tensor")
-        row_bounds = self.row_bounds
-        if row_bounds is None:
-            row_bounds = _constant((0.0 if self.is_mix else -1.0, 1.0), x)
-        shares = None
-        if settings.chooses_columns:
-            shares = typical_shares(settings.x_codes).float().to(x.device)
-            shares = torch.nn.functional.pad(shares, (0, TABLE_SIDE - len(shares)))
-        table = self.multiplier.for_kernels(x.device)
-        inputs = inputs_for(table, x, weight, row_bounds, w_bounds=column_bounds, shares=shares, active=active)
-        return as_matrices(table_product(new_call(x, weight, settings), inputs, None, None), len(rows))
-
-
-def _constant(values: Sequence[float], like: Tensor) -> Tensor:
-    """Returns the values on the tensor's device without a copy from the host, which a CUDA graph could not hold."""
-    return torch.stack([like.new_full((), value, dtype=torch.float32) for value in values])
-
-
-def scaled_dot_product_attention(
+def attention_output(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
+    products: Sequence[Any],
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
     scale: float | None = None,
-    enable_gqa: bool = False,
-    *,
-    multiplier: BaseMultiplier | None = None,
-    quant: QuantConfig | None = None,
-    ranges: Any = None,
+    has_grouped_heads: bool = False,
 ) -> Tensor:
-    """Computes torch's function of this name. With a `multiplier`, both products go through its table.
+    """Returns what `attend` does, without the probabilities.
 
-    The query and the probabilities are the row operand, and the key and the value the column operand.
-
-    Args:
-        ranges: (low, high) or None for each of the query, key, probabilities and value. With None, each
-            position has a scale of its own.
+    It runs in one kernel where it can, and otherwise in strips. Either way the forward pass leaves out the keys that
+    causality hides, and without gradients its memory is linear in the length.
     """
-    if multiplier is None:
-        if quant is not None or ranges is not None:
-            raise ValueError("quant and ranges need a multiplier")
-        sdpa = torch.nn.functional.scaled_dot_product_attention
-        return sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    if not isinstance(multiplier, BaseMultiplier):
-        raise TypeError(
-            f"multiplier must be an amnn.Multiplier or TrainableMultiplier, not {type(multiplier).__name__}"
-        )
-    shapes = [tuple(x.shape) for x in (query, key, value)]
-    if min(map(len, shapes)) < 2 + enable_gqa or query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
-        raise ValueError(f"expected query [..., L, E], key [..., S, E] and value [..., S, Ev], got {shapes}")
-    if not query.device == key.device == value.device:
-        raise ValueError(f"query, key and value are on the devices {query.device}, {key.device} and {value.device}")
-    if enable_gqa:
-        if query.shape[-3] % key.shape[-3] or query.shape[-3] % value.shape[-3]:
-            raise ValueError(
-                f"the query's heads must be divisible by those of key and value, but the shapes are {shapes}"
-            )
+    operands = query, key, value
+    tables = _kernel_tables(products, operands, dropout)
+    if tables is not None and all(product.may_share_a_kernel() for product in products):
+        plain_mask, diagonal = _without_causality(mask, causal, query.shape[-2], key.shape[-2])
+        if suits_kernel(*operands, plain_mask, has_grouped_heads):
+            _check_mask(plain_mask, (*query.shape[:-1], key.shape[-2]))
+            scale = query.shape[-1] ** -0.5 if scale is None else scale
+            return kernel_attention(operands, tables, plain_mask, diagonal, scale, autocast_dtype(value) or value.dtype)
+    if has_grouped_heads:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    bounds = _checked_ranges(ranges, query.device)
-    quant = multiplier.settled((quant or QuantConfig()).uniform())
-    products = [
-        _TableProduct(multiplier, quant, bounds[0], bounds[1], is_mix=False),
-        _TableProduct(multiplier, quant, bounds[2], bounds[3], is_mix=True),
-    ]
-    return own_copy(attention_output(query, key, value, products, attn_mask, dropout_p, is_causal, scale))
+    return _in_strips(query, key, value, products, mask, dropout, causal, scale)
+
+
+def exact_product(rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
+    return rows @ columns.mT

@@ -126,11 +126,15 @@ def _allows_tf32(plan: Plan, grad: Tensor) -> bool:
     return grad.dtype.itemsize < 4 or library.fp32_precision == "tf32"
 
 
-def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | None, ...]:
-    """Returns the gradients of the `Inputs` up to `w_stairs`. An operand's is zero where it was clipped."""
-    plan, output = ctx.call
-    estimator = ctx.estimator
-    saved, entries, active, x, x_stretch, x_stairs, weight, w_stretch, w_stairs = ctx.saved_tensors
+def gradients(
+    call: Call, estimator: Any, tensors: Sequence[Any], needs: Sequence[bool], grad: Tensor
+) -> tuple[Tensor | None, ...]:
+    """Returns the gradients of the `Inputs` up to `w_stairs`. An operand's is zero where it was clipped.
+
+    `tensors` are those of `save_for_backward`.
+    """
+    plan, output = call
+    saved, entries, active, x, x_stretch, x_stairs, weight, w_stretch, w_stairs = tensors
     for_x, for_w, for_bias, for_residual, for_table, *_ = needs
     for_x = for_x or x is not None
     for_w = for_w or weight is not None
@@ -144,7 +148,10 @@ def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | N
         by_x, by_w = _estimate(estimator, plan, saved, entries)
         by_pairs = by_x.shape[0] > 1 or by_w.shape[1] > 1
         x_levels, w_levels = (None, None) if by_pairs else _stand_ins(plan, saved, by_x, by_w)
-    crops = pad.mode == 0 if by_pairs and not is_factored else estimator is None and plan.pads_like_torch
+    if by_pairs and not is_factored:
+        crops = pad.mode == 0
+    else:
+        crops = plan.pads_like_torch and (estimator is None or is_factored)
 
     weighted = token_scales.scaled(grad, plan.layout.x.scales(saved)).to(grad.dtype) if for_table or by_pairs else grad
     coarse = for_table and _allows_tf32(plan, grad)
@@ -169,7 +176,7 @@ def gradients(ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | N
         grad_x = None
         grad_w = None
         if is_factored:
-            grad_x = estimator.input_gradient(plan, saved, grad) if for_x else None
+            grad_x = estimator.input_gradient(plan, saved, grad, crops) if for_x else None
             grad_w = estimator.weight_gradient(plan, saved, weighted) if for_w else None
         elif by_pairs:
             grad_x, grad_w = _pair_gradients(plan, saved, grad, weighted, wanted, by_x, by_w)

@@ -30,7 +30,7 @@ def fold_padding(grad: Tensor, padding: Padding) -> Tensor:
     return grad
 
 
-def _float_backward(
+def float_backward(
     grad: Tensor, x: Tensor, w: Tensor, geometry: Geometry, padding: Sequence[int], needs: Sequence[bool]
 ) -> tuple[Any, Any, Any]:
     """Returns the gradients of an exact convolution.
@@ -75,4 +75,4 @@ def convolution_gradients(
         x = grad.new_empty(1).expand(plan.shapes.x if crops else plan.padded_shape)
     if w is None:
         w = grad.new_empty(1).expand(plan.shapes.w)
-    return _float_backward(grad, x, w, plan.settings.geometry, [padding.top, padding.left] if crops else [0, 0], needs)
+    return float_backward(grad, x, w, plan.settings.geometry, [padding.top, padding.left] if crops else [0, 0], needs)

@@ -1,9 +1,10 @@
 """This module computes the operands' gradients from per-pair tables of low rank, as ordinary float convolutions.
 
 If dT/dx is the weight's code plus the sum of `u[x] * v[w]` over a few factors, the input's gradient is the
-straight-through one, plus `u[x]` times that of a convolution with the weights `v[w]` for each factor. The weight's
-gradient follows from dT/dw in the same way. With the code taken out first, no large terms cancel, so half precision and
-TF32 do no more harm than they do to a float layer.
+straight-through one, plus `u[x]` times that of a convolution with the weights `v[w]` for each factor. One convolution
+does them all, with an input channel for each factor of each channel. The weight's gradient follows from dT/dw in the
+same way. With the code as a factor of its own, no large terms cancel, so half precision and TF32 do no more harm than
+they do to a float layer.
 """
 
 from functools import lru_cache
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor
 
 from amnn.functional.estimators import Codes, Estimator
-from amnn.functional.float_gradients import convolution_gradients
+from amnn.functional.float_gradients import float_backward
+from amnn.kernels.pairs import spread_factors, weigh_by_factors
 from amnn.kernels.plans.plan import Plan
 from amnn.kernels.settings import OFFSET, SCALE, ZERO
 from amnn.multipliers.base import BaseMultiplier
@@ -24,29 +26,38 @@ _MOST_RANK = 12  # with more factors, the kernels for pairs are about as fast
 # What the factors may leave out, as a share of the codes' deviation. Real operands lie far closer to zero than the
 # table's do, so this is a good deal less than the 1e-3 by which the gradients may be off.
 _TOLERANCE = 1e-4
+_STACKED_VALUES = 1 << 27  # of an operand with all its factors; a larger one takes a few factors at a time
 
 
 @lru_cache(maxsize=64)
 def _factors(entries: bytes, row_count: int, allowed_error: float) -> tuple[np.ndarray, np.ndarray] | None:
-    """Returns the fewest rows and columns whose outer products add up to a float32 table, or None if it takes many."""
+    """Returns the fewest factors of each row and of each column of a float32 table, or None if it takes many."""
     table = np.frombuffer(entries, np.float32).reshape(row_count, -1).astype(np.float64)
     left, sizes, right = np.linalg.svd(table, full_matrices=False)
     errors = np.sqrt(np.cumsum(sizes[::-1] ** 2) / table.size)
     rank = int((errors > allowed_error).sum())
     if rank > _MOST_RANK:
         return None
-    roots = np.sqrt(sizes[:rank, None])
-    return left.T[:rank] * roots, right[:rank] * roots
+    roots = np.sqrt(sizes[:rank])
+    return left[:, :rank] * roots, right[:rank].T * roots
 
 
-def _indices(plan: Plan, saved: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the padded NCHW indices and the OIHW ones."""
-    x, w = (layout.within(saved).indices.permute(0, 3, 1, 2).int() for layout in (plan.layout.x, plan.layout.w))
-    return x, w
+def _as_image(stack: Tensor) -> Tensor:
+    """Returns [N, H, W, C, factor] as NCHW, with a channel for each factor of each channel."""
+    return stack.flatten(3).permute(0, 3, 1, 2)
+
+
+def _as_stack(image: Tensor, rank: int) -> Tensor:
+    return image.permute(0, 2, 3, 1).unflatten(3, (-1, rank))
+
+
+def _batches_of_factors(rank: int, *indices: Tensor) -> list[slice]:
+    count = max(_STACKED_VALUES // max(1, *map(Tensor.numel, indices)), 1)
+    return [slice(first, min(first + count, rank)) for first in range(0, rank, count)]
 
 
 class LowRank(FixedDtypeModule, Estimator):
-    """The factors of what another estimator gives for one fixed table."""
+    """The factors of what another estimator gives for one fixed table, as [index, factor]. The first is the code."""
 
     by_x_rows: Tensor
     by_x_columns: Tensor
@@ -58,38 +69,45 @@ class LowRank(FixedDtypeModule, Estimator):
         for name, values in zip(("by_x_rows", "by_x_columns", "by_w_rows", "by_w_columns"), factors, strict=True):
             self.register_constant(name, torch.from_numpy(values).float())
 
-    def input_gradient(self, plan: Plan, saved: Tensor, grad: Tensor) -> Tensor:
-        """Returns the gradient of the padded input."""
-        x_indices, w_indices = _indices(plan, saved)
-        grids = plan.layout.w.within(saved).grids[:, :, None, None]
-
-        def convolved(weights: Tensor) -> Tensor:
-            return convolution_gradients(plan, grad, None, weights.to(grad.dtype), crops=False, for_bias=False)[0]
-
-        w_codes = w_indices + plan.settings.table.w_lowest
-        total = convolved(grids[..., SCALE] * w_codes + grids[..., OFFSET])
-        for rows, columns in zip(self.by_x_rows, self.by_x_columns, strict=True):
-            total.addcmul_(rows.to(grad.dtype)[x_indices], convolved(grids[..., SCALE] * columns[w_indices]))
-        return total
+    def input_gradient(self, plan: Plan, saved: Tensor, grad: Tensor, crops: bool) -> Tensor:
+        """Returns the gradient of the padded input or, with `crops`, of the input alone."""
+        x = plan.layout.x.within(saved).indices
+        w = plan.layout.w.within(saved)
+        pad = plan.settings.padding
+        sides = [pad.top, pad.left] if crops else [0, 0]
+        x = x[:, sides[0] : x.shape[1] - sides[0], sides[1] : x.shape[2] - sides[1]]
+        grids = w.grids[:, None, None]
+        parts = []
+        for batch in _batches_of_factors(self.by_x_rows.shape[1], x, w.indices):
+            weights = spread_factors(w.indices, self.by_x_columns[:, batch], torch.float32)
+            weights *= grids[..., SCALE, None]
+            if batch.start == 0:
+                weights[..., 0] += grids[..., OFFSET]
+            rank = weights.shape[4]
+            unread = _as_image(grad.new_empty(*x.shape, rank))
+            operands = unread, _as_image(weights.to(grad.dtype))
+            stacked = float_backward(grad, *operands, plan.settings.geometry, sides, (True, False, False))[0]
+            parts.append(weigh_by_factors(x, self.by_x_rows[:, batch], _as_stack(stacked, rank)))
+        return sum(parts[1:], parts[0]).permute(0, 3, 1, 2)
 
     def weight_gradient(self, plan: Plan, saved: Tensor, grad: Tensor) -> Tensor:
         """Returns the gradient of the weight. Under token ranges, `grad` has been multiplied by the rows' scales."""
-        x_indices, w_indices = _indices(plan, saved)
-        table = plan.settings.table
-        grid = plan.layout.x.within(saved).grids[0, 0]
-
-        def convolved(row_values: Tensor) -> Tensor:
-            if table.skip_zeros:
-                row_values = row_values.index_fill(0, grid[None, ZERO].long(), 0)
-            x = row_values.to(grad.dtype)[x_indices]
-            return convolution_gradients(plan, grad, x, None, crops=False, for_bias=False)[1]
-
-        x_codes = torch.arange(table.rows, device=grad.device) + table.x_lowest
-        total = convolved(grid[SCALE] * x_codes + grid[OFFSET])
-        if not plan.chooses_columns:  # columns that are chosen freely have no neighbours to estimate from
-            for rows, columns in zip(self.by_w_rows, self.by_w_columns, strict=True):
-                total.addcmul_(columns.to(grad.dtype)[w_indices], convolved(grid[SCALE] * rows))
-        return total
+        x = plan.layout.x.within(saved)
+        w = plan.layout.w.within(saved).indices
+        grid = x.grids[0, 0]
+        rows = self.by_w_rows * grid[SCALE]
+        rows[:, 0] += grid[OFFSET]
+        if plan.settings.table.skip_zeros:
+            rows = rows.index_fill(0, grid[None, ZERO].long(), 0)
+        parts = []
+        # Columns that are chosen freely have no neighbours to estimate from.
+        for batch in _batches_of_factors(1 if plan.chooses_columns else rows.shape[1], x.indices, w):
+            inputs = spread_factors(x.indices, rows[:, batch], grad.dtype)
+            rank = inputs.shape[4]
+            operands = _as_image(inputs), _as_image(grad.new_empty(*w.shape, rank))
+            stacked = float_backward(grad, *operands, plan.settings.geometry, [0, 0], (False, True, False))[1]
+            parts.append(weigh_by_factors(w, self.by_w_columns[:, batch], _as_stack(stacked, rank)))
+        return sum(parts[1:], parts[0]).permute(0, 3, 1, 2)
 
 
 def low_rank_form(estimator: Estimator | None, multiplier: BaseMultiplier) -> LowRank | None:
@@ -106,4 +124,7 @@ def low_rank_form(estimator: Estimator | None, multiplier: BaseMultiplier) -> Lo
         if pair is None:
             return None
         factors += pair
-    return LowRank(factors)
+    row_codes = x_codes[:, :1]
+    column_codes = w_codes[:1].T
+    firsts = torch.ones_like(row_codes), column_codes, row_codes, torch.ones_like(column_codes)
+    return LowRank([np.hstack(both) for both in zip(firsts, factors, strict=True)])

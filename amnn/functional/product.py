@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from amnn.functional.backward import Call, gradients, save_for_backward
+from amnn.functional.bound import BoundPlan, is_usual
 from amnn.functional.estimators import Estimator
 from amnn.kernels.backends import backend_for, forced
 from amnn.kernels.geometry import Sliding, is_channels_last, resolve
 from amnn.kernels.plans import traced
+from amnn.kernels.plans.native_plan import NativePlan
 from amnn.kernels.plans.plan import Output, Plan, Shapes
 from amnn.kernels.plans.planning import plan_for
 from amnn.kernels.plans.saved import Columns, Operand
@@ -65,7 +67,8 @@ def kernel_of(x: Tensor, weight: Tensor, settings: Settings) -> str:
     return _real_plan(x, weight, settings).kernel_name(x.device)
 
 
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """Returns the type to which autocast would cast a product of this tensor, or None."""
     kind = "cuda" if x.is_cuda else x.device.type
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
@@ -82,32 +85,66 @@ def new_call(x: Tensor, weight: Tensor, settings: Settings) -> Call:
         if is_plain(x, weight)
         else traced.TracedPlan(Shapes(x.shape, weight.shape, settings))
     )
-    dtype = torch.float32 if x.dtype is torch.float64 else _autocast_dtype(x) or x.dtype
+    dtype = torch.float32 if x.dtype is torch.float64 else autocast_dtype(x) or x.dtype
     return Call(plan, Output(dtype, is_channels_last(x) or (is_channels_last(weight) and weight.stride(3) > 1)))
 
 
-def call_for(
-    x: Tensor,
-    weight: Tensor,
-    multiplier: BaseMultiplier,
-    quant: QuantConfig,
-    kernel: str,
-    sliding: Sequence[Any],
-    rows: str,
-    datapath: Datapath,
-) -> Call:
-    """Checks the shapes and finds the plan, or remembers both from an earlier call of the same kind."""
-    if not is_plain(x, weight):
-        return new_call(x, weight, settings_for(multiplier, quant, kernel, sliding, weight, rows, datapath))
-    tensors = x.shape, x.stride(), x.dtype, x.device, weight.shape, weight.stride(), _autocast_dtype(x)
-    key = tensors, multiplier.table_format, multiplier.factor_layout, quant, kernel, sliding, rows, datapath, forced()
-    call = _known_calls.get(key)
-    if call is None:
-        if len(_known_calls) >= _MAX_KNOWN_CALLS:
-            _known_calls.clear()
-        settings = settings_for(multiplier, quant, kernel, sliding, weight, rows, datapath)
-        call = _known_calls[key] = new_call(x, weight, settings)
-    return call
+class LayerCalls:
+    """Remembers a layer's last kind of call, and the plan that is bound to it."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, Any] = None, None
+        self._bound: BoundPlan | None = None
+
+    def call_for(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        multiplier: BaseMultiplier,
+        quant: QuantConfig,
+        kernel: str,
+        sliding: Sequence[Any],
+        rows: str,
+        datapath: Datapath,
+    ) -> Call:
+        """Checks the shapes and finds the plan, or remembers both from an earlier call of the same kind."""
+        if not is_plain(x, weight):
+            return new_call(x, weight, settings_for(multiplier, quant, kernel, sliding, weight, rows, datapath))
+        tensors = x.shape, x.stride(), x.dtype, x.device, weight.shape, weight.stride(), weight.dtype, autocast_dtype(x)
+        key = (
+            tensors,
+            multiplier.table_format,
+            multiplier.factor_layout,
+            quant,
+            kernel,
+            sliding,
+            rows,
+            datapath,
+            forced(),
+        )
+        last_key, call = self._last
+        if key == last_key:
+            return call
+        call = _known_calls.get(key)
+        if call is None:
+            if len(_known_calls) >= _MAX_KNOWN_CALLS:
+                _known_calls.clear()
+            settings = settings_for(multiplier, quant, kernel, sliding, weight, rows, datapath)
+            call = _known_calls[key] = new_call(x, weight, settings)
+        self._last = key, call
+        return call
+
+    def product(self, call: Call, inputs: Inputs, motion: Motion | None, estimator: Estimator | None) -> Tensor:
+        """Returns what `table_product` does, through a bound plan where the call is a usual one."""
+        if estimator is not None or type(call.plan) is not NativePlan or not are_plain_types(inputs):
+            return table_product(call, inputs, motion, estimator)
+        bound = self._bound
+        if bound is None or bound.call is not call or not bound.fits(inputs):
+            _check(inputs, call.plan)
+            if not is_usual(call, inputs):
+                return table_product(call, inputs, motion, estimator)
+            bound = self._bound = BoundPlan(call, inputs)
+        return bound.product(inputs, motion)
 
 
 def inputs_for(table: KernelTable, x: Tensor, weight: Tensor, x_bounds: Tensor, **others: Any) -> Inputs:
@@ -153,7 +190,7 @@ class _Direct(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():  # a second derivative must fail, and not be zero
             return once_differentiable(_Direct.backward)(ctx, grad)
-        return None, *gradients(ctx, ctx.needs_input_grad[1:], grad)
+        return None, *gradients(ctx.call, ctx.estimator, ctx.saved_tensors, ctx.needs_input_grad[1:], grad)
 
 
 _apply_direct = quick_apply(_Direct)
@@ -175,7 +212,7 @@ class _Traced(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        grads = gradients(ctx, ctx.needs_input_grad[2:], grad)
+        grads = gradients(ctx.call, ctx.estimator, ctx.saved_tensors, ctx.needs_input_grad[2:], grad)
         return None, None, *grads, *[None] * (len(Inputs._fields) - len(grads))
 
 
@@ -195,7 +232,7 @@ def _exported_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, T
 def _exported_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     if not ctx.straight_through:
         raise RuntimeError("an exported program has only gradient='ste'; differentiate the model itself instead")
-    grads = gradients(ctx, ctx.needs_input_grad, grad)
+    grads = gradients(ctx.call, ctx.estimator, ctx.saved_tensors, ctx.needs_input_grad, grad)
     return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 

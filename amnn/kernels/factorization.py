@@ -22,7 +22,7 @@ ONE_HOT_SIDE = 16  # up to here a table's own rows or columns serve as factors, 
 _ROUNDS = 40
 _LARGEST = 2**24  # factors that grow past this could never be narrow
 
-_Plane = tuple[int, np.ndarray, np.ndarray]  # level, u, v
+Plane = tuple[int, np.ndarray, np.ndarray]  # level, u, v
 
 
 class Factors(NamedTuple):
@@ -79,7 +79,7 @@ def _digits(values: np.ndarray) -> list[tuple[int, np.ndarray]]:
     return digits
 
 
-def _narrow(u: np.ndarray, v: np.ndarray) -> list[_Plane]:
+def planes_of_outer(u: np.ndarray, v: np.ndarray) -> list[Plane]:
     """Returns outer(u, v) in the fewest int8 planes, over the ways to share out its common factor and its sign."""
     u_common = int(np.gcd.reduce(u))
     v_common = int(np.gcd.reduce(v))
@@ -96,9 +96,9 @@ def _narrow(u: np.ndarray, v: np.ndarray) -> list[_Plane]:
     return [(i + j, a, b) for i, a in left for j, b in right]
 
 
-def _merged(planes: list[_Plane]) -> list[_Plane]:
+def _merged(planes: list[Plane]) -> list[Plane]:
     """Planes of one level that agree on one side become one, where the other sides' sum still fits."""
-    result: list[_Plane] = []
+    result: list[Plane] = []
     for level, u, v in planes:
         for position, (other, a, b) in enumerate(result):
             joint = (a, b + v) if np.array_equal(a, u) else (a + u, b) if np.array_equal(b, v) else None
@@ -110,18 +110,27 @@ def _merged(planes: list[_Plane]) -> list[_Plane]:
     return result
 
 
-def _candidates(table: np.ndarray, x: np.ndarray, w: np.ndarray) -> Iterator[list[_Plane]]:
+def _candidates(table: np.ndarray, x: np.ndarray, w: np.ndarray) -> Iterator[list[Plane]]:
     """Returns factors of the table and of its error, each expanded in the bits of either operand."""
     if table.any() and not (table % 256).any():
         for planes in _candidates(table // 256, x, w):
             yield [(level + 1, u, v) for level, u, v in planes]
-    for rest, known in ((table, []), (table - np.outer(x, w), _narrow(x, w))):
+    for rest, known in ((table, []), (table - np.outer(x, w), planes_of_outer(x, w))):
         for swap in (False, True):
             u, v = _reduce(*_bit_expansion(rest.T if swap else rest))
             for a, b in ((u, v), tuple(side.T for side in _reduce(v.T, u.T)[::-1])):
                 if len(b) <= MAX_WIDTH:
                     pairs = zip(b, a.T, strict=True) if swap else zip(a.T, b, strict=True)
-                    yield _merged(known + [plane for pair in pairs for plane in _narrow(*pair)])
+                    yield _merged(known + [plane for pair in pairs for plane in planes_of_outer(*pair)])
+
+
+def packed_planes(planes: list[Plane]) -> np.ndarray:
+    """Returns the planes as the kernels read them, which is int8 [operand, plane / 4, 256, 4]."""
+    stored = np.zeros((2, -(-len(planes) // 4), 256, 4), np.int8)
+    for number, (_, u, v) in enumerate(planes):
+        stored[0, number // 4, : len(u), number % 4] = u
+        stored[1, number // 4, : len(v), number % 4] = v
+    return stored
 
 
 @lru_cache(maxsize=256)
@@ -137,18 +146,16 @@ def _plan(entries: bytes, rows: int, x_lowest: int, w_lowest: int) -> tuple[np.n
         return None
     planes = min(usable, key=lambda planes: (len(planes), len({plane[0] for plane in planes})))
     planes = sorted(planes, key=lambda plane: -plane[0]) or [(0, np.zeros(rows, int), np.zeros(table.shape[1], int))]
-    stored = np.zeros((2, -(-len(planes) // 4) * 4, 256), np.int8)
-    for number, (_, u, v) in enumerate(planes):
-        stored[0, number, : len(u)] = u
-        stored[1, number, : len(v)] = v
+    stored = packed_planes(planes)
+    by_index = stored.transpose(0, 2, 1, 3).reshape(2, 256, -1)[..., : len(planes)].astype(np.int64)
     levels = np.array([plane[0] for plane in planes])
-    u = stored[0, : len(planes), :rows].T.astype(np.int64) << 8 * levels
-    v = stored[1, : len(planes), : table.shape[1]].astype(np.int64)
+    u = by_index[0, :rows] << 8 * levels
+    v = by_index[1, : table.shape[1]].T
     if not np.array_equal(u @ v, table):
         return None
     reach = min(int((np.abs(u) @ np.abs(v)).max()), 2**31 - 1)
     widths = (int((levels == level).sum()) for level in reversed(range(FACTOR_BYTES)))
-    return stored.reshape(2, -1, 4, 256).transpose(0, 1, 3, 2).copy(), FactorLayout(reach, tuple(widths))
+    return stored, FactorLayout(reach, tuple(widths))
 
 
 def factorize(table: Tensor, x_lowest: int, w_lowest: int) -> Factors | None:

@@ -137,3 +137,11 @@ def is_channels_last(x: torch.Tensor) -> bool:
 
 def memory_format(channels_last: bool) -> torch.memory_format:
     return torch.channels_last if channels_last else torch.contiguous_format
+
+
+def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, int, int, int]:
+    """Returns the strides of an NCHW tensor without gaps."""
+    _, channels, height, width = shape
+    if channels_last:
+        return channels * height * width, 1, width * channels, channels
+    return channels * height * width, height * width, width, 1

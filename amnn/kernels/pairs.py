@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import embedding, pad
 
 from amnn.kernels import reference
 from amnn.kernels.backends import backend_for
@@ -119,3 +119,38 @@ def pair_weight_gradient(
         "pair_weight_gradient", record.shape, x.data_ptr(), w.data_ptr(), floats_of(grad), record.table, *others
     )
     return torch.sum(parts, 0, out=out)
+
+
+def _flat(values: Tensor) -> Any:
+    return structs.Floats(values.data_ptr(), structs.DTYPES[values.dtype])
+
+
+def _has_factor_kernels(indices: Tensor, dtype: torch.dtype) -> bool:
+    return indices.is_cuda and backend_for(indices.device) is not reference and dtype in structs.DTYPES
+
+
+@operator("(Tensor indices, Tensor factors, ScalarType dtype) -> Tensor")
+def spread_factors(real: bool, indices: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns each index's row of the float32 `factors`, along a new last dimension."""
+    if real and not _has_factor_kernels(indices, dtype):
+        return embedding(indices.int(), factors.to(dtype))
+    stack = indices.new_empty(*indices.shape, factors.shape[1], dtype=dtype)
+    if real:
+        indices = indices.contiguous()
+        factors = factors.contiguous()
+        operands = indices.data_ptr(), indices.numel(), factors.data_ptr(), factors.shape[1]
+        backend_for(indices.device).run("spread_factors", *operands, _flat(stack))
+    return stack
+
+
+@operator("(Tensor indices, Tensor factors, Tensor stack) -> Tensor")
+def weigh_by_factors(real: bool, indices: Tensor, factors: Tensor, stack: Tensor) -> Tensor:
+    """Returns the dot products of each index's row of the float32 `factors` with the last dimension of the stack."""
+    out = stack.new_empty(indices.shape)
+    if real and not _has_factor_kernels(indices, stack.dtype):
+        out.copy_(torch.einsum("...r,...r", embedding(indices.int(), factors.to(stack.dtype)), stack))
+    elif real:
+        indices, factors, stack = (tensor.contiguous() for tensor in (indices, factors, stack))
+        operands = indices.data_ptr(), indices.numel(), factors.data_ptr(), factors.shape[1]
+        backend_for(indices.device).run("weigh_by_factors", *operands, _flat(stack), out.data_ptr())
+    return out

@@ -99,6 +99,7 @@ class Datapath(NamedTuple):
     fraction_bits: int = 0  # such an entry is worth 2^-fraction_bits
     block: int = 0  # the channels that share a power-of-two scale
     tap: int = 0  # the number of a registered `Tap`, which then gives the sums
+    has_short_rows: int = 0  # whether each row of such a table is 32-bit integers times a power of two
 
 
 PLAIN_DATAPATH = Datapath()

@@ -58,6 +58,7 @@ class BaseMultiplier(FixedDtypeModule):
     format: Tensor
     table_format: TableFormat
     factor_layout: FactorLayout = NO_FACTORS
+    has_short_rows = False  # as `Datapath` has it
     name: str | None = None  # that of the file it came from, without the suffix
     fraction_bits = 0  # output bits that lie below the product's unit
     numbers: NumbersPair | None = None  # the operands' formats, unless they are integers on a grid

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from amnn.circuits.verilog import is_plain_body
 from amnn.kernels.factorization import factorize
+from amnn.kernels.numbers.wide_factors import MOST_ENTRY_BITS, has_short_rows, wide_factors
 from amnn.kernels.settings import NO_FACTORS, FactorLayout
 from amnn.multipliers import files
 from amnn.multipliers.base import BaseMultiplier, KernelTable
@@ -169,6 +170,9 @@ class Multiplier(BaseMultiplier):
         factors = None
         if self.has_narrow_table:
             factors = factorize(self._table, self.table_format.x_lowest, self.table_format.w_lowest)
+        elif self.output_bits <= MOST_ENTRY_BITS:
+            factors = wide_factors(self._table)
+        self.has_short_rows = not self.has_narrow_table and has_short_rows(self._table)
         if self._planes is not None and self._current is not None:
             if (
                 factors is not None

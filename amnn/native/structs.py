@@ -15,6 +15,7 @@ FACTOR_BYTES = 4  # of an int32. Each plane of a table's factors belongs to one 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.int64: 4}
 MAX_PARTS = 1024  # kMaxParts of ranges.h
 MAX_CHOICES = 4080
+MAX_LIMBS = 8
 
 
 def _struct(name: str, *runs: tuple[str, Any]) -> Any:
@@ -91,6 +92,40 @@ SlicedProduct = _struct(
 )
 Region = _struct("Region", ("top left height width grad_top grad_left grad_height grad_width", c_int))
 PairOperands = _struct("PairOperands", ("x w grad slopes coefficients out", c_void_p))
+
+Limbs = _struct(
+    "Limbs",
+    ("addresses", c_int64 * MAX_LIMBS),
+    ("shifts", c_int * MAX_LIMBS),
+    ("count dtype", c_int),
+    ("entry_unit", c_float),
+)
+
+Positions = _struct("Positions", ("data", c_void_p), ("batch_stride head_stride stride", c_int64), ("dtype", c_int))
+Mask = _struct(
+    "Mask",
+    ("data", c_void_p),
+    ("batch_stride head_stride query_stride key_stride", c_int64),
+    ("is_boolean dtype", c_int),
+    ("masked_below", c_float),
+)
+FactoredTable = _struct(
+    "FactoredTable",
+    ("planes bounds check", c_void_p),
+    ("widths", c_int * FACTOR_BYTES),
+    ("x_codes w_codes", CodeFormat),
+)
+AttentionGradients = _struct("AttentionGradients", ("queries keys values is_kept scores probabilities", c_void_p))
+Attention = _struct(
+    "Attention",
+    ("query key value", Positions),
+    ("mask", Mask),
+    ("scores mix", FactoredTable),
+    ("gradients", AttentionGradients),
+    ("out softmaxes workspace", c_void_p),
+    ("out_dtype batch heads key_heads length keys width value_width diagonal", c_int),
+    ("scale value_low value_high", c_float),
+)
 
 Norm = _struct(
     "Norm", ("images positions", c_int64), ("channels groups dtype channels_last packed activation measured", c_int)
@@ -174,14 +209,26 @@ CPU = Interface(
     {**_LAYER_QUESTIONS, "can_factor": ()},
 )
 CUDA = Interface(
-    (*_LAYER_STRUCTS, Region, PairOperands),
+    (*_LAYER_STRUCTS, Region, PairOperands, Limbs, Positions, Mask, FactoredTable, AttentionGradients, Attention),
     {
         **_LAYER_COMMANDS,
         "probe": (),
         "pair_input_gradient": (Geometry, Region, PairOperands, c_bool),
         "pair_weight_gradient": (Geometry, _AT, _AT, Floats, Table, _AT, _AT, _AT),
+        "spread_factors": (_AT, c_int64, _AT, c_int, Floats),
+        "weigh_by_factors": (_AT, c_int64, _AT, c_int, Floats, _AT),
+        "wide_slab": (Geometry, _AT, _AT, _AT, c_int, c_int, _AT, _AT),
+        "finish_limbs": (Layer, Forward, Limbs),
+        "attention": (Attention,),
+        "start_attention_backward": (Attention,),
+        "finish_attention_backward": (Attention,),
     },
-    {**_LAYER_QUESTIONS, "pair_weight_gradient_parts": (Geometry, Table)},
+    {
+        **_LAYER_QUESTIONS,
+        "pair_weight_gradient_parts": (Geometry, Table),
+        "wide_slab_bytes": (Geometry,),
+        "attention_bytes": (Attention,),
+    },
 )
 NORMS = Interface(
     (Device, Image, Padding, Norm, Parameters, Tensors, Rows),

@@ -12,7 +12,7 @@ from amnn.adders.adder import Adder
 from amnn.adders.taps import datapath_for
 from amnn.functional.estimators import Estimator, GivenTables, Gradient, description_of, estimator_of
 from amnn.functional.low_rank import LowRank, low_rank_form
-from amnn.functional.product import Quantized, call_for, float_product, quantized, settings_for, table_product
+from amnn.functional.product import LayerCalls, Quantized, float_product, quantized, settings_for
 from amnn.kernels.geometry import Sliding
 from amnn.kernels.numbers.stairs import with_moved_knots
 from amnn.kernels.settings import PLAIN_DATAPATH, Inputs, Motion, Settings
@@ -206,10 +206,12 @@ class ApproximateLayer(nn.Module):
     def _follow_multiplier(self) -> None:
         """Works out the datapath, and any factors of per-pair gradients, for the present multiplier and options."""
         self._datapath = datapath_for(self.multiplier, self.adder, self.asked_quant.block)
+        self._calls = LayerCalls()
         low_rank = low_rank_form(self._estimator, self.multiplier)
         vars(self)["_low_rank"] = None if low_rank is None else low_rank.to(self.activation_range.bounds.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._calls = LayerCalls()  # which would keep tensors alive on the device that the layer leaves
         if self._low_rank is not None:
             self._low_rank._apply(fn)
         return super()._apply(fn, recurse)
@@ -353,14 +355,16 @@ class ApproximateLayer(nn.Module):
                 self._agree_with_other_ranks()
             multiplier: Any = self._modules["multiplier"]
             rows = self.token_rows if self.quant.ranges == "token" else "none"
-            call = call_for(x, weight, multiplier, self.product_quant(), self.kernel, sliding, rows, self._datapath)
+            options = self.product_quant(), self.kernel, sliding, rows, self._datapath
+            call = self._calls.call_for(x, weight, multiplier, *options)
             if not self.is_bypassed:
                 x, weight, bias = self._prepared(x, weight, bias)
             observed = Observed(x, weight, bias, residual, active, call.plan.settings, None, given_x, sliding)
             if self.is_bypassed:
                 out = float_product(x, weight, bias, residual, observed.settings)
             else:
-                out = table_product(call, *self._inputs(observed, rows == "none"), self._low_rank or self._estimator)
+                inputs, motion = self._inputs(observed, rows == "none")
+                out = self._calls.product(call, inputs, motion, self._low_rank or self._estimator)
             if self._hooks and rows != "none":
                 observed = _with_divided_rows(observed)
             for hook in self._hooks.values():
@@ -430,7 +434,7 @@ class ApproximateLayer(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """Returns the state of a copy, which has no product hooks and is not bypassed."""
         fresh = {"_hooks": OrderedDict(), "is_bypassed": False, "_load_errors": None, "_pickled": PICKLE_VERSION}
-        made_anew = "_low_rank", "_datapath"
+        made_anew = "_low_rank", "_datapath", "_calls"
         return {**{key: value for key, value in super().__getstate__().items() if key not in made_anew}, **fresh}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

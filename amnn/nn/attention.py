@@ -15,10 +15,11 @@ from amnn.functional.attention import (
     attend,
     attention_output,
     exact_product,
-    unit_bounds,
     value_scales,
 )
-from amnn.kernels.settings import Inputs, Motion
+from amnn.functional.attention_kernel import factored_table
+from amnn.kernels.plans.attention_plan import FactoredTable, unit_bounds
+from amnn.kernels.settings import PLAIN_DATAPATH, Inputs, Motion
 from amnn.native.internals import has_hooks
 from amnn.nn.approximate import ApproximateLayer, Observed
 from amnn.nn.layers import AMLinear
@@ -45,6 +46,22 @@ class AMProduct(ApproximateLayer):
         """Returns whether a call may be split by rows, since no range spans them, and no hook waits for the whole."""
         is_moving = self.training and not self.activation_range.per_row
         return not (is_moving or self._hooks or has_hooks(self) or self.arithmetic_version == EARLIER_ARITHMETIC)
+
+    def may_share_a_kernel(self) -> bool:
+        """Returns whether no hook waits for this product by itself, and no kernel has been chosen for it."""
+        return self.kernel == "auto" and not (self._hooks or has_hooks(self))
+
+    def factored_table(self, device: torch.device) -> FactoredTable | None:
+        """Returns its table as attention's one kernel takes it, or None if that kernel is not for this product."""
+        bounds = self.activation_range.bounds
+        extras = self.equalizer, self.correction, self.weight_range.clipping, self._estimator
+        if self.is_bypassed or self.quant.ranges != "token" or any(extra is not None for extra in extras):
+            return None
+        if self._datapath != PLAIN_DATAPATH or self.arithmetic_version == EARLIER_ARITHMETIC:
+            return None
+        if bounds.device != device or bounds.dtype != torch.float32:  # the product itself then says what is wrong
+            return None
+        return factored_table(self.multiplier, self.quant, bounds)
 
     def forward(self, rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
         if rows.numel() == 0 or columns.numel() == 0 or (self.is_bypassed and not self._hooks):

@@ -223,6 +223,15 @@ __device__ __forceinline__ T warp_sum(T value, int lanes = kWarp) {
   return warp_reduce(value, [](T a, T b) { return a + b; }, lanes);
 }
 
+// The sum over a whole warp, which from Ampere on is one instruction.
+__device__ __forceinline__ int warp_total(int value) {
+#if __CUDA_ARCH_LIST__ >= 800
+  return __reduce_add_sync(kAllLanes, value);
+#else
+  return warp_sum(value);
+#endif
+}
+
 // Reduces over a block of whole warps, in a fixed order. Only the first thread gets the result.
 template <typename T, typename Combine>
 __device__ __forceinline__ T block_reduce(T value, Combine combine) {

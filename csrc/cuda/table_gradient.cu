@@ -1,10 +1,9 @@
-// The table gradient, in the fixed point of numerics.h.
+// The table gradient of any layer, in the fixed point of numerics.h.
 //
 // A block takes a span of pixels, 32 outputs and a few taps, and bins the outputs' gradients by activation index in
 // shared memory: [tap][index][lane]. Each lane owns one output, so the atomics never conflict; that also covers
 // grouped and depthwise layers, where lanes read different channels. Each lane's bins then join the table column of
-// its weight. Skipping zeros does not pay: an atomic cannot be predicated, and even one jump for four pixels costs
-// more than it saves.
+// its weight.
 //
 // With a value for each pair, the same bins give the weight's gradient: their dot product with the weight's column.
 //
@@ -15,89 +14,37 @@ namespace amnn {
 namespace {
 
 constexpr int kBlock = 1024;
-constexpr int kChunkPixels = 256;  // of one partial norm
 constexpr int kMinSpan = 2048, kMaxSpan = 16384;
 constexpr int kEnoughBlocks = 512;
-constexpr int kBinStride = kWarp + 1;  // words; odd, so that a column reads without conflicts too
-constexpr int kWideTaps = 6, kNarrowTaps = 1;
+constexpr int kNarrowTaps = 1;  // of a block on a card with little shared memory
 
-struct Plan {
-  int rows, columns;
+struct Plan : Binning {
   int lanes;  // outputs side by side in a warp; with fewer than 32, the other lanes take other pixels
-  int output_tiles, taps, span, shift, copies;
-  int tap_tiles;
-  int64_t runs, chunks, spans;
-  double *chunk_norms, *norms;  // [chunk or span][output]
-  int4* fixed;                  // [pixel / 4][output]
-  uint4* indices;               // [run][tap][channel]
-  unsigned long long* totals;   // [copy][column][row], then the bound: zeroed together
-  double* bound;
+  int output_tiles, taps, tap_tiles;
+  int64_t runs;
+  int4* fixed;     // [pixel / 4][output]
+  uint4* indices;  // [run][tap][channel]
 
-  Plan(const Device& device, const Geometry& shape, const Table& table, Workspace& workspace)
-      : rows(table.rows), columns(table.columns) {
+  Plan(const Device& device, const Geometry& shape, const Table& table, Workspace& workspace) : Binning(table) {
     for (lanes = kWarp; lanes / 2 >= shape.outputs;) lanes /= 2;
     output_tiles = ceil_div(shape.outputs, lanes);
-    taps = shared_bytes(kWideTaps) + 2048 <= device.shared_bytes ? kWideTaps : kNarrowTaps;
+    taps = fits_wide_bins(device, rows) ? kWideTaps : kNarrowTaps;
     tap_tiles = int(ceil_div<int64_t>(shape.depth(), taps));
     const int64_t pixels = shape.out_pixels();
-    for (span = kMaxSpan;
-         span > kMinSpan && int64_t(tap_tiles) * output_tiles * ceil_div<int64_t>(pixels, span) < kEnoughBlocks;)
-      span /= 2;
-    runs = ceil_div<int64_t>(pixels, kRun), chunks = ceil_div<int64_t>(pixels, kChunkPixels),
-    spans = ceil_div<int64_t>(pixels, span);
-    shift = total_shift(spans * shape.depth() * shape.outputs);
-    copies = lesser(64, 4 * kTableEntries / (rows * columns));
-    chunk_norms = workspace.take<double>(chunks * shape.outputs);
-    norms = workspace.take<double>(spans * shape.outputs);
+    int length = kMaxSpan;
+    while (length > kMinSpan && int64_t(tap_tiles) * output_tiles * ceil_div<int64_t>(pixels, length) < kEnoughBlocks)
+      length /= 2;
+    lay_out(shape, length, workspace);
+    runs = ceil_div<int64_t>(pixels, kRun);
     fixed = workspace.take<int4>(runs * (kRun / 4) * shape.outputs);
     indices = workspace.take<uint4>(runs * shape.taps() * shape.channels);
-    totals = workspace.take<unsigned long long>(total_count() + 1);
-    bound = reinterpret_cast<double*>(totals + total_count());
   }
-
-  AMNN_INLINE int total_count() const { return copies * rows * columns; }
-  int shared_bytes(int tap_count) const { return tap_count * rows * kBinStride * sizeof(int); }
 };
 
 struct Operands : GradientOperands {
   const float* values;  // [column][row]; with these, the weight's gradient is wanted
   float* parts;         // [span][lanes that share an output][output][tap][channel]
 };
-
-__global__ void sum_chunk_norms(Geometry shape, Plan plan, Operands in) {
-  await_earlier_kernels();
-  constexpr int kSlices = kThreads / kWarp, kSlicePixels = kChunkPixels / kSlices;
-  __shared__ double slices[kSlices][kWarp];
-  const int tiles = ceil_div(shape.outputs, kWarp), lane = threadIdx.x % kWarp, slice = threadIdx.x / kWarp;
-  const int output = blockIdx.x % tiles * kWarp + lane;
-  const int64_t chunk = blockIdx.x / tiles, first = chunk * kChunkPixels + slice * kSlicePixels;
-  const int count = output < shape.outputs ? int(lesser<int64_t>(kSlicePixels, shape.out_pixels() - first)) : 0;
-  float values[kSlicePixels];
-  load_floats(in.grad, in.dtype, first * shape.outputs + output, shape.outputs, count, values);
-  double sum = 0;
-#pragma unroll
-  for (int i = 0; i < kSlicePixels; ++i) sum += fabsf(values[i]);
-  slices[slice][lane] = sum;
-  __syncthreads();
-  if (slice != 0 || output >= shape.outputs) return;
-  for (int i = 1; i < kSlices; ++i) sum += slices[i][lane];
-  plan.chunk_norms[chunk * shape.outputs + output] = sum;
-}
-
-__global__ void sum_span_norms(Geometry shape, Plan plan, Operands in) {
-  await_earlier_kernels();
-  const int64_t item = item_index(), span = item / shape.outputs;
-  if (span >= plan.spans) return;
-  const int output = int(item % shape.outputs), chunks = plan.span / kChunkPixels;
-  double norm = 0;
-#pragma unroll 8
-  for (int64_t chunk = span * chunks; chunk < lesser(plan.chunks, (span + 1) * chunks); ++chunk)
-    norm += plan.chunk_norms[chunk * shape.outputs + output];
-  plan.norms[item] = norm;
-  // Non-negative doubles are ordered like their bits.
-  const double bound = column_bound(norm, in.w_grids, output, shape.group_channels());
-  atomicMax(reinterpret_cast<long long*>(plan.bound), __double_as_longlong(bound));
-}
 
 __global__ void fix_gradient(Geometry shape, Plan plan, Operands in) {
   await_earlier_kernels();
@@ -228,24 +175,12 @@ __global__ void __launch_bounds__(kBlock, 1) bin_gradient(Geometry shape, Plan p
   }
 }
 
-__global__ void to_float(Plan plan, Table table, const Grid* x_grid, float* out) {
-  await_earlier_kernels();
-  const int item = int(item_index()), entries = plan.rows * plan.columns, a = item % plan.rows;
-  if (item >= entries) return;
-  unsigned long long total = 0;
-  for (int copy = 0; copy < plan.copies; ++copy) total += plan.totals[copy * entries + item];
-  out[a * plan.columns + item / plan.rows] = gradient_entry(int64_t(total), *plan.bound, plan.shift, table, x_grid, a);
-}
-
 int bin(const Device& device, const Geometry& shape, const Plan& plan, const Operands& in) {
-  AMNN_TRY(launch_early(device, sum_chunk_norms, plan.chunks * ceil_div(shape.outputs, kWarp), kThreads, 0, shape, plan,
-                        in));
-  AMNN_TRY(cudaMemsetAsync(plan.totals, 0, (plan.total_count() + 1) * sizeof(int64_t), device.stream));
-  AMNN_TRY(launch_items(device, sum_span_norms, plan.spans * shape.outputs, shape, plan, in));
+  AMNN_TRY(start_binning(device, shape, in, plan));
   AMNN_TRY(launch_items(device, fix_gradient, plan.runs * shape.outputs, shape, plan, in));
   AMNN_TRY(unfold_runs(device, shape, in.x, plan.rows, plan.runs, plan.indices));
   AMNN_TRY(launch_early(device, plan.taps == kWideTaps ? bin_gradient<kWideTaps> : bin_gradient<kNarrowTaps>,
-                        plan.spans * plan.tap_tiles * plan.output_tiles, kBlock, plan.shared_bytes(plan.taps), shape,
+                        plan.spans * plan.tap_tiles * plan.output_tiles, kBlock, bin_bytes(plan.taps, plan.rows), shape,
                         plan, in));
   return 0;
 }
@@ -257,10 +192,12 @@ int unfold_runs(const Device& device, const Geometry& shape, const uint8_t* x, i
   return launch_items(device, unfold_indices, runs * run_warps * kWarp, shape, x, rows, runs, run_warps, out);
 }
 
-// Enough for either way, at either precision.
+// Enough for any of the ways, at either precision.
 AMNN_EXPORT int64_t table_gradient_bytes(const Device& device, const Geometry& shape, const Table& table) {
   Workspace workspace{};
   Plan(device, shape, table, workspace);
+  if (suits_skipping(device, shape, table))
+    workspace.bytes = greater(workspace.bytes, skipping_gradient_bytes(device, shape, table));
   if (!has_few_planes(shape, table)) return workspace.bytes;
   return greater(workspace.bytes, greater(plane_gradient_bytes(device, shape, table, false),
                                           plane_gradient_bytes(device, shape, table, true)));
@@ -270,12 +207,13 @@ AMNN_EXPORT int table_gradient(const Device& device, const Geometry& shape, cons
                                const Floats& grad, const Table& table, const Grid* x_grid, const Grids& w_grids,
                                bool coarse, char* memory, float* out) {
   const Operands in{{x, w, grad.data, grad.dtype, w_grids}, nullptr, nullptr};
-  if (has_few_planes(shape, table) && !w_grids.channel_stride)
+  if (has_few_planes(shape, table) && !w_grids.channel_stride && !tune("NO_PLANES"))
     return plane_gradient(device, shape, in, table, x_grid, coarse, memory, out);
+  if (suits_skipping(device, shape, table)) return skipping_gradient(device, shape, in, table, x_grid, memory, out);
   Workspace workspace{memory};
   const Plan plan(device, shape, table, workspace);
   AMNN_TRY(bin(device, shape, plan, in));
-  return launch_items(device, to_float, plan.rows * plan.columns, plan, table, x_grid, out);
+  return finish_binning(device, plan, table, x_grid, out);
 }
 
 AMNN_EXPORT int64_t pair_weight_gradient_parts(const Device& device, const Geometry& shape, const Table& table) {

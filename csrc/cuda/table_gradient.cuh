@@ -1,10 +1,23 @@
-// What the two ways to a table's gradient share. table_gradient.cu takes any table, and plane_gradient.cu is faster.
+// What the ways to a table's gradient share. table_gradient.cu takes any layer and chooses among them.
+// plane_gradient.cu is faster for an activation of few planes, and skipping_gradient.cu for large layers.
 #pragma once
+#include <cstdlib>
 #include "launch.cuh"
 
 namespace amnn {
 
-constexpr int kRun = 16;  // pixels whose indices at one tap are loaded together
+inline int tune(const char* name) { const char* text = getenv(name); return text ? atoi(text) : 0; }  // TUNING
+
+constexpr int kRun = 16;               // pixels whose indices at one tap are loaded together
+constexpr int kBinStride = kWarp + 1;  // words; odd, so that a column reads without conflicts too
+constexpr int kWideTaps = 6;           // whose bins a block holds, as [tap][index][lane]
+
+inline int bin_bytes(int taps, int rows) { return taps * rows * kBinStride * sizeof(int); }
+
+inline bool fits_wide_bins(const Device& device, int rows) {
+  constexpr int kStaticBytes = 4096;
+  return bin_bytes(kWideTaps, rows) + kStaticBytes <= device.shared_bytes;
+}
 
 struct GradientOperands {
   const uint8_t *x, *w;
@@ -12,6 +25,39 @@ struct GradientOperands {
   int dtype;
   Grids w_grids;
 };
+
+// The norms and the totals of the fixed point that numerics.h describes.
+struct Binning {
+  static constexpr int kChunkPixels = 256;  // of one partial norm
+  static constexpr int kLeastShift = 9;     // so that skipping_gradient.cu can drop 8 of these bits early
+
+  int rows, columns, copies, shift;
+  int span, span_chunks;  // the pixels and the chunks of a span
+  int64_t spans;
+  double *chunk_norms, *norms;  // [span][chunk][output] and [span][output]
+  unsigned long long* totals;   // [copy][column][row], then the bound: zeroed together
+  double* bound;
+
+  explicit Binning(const Table& table)
+      : rows(table.rows), columns(table.columns), copies(lesser(64, 4 * kTableEntries / (rows * columns))) {}
+
+  void lay_out(const Geometry& shape, int span_pixels, Workspace& workspace) {
+    span = span_pixels;
+    span_chunks = int(ceil_div<int64_t>(lesser<int64_t>(span, shape.out_pixels()), kChunkPixels));
+    spans = ceil_div<int64_t>(shape.out_pixels(), span);
+    shift = greater(total_shift(spans * shape.depth() * shape.outputs), kLeastShift);
+    chunk_norms = workspace.take<double>(spans * span_chunks * shape.outputs);
+    norms = workspace.take<double>(spans * shape.outputs);
+    totals = workspace.take<unsigned long long>(total_count() + 1);
+    bound = reinterpret_cast<double*>(totals + total_count());
+  }
+
+  AMNN_INLINE int total_count() const { return copies * rows * columns; }
+};
+
+// The first clears the totals and finds the norms. The second turns the totals into the gradient.
+int start_binning(const Device& device, const Geometry& shape, const GradientOperands& in, const Binning& binning);
+int finish_binning(const Device& device, const Binning& binning, const Table& table, const Grid* x_grid, float* out);
 
 // `out` is [run][tap][channel]. Runs past the last pixel repeat it.
 int unfold_runs(const Device& device, const Geometry& shape, const uint8_t* x, int rows, int64_t runs, uint4* out);
@@ -22,5 +68,11 @@ bool has_few_planes(const Geometry& shape, const Table& table);
 int plane_gradient(const Device& device, const Geometry& shape, const GradientOperands& in, const Table& table,
                    const Grid* x_grid, bool coarse, char* memory, float* out);
 int64_t plane_gradient_bytes(const Device& device, const Geometry& shape, const Table& table, bool coarse);
+
+bool suits_skipping(const Device& device, const Geometry& shape, const Table& table);
+
+int skipping_gradient(const Device& device, const Geometry& shape, const GradientOperands& in, const Table& table,
+                      const Grid* x_grid, char* memory, float* out);
+int64_t skipping_gradient_bytes(const Device& device, const Geometry& shape, const Table& table);
 
 }  // namespace amnn

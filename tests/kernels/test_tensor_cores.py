@@ -76,6 +76,32 @@ def test_the_gradient_of_a_table(gpu, sides):
             assert relative_error(found, table_gradient(x, w, grad, sides, **shape.sliding)) < 1e-4, shape
 
 
+LARGE_LAYERS = [
+    Shape(9, 20, 40, (12, 11)),  # three taps to a test, with a partial tile of outputs
+    Shape(130, 4, 64, (4, 6), (2, 3), padding=(1, 0), dilation=(2, 1)),
+    Shape(20, 8, 32, (15, 16), stride=(2, 2)),
+    Shape(1100, 28, 24, (1, 1), (1, 1), padding=(0, 0)),  # a linear layer
+    Shape(2, 4, 32, (190, 200)),  # several spans
+]
+
+
+@pytest.mark.parametrize(("sides", "zero"), [((256, 256), 0), ((256, 256), 128), ((64, 4), 37)])
+def test_the_gradient_of_a_large_layer_whichever_code_is_skipped(gpu, sides, zero):
+    for number, shape in enumerate(LARGE_LAYERS):
+        x, w = (indices.to(gpu) for indices in shape.indices(*sides))
+        x ^= zero
+        out = torch.conv2d(x.float(), w.float(), **shape.sliding)
+        grad = torch.randn_like(out) * (number % 3 * torch.randn_like(out)).exp()
+        options = {**shape.sliding, "pad_index": zero, "weight_scale": torch.rand(w.shape[: 1 + number % 2]) + 0.1}
+        found = table_gradient(x, w, grad, sides, **options)
+        assert torch.equal(found, table_gradient(x, w, grad, sides, **options))
+        with forced_backend("reference"):
+            wanted = table_gradient(x, w, grad, sides, **options)
+        assert relative_error(found, wanted) < 1e-4 and relative_error(found[zero], wanted[zero]) < 2e-4, shape
+        grad[1, 3] = torch.inf
+        assert table_gradient(x, w, grad, sides, **options).isnan().all()
+
+
 @pytest.mark.parametrize("tf32", [False, True])
 @pytest.mark.parametrize(("scheme", "ranges"), [(None, "moving"), ("table", "moving"), (None, "token")])
 @pytest.mark.parametrize("kind", ["table", "circuit", "signed circuit"])

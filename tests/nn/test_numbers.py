@@ -11,7 +11,7 @@ from torch import nn
 
 import amnn
 from amnn import Levels, QuantConfig
-from amnn.kernels.backends import forced_backend
+from amnn.kernels.backends import backend_for, forced_backend
 from amnn.multipliers import exact, l_mul
 from tests.cases import relative_error
 
@@ -82,6 +82,32 @@ def test_layers_equal_numpy_and_every_kernel_gives_the_same_bits(backend_device,
         assert torch.equal(conv.eval()(x), out)
 
 
+def noisy_floats(x, w):
+    return x * w * (1 + torch.randint(8, x.shape, generator=torch.Generator().manual_seed(0)) / 64)
+
+
+@pytest.mark.parametrize("kind", ["exact", "L-Mul", "six bits", "noisy"])
+def test_wide_tables_give_the_same_bits_on_their_fast_kernels(device, kind):
+    multiplier = {
+        "exact": lambda: exact(numbers=E4M3),
+        "L-Mul": lambda: copy.deepcopy(multiplier_for(E4M3)),
+        "six bits": lambda: copy.deepcopy(multiplier_for("float6_e3m2fn")),
+        "noisy": lambda: amnn.Multiplier.from_function(noisy_floats, numbers=E4M3),
+    }[kind]()
+    assert (multiplier.factor_layout.planes > 0) == (kind != "noisy")
+    has_factored = multiplier.factor_layout.planes and backend_for(torch.device(device)).machine.int8_products
+    for groups, stride, ranges in ((1, 1, "moving"), (2, 2, "token")):
+        options = {"multiplier": multiplier, "quant": QuantConfig(ranges=ranges), "groups": groups}
+        conv = amnn.AMConv2d(16, 18, 3, stride, 1, **options, kernel="factored" if has_factored else "auto").to(device)
+        x = torch.randn(5 * stride**2, 16, 21, 22, device=device).pow(3)
+        residual = torch.randn_like(conv(x))
+        found = conv.eval()(x, residual=residual)
+        if kind == "noisy":
+            assert conv.kernel_for(x) == ("wide slab" if device == "cuda" else "slab")
+        conv.kernel = "reference"
+        assert torch.equal(found, conv(x, residual=residual))
+
+
 @pytest.mark.parametrize("ranges", ["moving", "learned", "token"])
 @pytest.mark.parametrize("numbers", ["float4_e2m1fn", E4M3, "levels"])
 def test_the_kernels_round_and_differentiate_as_the_reference_does(backend_device, numbers, ranges):
@@ -131,7 +157,7 @@ def test_float32_sums_take_their_taps_in_order(backend_device):
 @pytest.mark.parametrize("numbers", [E4M3, "posit8_es1", "log8_f3", "int8", "bfloat16", ("float16", "int6")])
 def test_every_format_stays_close_to_float_with_every_range(device, numbers):
     reference = nn.Sequential(nn.Conv1d(4, 16, 3), nn.Flatten(), nn.Linear(96, 5)).to(device)
-    x = torch.randn(32, 4, 8, device=device)
+    x = torch.randn(32, 4, 8).to(device)  # the same values on every device
     multiplier = exact(numbers=numbers)
     for ranges in ("moving", "learned", "token"):
         model = amnn.convert(copy.deepcopy(reference), multiplier, quant=QuantConfig(ranges=ranges))

@@ -5,8 +5,6 @@ block scales each block is summed like that. Its sum is rounded to float32, mult
 and added to a float32 total, in the order of block, kernel row and kernel column.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -14,14 +12,13 @@ from torch.nn import functional as F
 from amnn.kernels import reference
 from amnn.kernels.backends import backend_for
 from amnn.kernels.native_backend import address
+from amnn.kernels.numbers.limbs import joined, limbs_of
+from amnn.kernels.numbers.wide_factors import MOST_ENTRY_BITS
 from amnn.kernels.plans.saved import Operand
-from amnn.kernels.product import Product, integer_sums, product_of
-from amnn.kernels.settings import NO_FACTORS, Settings, code_range
+from amnn.kernels.product import Product, product_of
+from amnn.kernels.settings import Settings
 from amnn.native import structs
 
-LIMB_BITS = 16  # of the entries that the kernels for integer tables take
-
-_MOST_LIMBS = 3  # with more, the kernel for wide entries is faster
 _PRODUCTS_AT_ONCE = 1 << 22
 
 
@@ -35,26 +32,9 @@ def part_type(settings: Settings, taps: int) -> torch.dtype:
 
 
 def runs_in_limbs(settings: Settings, taps: int, is_masked: bool) -> bool:
-    """Returns whether the table is cut into tables of 16 bits, which run on the kernels for integer tables."""
+    """Returns whether the table is summed in limbs."""
     is_plain = not settings.datapath.block and not is_masked and part_type(settings, taps) == torch.int64
-    return is_plain and settings.datapath.entry_bits <= _MOST_LIMBS * LIMB_BITS
-
-
-def _sums_of_limbs(x: Tensor, w: Tensor, entries: Tensor, planes: Tensor | None, settings: Settings) -> Tensor:
-    options: Any = {"geometry": settings.geometry, "channels_last": True, "kernel": settings.kernel}
-    if entries.dtype != torch.float64:
-        factors = NO_FACTORS if planes is None else settings.factors
-        return integer_sums(x, w, entries, settings.table, planes=planes, factors=factors, **options)
-    whole = entries.long()
-    total = None
-    for shift in reversed(range(0, settings.datapath.entry_bits, LIMB_BITS)):
-        is_top = total is None
-        low, high = code_range(LIMB_BITS, signed=is_top)
-        limb = whole >> shift if is_top else whole >> shift & high
-        sums = integer_sums(x, w, limb.int(), settings.table._replace(low=low, high=high), **options)
-        total = sums.long() if total is None else torch.add(sums, total, alpha=1 << LIMB_BITS)
-    assert total is not None
-    return total
+    return is_plain and settings.datapath.entry_bits <= MOST_ENTRY_BITS
 
 
 def _reference_sums(x: Operand, w: Operand, table: Tensor, active: Tensor | None, product: Product) -> Tensor:
@@ -100,7 +80,7 @@ def entry_sums(
         entries = entries.where(x.levels[:, None] != 0, 0)
         planes = None
     if runs_in_limbs(settings, taps, active is not None):
-        return _sums_of_limbs(x.indices, w.indices, entries, planes, settings)
+        return joined(limbs_of(x.indices, w.indices, entries, planes, settings))
 
     if entries.dtype == torch.float32:
         entries = reference.integer_entries(entries, settings.table, None)

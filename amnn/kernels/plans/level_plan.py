@@ -6,9 +6,10 @@ from torch import Tensor
 from amnn.kernels import masked, reference, token_scales
 from amnn.kernels.backends import backend_for
 from amnn.kernels.numbers import stairs, sums
+from amnn.kernels.numbers.limbs import limb_kernel
 from amnn.kernels.plans.plan import Output, Plan, Started, Wanted
 from amnn.kernels.plans.saved import Operand
-from amnn.kernels.product import choose, table_gradient
+from amnn.kernels.product import table_gradient
 from amnn.kernels.settings import SCALE, ZERO_VALUE, Inputs, Motion
 from amnn.kernels.sliced.sums import tap_kernel, tap_sums
 
@@ -21,13 +22,19 @@ class LevelPlan(Plan):
         """Whether the kernels for integer tables take its table as it is."""
         return self.settings.table.high > self.settings.table.low  # a wider table has no such limits
 
+    @property
+    def runs_in_limbs(self) -> bool:
+        """Whether its sums, unless taps are masked, come from the kernels for tables of 16 bits or their like."""
+        taps = self.product.w.height * self.product.w.width * self.product.w.channels
+        return not self.settings.datapath.tap and sums.runs_in_limbs(self.settings, taps, is_masked=False)
+
     def kernel_name(self, device: torch.device) -> str:
         settings = self.settings
         if settings.datapath.tap:
             return tap_kernel(settings, device)
         backend = backend_for(device)
-        if sums.runs_in_limbs(settings, self.product.work.taps * self.product.work.channels, is_masked=False):
-            return choose(self.product, backend).kernel
+        if self.runs_in_limbs:
+            return limb_kernel(self.product, settings, backend)
         return "reference" if backend is reference or settings.kernel == "reference" else "wide"
 
     def quantize(self, inputs: Inputs, motion: Motion | None, saved: Tensor) -> None:

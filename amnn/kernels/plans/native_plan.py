@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from amnn.kernels.geometry import memory_format
-from amnn.kernels.native_backend import NativeBackend, address, as_float32, checked_entries, floats_of
+from amnn.kernels.native_backend import NO_FLOATS, NativeBackend, address, as_float32, checked_entries, floats_of
 from amnn.kernels.plans.plan import Output, Plan, Shapes, Started, Unfinished, Wanted
 from amnn.kernels.product import channels_last_floats, checked_planes, prepare
 from amnn.kernels.settings import Inputs, Motion
@@ -23,53 +23,64 @@ class NativePlan(Plan):
 
     def __init__(self, shapes: Shapes, backend: NativeBackend) -> None:
         super().__init__(shapes, backend)
-        self._record = structs.Layer(self.product.record(), self.layout.x.record(), self.layout.w.record(), 0)
+        self.record = structs.Layer(self.product.record(), self.layout.x.record(), self.layout.w.record(), 0)
 
     @cached_property
-    def _forward_bytes(self) -> int:
+    def forward_bytes(self) -> int:
         """Returns the workspace's size, and adds the kernel to the struct. Quantizing alone needs neither."""
-        self._record.product = prepare(self.product, self.choice)
-        return self.backend.ask("forward_bytes", self._record, True)
+        self.record.product = prepare(self.product, self.choice)
+        return self.backend.ask("forward_bytes", self.record, True)
 
     @cached_property
     def _gradient_bytes(self) -> int:
-        return self.backend.ask("table_gradient_bytes", self._record.product.shape, self._record.product.table)
+        return self.backend.ask("table_gradient_bytes", self.record.product.shape, self.record.product.table)
+
+    @property
+    def is_one_native_call(self) -> bool:
+        """Whether the forward pass of a call without a mask is `multiply` on the kernels."""
+        has_more_steps = self.settings.datapath.tap or self.skips_inexact_zero
+        return not has_more_steps and self.product.x.images > 0 and self.choice.kernel != "reference"
+
+    def operands_as_read(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Returns the input and the weight in a layout and a type that the kernels read."""
+        backend = self.backend
+        x = channels_last_floats(inputs.x, backend) if self.settings.rows == "group" else backend.dense(inputs.x)
+        return x, backend.dense(inputs.weight.contiguous() if self.product.per_kernel else inputs.weight)
+
+    def forward_record(self, inputs: Inputs, motion: Motion | None, x: Any, weight: Any, out: Any | None) -> Any:
+        """Returns the record for these three `Floats`, with the addresses of the table and the ranges.
+
+        It keeps the tensors alive that had to be copied for it.
+        """
+        reads_table = out is not None or self.chooses_columns
+        entries = checked_entries(inputs.entries, self.settings.table.shape) if reads_table else None
+        planes = None if out is None else checked_planes(inputs.planes, self.choice)
+        bounds, *others = as_float32(
+            (inputs.x_bounds, inputs.check, inputs.x_stretch, inputs.w_stretch, inputs.w_bounds, inputs.shares)
+        )
+        record = structs.Forward(x, weight, out or NO_FLOATS, planes=address(planes))
+        record.entries = () if entries is None else (entries.data_ptr(), structs.DTYPES[entries.dtype])
+        record.motion = (bounds.data_ptr(),) if motion is None else motion_record(inputs.x_bounds, motion)
+        record.check, record.x_stretch, record.w_stretch, record.w_bounds, record.shares = map(address, others)
+        record.tensors = entries, planes, bounds, others
+        return record
 
     def _run_forward(
         self, inputs: Inputs, motion: Motion | None, saved: Tensor, out: Tensor | None, residual: Tensor | None
     ) -> None:
         """Quantizes both operands and, if there is an `out`, multiplies them."""
-        backend = self.backend
-        size = backend.ask("forward_bytes", self._record, False) if out is None else self._forward_bytes
+        size = self.backend.ask("forward_bytes", self.record, False) if out is None else self.forward_bytes
         workspace = saved.new_empty(size)
-        x = channels_last_floats(inputs.x, backend) if self.settings.rows == "group" else backend.dense(inputs.x)
-        weight = backend.dense(inputs.weight.contiguous() if self.product.per_kernel else inputs.weight)
-        reads_table = out is not None or self.chooses_columns
-        entries = checked_entries(inputs.entries, self.settings.table.shape) if reads_table else None
-        planes = None if out is None else checked_planes(inputs.planes, self.choice)
-        bounds, *others = as_float32(
-            (
-                inputs.x_bounds,
-                inputs.bias,
-                inputs.check,
-                inputs.x_stretch,
-                inputs.w_stretch,
-                inputs.w_bounds,
-                inputs.shares,
-            )
+        x, weight = self.operands_as_read(inputs)
+        (bias,) = as_float32((inputs.bias,))
+        call = self.forward_record(
+            inputs, motion, floats_of(x), floats_of(weight), None if out is None else floats_of(out)
         )
-        call = structs.Forward(
-            floats_of(x),
-            floats_of(weight),
-            floats_of(out),
-            () if entries is None else (entries.data_ptr(), structs.DTYPES[entries.dtype]),
-            (bounds.data_ptr(),) if motion is None else motion_record(inputs.x_bounds, motion),
-            *[0 if tensor is None else tensor.data_ptr() for tensor in (residual, planes, *others, saved, workspace)],
-        )
+        call.residual, call.bias, call.saved, call.workspace = map(address, (residual, bias, saved, workspace))
         self._launch(call, inputs, saved)
 
     def _launch(self, call: Any, inputs: Inputs, saved: Tensor) -> None:
-        self.backend.run("forward", self._record, call)
+        self.backend.run("forward", self.record, call)
 
     def quantize(self, inputs: Inputs, motion: Motion | None, saved: Tensor) -> None:
         self._run_forward(inputs, motion, saved, None, None)
@@ -79,11 +90,7 @@ class NativePlan(Plan):
             return super().multiply(inputs, motion, output, saved)
         native = output.dtype in self.backend.dtypes
         out = self.new_output(inputs.x, output if native else output._replace(dtype=torch.float32))
-        residual = inputs.residual
-        if residual is not None:
-            order = memory_format(output.channels_last)
-            residual = residual.to(output.dtype).to(out.dtype).contiguous(memory_format=order)
-        self._run_forward(inputs, motion, saved, out, residual)
+        self._run_forward(inputs, motion, saved, out, residual_for(out, inputs, output))
         return out if native else out.to(output.dtype)
 
     def start_backward(
@@ -107,7 +114,7 @@ class NativePlan(Plan):
         call = structs.Backward(
             floats_of(binned), floats_of(x_values), floats_of(w_values), *addresses, wanted.crops, wanted.coarse
         )
-        backend.run("start_backward", self._record, call)
+        backend.run("start_backward", self.record, call)
         if wanted.table and table_grad is None:
             table_grad = grad.new_zeros(self.settings.table.shape, dtype=torch.float32)
         if not native:
@@ -136,11 +143,18 @@ class NativePlan(Plan):
         x_record, x_grad, x_stretch_grad = self._operand_gradient(x, kept)
         w_record, w_grad, w_stretch_grad = self._operand_gradient(w, kept)
         parts = saved.new_empty(4 * structs.MAX_PARTS) if kept else None
-        self.backend.run("finish_backward", self._record, saved.data_ptr(), x_record, w_record, address(parts))
+        self.backend.run("finish_backward", self.record, saved.data_ptr(), x_record, w_record, address(parts))
         for given, changed in ((x.grad, x_grad), (w.grad, w_grad)):
             if given is not None and changed is not None and given is not changed:
                 given.copy_(changed)
         return x_stretch_grad, w_stretch_grad
+
+
+def residual_for(out: Tensor, inputs: Inputs, output: Output) -> Tensor | None:
+    """Returns the call's residual, if it has one, with the type and the layout of `out`."""
+    if inputs.residual is None:
+        return None
+    return inputs.residual.to(output.dtype).to(out.dtype).contiguous(memory_format=memory_format(output.channels_last))
 
 
 def _whole_levels(levels: Tensor | None) -> Tensor | None:

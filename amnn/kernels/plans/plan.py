@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from amnn.kernels import masked, reference, token_scales
-from amnn.kernels.geometry import checked_output_shape
+from amnn.kernels.geometry import checked_output_shape, dense_strides
 from amnn.kernels.plans.saved import Operand, SavedLayout
 from amnn.kernels.product import Choice, Product, choose
 from amnn.kernels.settings import ZERO, ZERO_VALUE, Inputs, Motion, Settings
@@ -59,12 +59,7 @@ class Unfinished(NamedTuple):
 
 def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> Tensor:
     """Returns an empty tensor. Giving the strides takes half the time of giving a memory format."""
-    _, channels, height, width = shape
-    strides = (
-        (channels * height * width, 1, width * channels, channels)
-        if channels_last
-        else (channels * height * width, height * width, width, 1)
-    )
+    strides = dense_strides(shape, channels_last)
     return (
         like.new_empty_strided(shape, strides)
         if dtype is like.dtype

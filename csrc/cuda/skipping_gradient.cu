@@ -1,0 +1,328 @@
+// The table gradient of a large layer without groups. It bins like table_gradient.cu, but walks over the input, so that
+// it can skip the most frequent index. That row of the table is each output's total less the other rows.
+//
+// A span is whole rows of the output, laid end to end as a line of slots and cut into runs of 16. A strand is what one
+// channel shows to `kTaps` neighbouring taps along that line. A 3x3 layer without a stride has three taps to a strand,
+// and two more slots to a row, so one test of an index guards three atomics. Any other layer has one tap to a strand.
+// Indices are stored XOR the skipped one. A run's gradients are 16 bits each and share a shift, which halves the
+// traffic from L2 and costs about 3e-5 of the norm. A block adds up its bins by column before they join the totals.
+//
+// Shared atomics and the tests bound the speed, and for layers with few pixels the emptying of the bins.
+#include "table_gradient.cuh"
+
+namespace amnn {
+namespace {
+
+constexpr int kBlock = 1024, kWarps = kBlock / kWarp;
+constexpr int kRowTaps = 3;
+constexpr int kMostSpanPixels = 1 << 16;  // with more, a gradient would keep fewer than 14 bits
+constexpr int kFewestPixels = 1024, kFewestOutputs = 24;
+constexpr int kEmptyingSlots = 2000;  // that take as long as a block needs to empty its bins
+constexpr int kEarlyShift = 8;        // of the shares, so that a block's weighted bins add up in 64 bits
+constexpr int kSamples = 1024;        // of the indices, to find the most frequent one
+constexpr int kFewestKeys = 2 * kWarps;
+
+struct Plan : Binning {
+  int taps, pitch, span_rows, span_runs;
+  int strands, strand_tiles, output_tiles;
+  int64_t jobs;
+  Divisor by_pitch, by_span_runs, by_height, by_outputs, by_quads;
+  uint4* indices;    // [run][strand]
+  uint4* gradients;  // [run][half][output]
+  uint8_t* shifts;   // [run][output]
+  int* sums;         // of the gradients, [span][output]
+  int* skipped;      // the index
+
+  Plan(const Device& device, const Geometry& shape, const Table& table, Workspace& workspace) : Binning(table) {
+    const bool has_rows = shape.kernel_w == kRowTaps && shape.stride_w == 1 && shape.dilation_w == 1;
+    taps = has_rows ? kRowTaps : 1;
+    pitch = shape.out_w + taps - 1;
+    strands = int(shape.depth() / taps);
+    strand_tiles = ceil_div(strands, kWideTaps / taps);
+    output_tiles = ceil_div(shape.outputs, kWarp);
+    span_rows = fastest_span_rows(device, shape);
+    span_runs = ceil_div(span_rows * pitch, kRun);
+    lay_out(shape, span_rows * shape.out_w, workspace);
+    jobs = spans * output_tiles * strand_tiles;
+    by_pitch = pitch;
+    by_span_runs = span_runs;
+    by_height = shape.out_h;
+    by_outputs = shape.outputs;
+    by_quads = strands / 4;
+    indices = workspace.take<uint4>(runs() * strands);
+    gradients = workspace.take<uint4>(runs() * 2 * shape.outputs);
+    shifts = workspace.take<uint8_t>(runs() * shape.outputs);
+    sums = workspace.take<int>(spans * shape.outputs);
+    skipped = workspace.take<int>(1);
+  }
+
+  int fastest_span_rows(const Device& device, const Geometry& shape) const {
+    constexpr int kTriedCounts = 64;
+    const int64_t all_rows = int64_t(shape.batch) * shape.out_h;
+    const int64_t fewest = ceil_div<int64_t>(all_rows, kMostSpanPixels / shape.out_w);
+    int64_t best = 0, least = INT64_MAX;
+    for (int64_t count = fewest; count < fewest + kTriedCounts; ++count) {
+      const int64_t height = ceil_div(all_rows, count);
+      const int64_t waves = ceil_div<int64_t>(count * output_tiles * strand_tiles, device.multiprocessors);
+      const int64_t time = waves * (height * pitch + kEmptyingSlots);
+      if (time < least) least = time, best = height;
+    }
+    return int(best);
+  }
+
+  AMNN_INLINE int64_t runs() const { return spans * span_runs; }
+};
+
+// Walks over the slots of one run.
+struct Slot {
+  int64_t span;
+  int row, column, end_row;  // rows count over all images
+
+  __device__ __forceinline__ Slot(const Geometry& shape, const Plan& plan, int64_t run) : span(run) {
+    unsigned place = unsigned(plan.by_span_runs.split(span)) * kRun;
+    column = plan.by_pitch.narrow_split(place);
+    row = int(span) * plan.span_rows + place;
+    end_row = lesser(int(span + 1) * plan.span_rows, shape.batch * shape.out_h);
+  }
+  __device__ __forceinline__ bool exists() const { return row < end_row; }
+  __device__ __forceinline__ void advance(const Plan& plan) {
+    if (++column == plan.pitch) column = 0, ++row;
+  }
+};
+
+// One block finds the index to skip. It also clears the sums.
+__global__ void find_skipped(Geometry shape, Plan plan, const uint8_t* x) {
+  __shared__ int counts[kTableSide];
+  if (threadIdx.x < kTableSide) counts[threadIdx.x] = 0;
+  await_earlier_kernels();
+  __syncthreads();
+  constexpr uint64_t kScatter = 2654435761;  // a prime
+  const int index = x[threadIdx.x * kScatter % (shape.in_pixels() * shape.channels)] & (plan.rows - 1);
+  atomicAdd(counts + index, 1);
+  __syncthreads();
+  const int most = block_reduce(counts[index] * kTableSide + index, [](int a, int b) { return greater(a, b); });
+  if (threadIdx.x == 0) *plan.skipped = most % kTableSide;
+  for (int64_t i = threadIdx.x; i < plan.spans * shape.outputs; i += kSamples) plan.sums[i] = 0;
+}
+
+// A thread takes one run of four strands, which are neighbouring channels.
+__global__ void line_up_indices(Geometry shape, Plan plan, const uint8_t* x) {
+  await_earlier_kernels();
+  int64_t run = item_index();
+  const int strand = int(plan.by_quads.split(run)) * 4;
+  if (run >= plan.runs()) return;
+  x += shape.tap_offset(strand / shape.channels * plan.taps) * shape.channels + strand % shape.channels;
+  const uint32_t skipped = *plan.skipped * 0x01010101u, used_bits = (plan.rows - 1) * 0x01010101u;
+  Slot slot(shape, plan, run);
+  uint32_t words[kRun / 4][4];
+#pragma unroll
+  for (int i = 0; i < kRun; ++i, slot.advance(plan)) {
+    unsigned image = slot.row;
+    const int out_row = plan.by_height.narrow_split(image);
+    const int64_t line = int64_t(image) * shape.height + out_row * shape.stride_h;
+    const uint8_t* at = x + (line * shape.width + slot.column * shape.stride_w) * shape.channels;
+    words[i / 4][i % 4] = slot.exists() ? __ldg(reinterpret_cast<const uint32_t*>(at)) : skipped;
+  }
+#pragma unroll
+  for (auto& square : words) transpose_bytes(square);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const auto stored = [&](int word) { return (words[word][i] ^ skipped) & used_bits; };
+    plan.indices[run * plan.strands + strand + i] = make_uint4(stored(0), stored(1), stored(2), stored(3));
+  }
+}
+
+// A thread takes one run of one output.
+__global__ void line_up_gradients(Geometry shape, Plan plan, GradientOperands in) {
+  await_earlier_kernels();
+  int64_t run = item_index();
+  const int output = int(plan.by_outputs.split(run));
+  if (run >= plan.runs()) return;
+  Slot slot(shape, plan, run);
+  float values[kRun];
+  with_float_type(in.dtype, [&](auto* type) {
+    const auto* grad = static_cast<const std::remove_pointer_t<decltype(type)>*>(in.grad) + output;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i, slot.advance(plan)) {
+      const int64_t pixel = int64_t(slot.row) * shape.out_w + slot.column;
+      values[i] = slot.exists() && slot.column < shape.out_w ? float(grad[pixel * shape.outputs]) : 0.f;
+    }
+  });
+  float peak = 0.f;
+#pragma unroll
+  for (float value : values) peak = fmaxf(peak, fabsf(value));
+  const double gain = fixed_point_gain(plan.norms[slot.span * shape.outputs + output]);
+  const int shift = greater(0, 17 - __clz(__double2int_ru(peak * gain)));
+  const double own_gain = gain * __uint_as_float((127 - shift) << 23);
+  unsigned words[kRun / 2];
+  int sum = 0;
+#pragma unroll
+  for (int i = 0; i < kRun; i += 2) {
+    const int first = lesser(__double2int_rn(values[i] * own_gain), INT16_MAX);
+    const int second = lesser(__double2int_rn(values[i + 1] * own_gain), INT16_MAX);
+    words[i / 2] = __byte_perm(first, second, 0x5410);
+    sum += first + second;
+  }
+  plan.gradients[2 * run * shape.outputs + output] = make_uint4(words[0], words[1], words[2], words[3]);
+  plan.gradients[(2 * run + 1) * shape.outputs + output] = make_uint4(words[4], words[5], words[6], words[7]);
+  plan.shifts[run * shape.outputs + output] = uint8_t(shift);
+  atomicAdd(plan.sums + slot.span * shape.outputs + output, sum << shift);
+}
+
+__device__ __forceinline__ int first_of(unsigned word, int shift) { return int(short(word)) << shift; }
+__device__ __forceinline__ int second_of(unsigned word, int shift) { return int(word) >> 16 << shift; }
+
+// Adds the gradients of a slot's taps to the bins of its index, unless that is 0. All lanes have the same index.
+template <int kTaps, int kTapBytes>
+__device__ __forceinline__ void bin_slot(unsigned indices, int byte, unsigned bins, const int* own, bool skips) {
+  if (skips && !(indices & 0xffu << 8 * byte)) return;
+  const unsigned at = __dp4a(indices, unsigned(kBinStride * sizeof(int)) << 8 * byte, bins);
+#pragma unroll
+  for (int tap = 0; tap < kTaps; ++tap)
+    asm volatile("red.shared.add.s32 [%0], %1;" ::"r"(at + tap * kTapBytes), "r"(own[-tap]) : "memory");
+}
+
+// Returns a value that all lanes hold, so that the compiler knows that they branch alike.
+__device__ __forceinline__ unsigned uniform(unsigned value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// Bins a span for one output and the strands from `first_strand` on. Each warp takes a stretch of the runs.
+template <int kTaps, bool kSkips>
+__device__ __forceinline__ void bin_span(const Plan& plan, int outputs, int64_t span, int output, int first_strand) {
+  constexpr int kStrands = kWideTaps / kTaps, kTapBytes = kTableSide * kBinStride * sizeof(int), kEarlier = 2;
+  const int warp = uniform(threadIdx.x / kWarp);
+  const int begin = plan.span_runs * warp / kWarps, end = plan.span_runs * (warp + 1) / kWarps;
+  const int64_t first_run = span * plan.span_runs + begin;
+  const uint4* gradients = plan.gradients + 2 * first_run * outputs + output;
+  const uint8_t* shifts = plan.shifts + first_run * outputs + output;
+  const uint4* indices = plan.indices + first_run * plan.strands + first_strand;
+  const unsigned bins = unsigned(__cvta_generic_to_shared(dynamic_shared<int>() + threadIdx.x % kWarp));
+  int values[kEarlier + kRun] = {};
+  if (kTaps > 1 && begin > 0) {
+    values[kRun] = first_of(gradients[-outputs].w, shifts[-outputs]);
+    values[kRun + 1] = second_of(gradients[-outputs].w, shifts[-outputs]);
+  }
+#pragma unroll 1
+  for (int run = begin; run < end; ++run, gradients += 2 * outputs, shifts += outputs, indices += plan.strands) {
+    const uint4 low = __ldg(gradients), high = __ldg(gradients + outputs);
+    const int shift = __ldg(shifts);
+    uint4 strands[kStrands];
+#pragma unroll
+    for (int i = 0; i < kStrands; ++i) strands[i] = first_strand + i < plan.strands ? __ldg(indices + i) : uint4{};
+    const unsigned words[kRun / 2] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    values[0] = values[kRun];
+    values[1] = values[kRun + 1];
+#pragma unroll
+    for (int i = 0; i < kRun; ++i)
+      values[kEarlier + i] = i % 2 ? second_of(words[i / 2], shift) : first_of(words[i / 2], shift);
+#pragma unroll
+    for (int strand = 0; strand < kStrands; ++strand) {
+      const unsigned quads[4] = {strands[strand].x, strands[strand].y, strands[strand].z, strands[strand].w};
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        bin_slot<kTaps, kTapBytes>(quads[i / 4], i % 4, bins + strand * kTaps * kTapBytes, values + kEarlier + i, kSkips);
+    }
+  }
+}
+
+// What a block knows of each tap of each lane. Those with the same key share a column, and one warp adds them up.
+struct Owners {
+  int keys[kWideTaps][kWarp], shares[kWideTaps][kWarp], sums[kWarp];
+};
+
+__device__ __forceinline__ int keys_per_column(const Plan& plan) { return greater(kFewestKeys / plan.columns, 1); }
+
+// Moves the bins into the totals, and leaves them at 0. A lane takes every 32nd row.
+__device__ __forceinline__ void empty_bins(const Plan& plan, const Owners& owners) {
+  constexpr int kLaneRows = kTableSide / kWarp;
+  const int lane = threadIdx.x % kWarp, spread = keys_per_column(plan), skipped = *plan.skipped;
+  int keys[kWideTaps];
+#pragma unroll
+  for (int tap = 0; tap < kWideTaps; ++tap) keys[tap] = owners.keys[tap][lane];
+  for (int key = uniform(threadIdx.x / kWarp); key < plan.columns * spread; key += kWarps) {
+    int64_t merged[kLaneRows] = {};
+    bool is_used = false;
+#pragma unroll
+    for (int tap = 0; tap < kWideTaps; ++tap)
+      for (unsigned lanes = __ballot_sync(kAllLanes, keys[tap] == key); lanes; lanes &= lanes - 1) {
+        const int owner = __ffs(lanes) - 1, share = owners.shares[tap][owner];
+        int* bins = dynamic_shared<int>() + (tap * kTableSide + lane) * kBinStride + owner;
+        int values[kLaneRows], others = 0;
+#pragma unroll
+        for (int i = 0; i < kLaneRows; ++i) others += values[i] = atomicExch(bins + i * kWarp * kBinStride, 0);
+        others = warp_total(others);
+        if (lane == 0) values[0] += owners.sums[owner] - others;
+#pragma unroll
+        for (int i = 0; i < kLaneRows; ++i) merged[i] += int64_t(values[i]) * share;
+        is_used = true;
+      }
+    if (!is_used) continue;
+    unsigned long long* totals = plan.totals + (blockIdx.x % plan.copies * plan.columns + key / spread) * plan.rows;
+    const int shift = plan.shift - kEarlyShift;
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i)
+      if (merged[i])
+        atomicAdd(totals + ((i * kWarp + lane) ^ skipped),
+                  static_cast<unsigned long long>((merged[i] + (int64_t(1) << (shift - 1))) >> shift));
+  }
+}
+
+template <int kTaps, bool kSkips>
+__global__ void __launch_bounds__(kBlock, 1) bin_strands(Geometry shape, Plan plan, GradientOperands in) {
+  __shared__ Owners owners;
+  for (int i = threadIdx.x; i < kWideTaps * kTableSide * kBinStride / 4; i += kBlock) dynamic_shared<int4>()[i] = {};
+  await_earlier_kernels();
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  for (unsigned job = blockIdx.x; job < plan.jobs; job += gridDim.x) {
+    const unsigned tile = job / plan.strand_tiles, span = tile / plan.output_tiles;
+    const int first_strand = job % plan.strand_tiles * (kWideTaps / kTaps);
+    // Lanes past the last output repeat it, with a share of 0. So do taps past the last strand.
+    const int own_output = tile % plan.output_tiles * kWarp + lane, output = lesser(own_output, shape.outputs - 1);
+    __syncthreads();
+    if (warp < kWideTaps) {
+      const int own_strand = first_strand + warp / kTaps, strand = lesser(own_strand, plan.strands - 1);
+      const int channel = strand % shape.channels, tap = strand / shape.channels * kTaps + warp % kTaps;
+      const int column = in.w[output * shape.depth() + tap * shape.channels + channel] & (plan.columns - 1);
+      const float scale = in.w_grids.data ? in.w_grids.at(output, channel).scale : 1.f;
+      const int share = column_share(plan.norms[int64_t(span) * shape.outputs + output], scale, *plan.bound);
+      const bool exists = own_output == output && own_strand == strand;
+      owners.keys[warp][lane] = column * keys_per_column(plan) + lane % keys_per_column(plan);
+      owners.shares[warp][lane] = exists ? (share + (1 << (kEarlyShift - 1))) >> kEarlyShift : 0;
+      if (warp == 0) owners.sums[lane] = plan.sums[int64_t(span) * shape.outputs + output];
+    }
+    bin_span<kTaps, kSkips>(plan, shape.outputs, span, output, first_strand);
+    __syncthreads();
+    empty_bins(plan, owners);
+  }
+}
+
+}  // namespace
+
+bool suits_skipping(const Device& device, const Geometry& shape, const Table&) {
+  if (tune("NO_SKIPPING")) return false;
+  const bool is_large = shape.out_pixels() >= kFewestPixels && shape.outputs >= kFewestOutputs;
+  const bool is_countable = shape.out_w <= kMostSpanPixels && shape.in_pixels() < INT32_MAX / 2 &&
+                            shape.depth() * shape.outputs < INT32_MAX / 2;
+  return shape.groups == 1 && shape.channels % 4 == 0 && is_large && is_countable && fits_wide_bins(device, kTableSide);
+}
+
+int64_t skipping_gradient_bytes(const Device& device, const Geometry& shape, const Table& table) {
+  Workspace workspace{};
+  Plan(device, shape, table, workspace);
+  return workspace.bytes;
+}
+
+int skipping_gradient(const Device& device, const Geometry& shape, const GradientOperands& in, const Table& table,
+                      const Grid* x_grid, char* memory, float* out) {
+  Workspace workspace{memory};
+  const Plan plan(device, shape, table, workspace);
+  AMNN_TRY(start_binning(device, shape, in, plan));
+  AMNN_TRY(launch_early(device, find_skipped, 1, kSamples, 0, shape, plan, in.x));
+  AMNN_TRY(launch_items(device, line_up_gradients, plan.runs() * shape.outputs, shape, plan, in));
+  AMNN_TRY(launch_items(device, line_up_indices, plan.runs() * (plan.strands / 4), shape, plan, in.x));
+  const auto kernel = plan.taps == kRowTaps ? bin_strands<kRowTaps, true> : tune("SKIP1") ? bin_strands<1, true> : bin_strands<1, false>;
+  AMNN_TRY(launch_early(device, kernel, lesser<int64_t>(plan.jobs, device.multiprocessors), kBlock,
+                        bin_bytes(kWideTaps, kTableSide), shape, plan, in));
+  return finish_binning(device, plan, table, x_grid, out);
+}
+
+}  // namespace amnn
