@@ -8,7 +8,7 @@ from torch import Tensor
 
 from amnn.functional.estimators import Codes, Estimator
 from amnn.functional.float_gradients import convolution_gradients, fold_padding
-from amnn.functional.low_rank import LowRank
+from amnn.functional.low_rank import LowRank, scaled_gradient
 from amnn.kernels import masked, pairs, token_scales
 from amnn.kernels.geometry import Padding, memory_format
 from amnn.kernels.numbers.stairs import stairs_gradient
@@ -126,6 +126,18 @@ def _allows_tf32(plan: Plan, grad: Tensor) -> bool:
     return grad.dtype.itemsize < 4 or library.fp32_precision == "tf32"
 
 
+def _low_rank_gradients(
+    factors: LowRank, plan: Plan, saved: Tensor, grad: Tensor, weighted: Tensor, wanted: Wanted
+) -> tuple[Tensor | None, Tensor | None]:
+    """Returns what `_pair_gradients` does, from the factors of its two tables."""
+    allows_tf32 = _allows_tf32(plan, grad)
+    scaled = scaled_gradient(plan, grad, allows_tf32)
+    grad_x = factors.input_gradient(plan, saved, scaled, wanted.crops) if wanted.w else None
+    if weighted is not grad:
+        scaled = scaled_gradient(plan, weighted, allows_tf32)
+    return grad_x, factors.weight_gradient(plan, saved, scaled) if wanted.x else None
+
+
 def gradients(
     call: Call, estimator: Any, tensors: Sequence[Any], needs: Sequence[bool], grad: Tensor
 ) -> tuple[Tensor | None, ...]:
@@ -176,8 +188,7 @@ def gradients(
         grad_x = None
         grad_w = None
         if is_factored:
-            grad_x = estimator.input_gradient(plan, saved, grad, crops) if for_x else None
-            grad_w = estimator.weight_gradient(plan, saved, weighted) if for_w else None
+            grad_x, grad_w = _low_rank_gradients(estimator, plan, saved, grad, weighted, wanted)
         elif by_pairs:
             grad_x, grad_w = _pair_gradients(plan, saved, grad, weighted, wanted, by_x, by_w)
         grad_bias = grad.sum((0, 2, 3)) if for_bias else None

@@ -7,7 +7,9 @@ same way. With the code as a factor of its own, no large terms cancel, so half p
 they do to a float layer.
 """
 
+import os
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,12 +22,16 @@ from amnn.kernels.plans.plan import Plan
 from amnn.kernels.settings import OFFSET, SCALE, ZERO
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.tables import operand_codes
+from amnn.native.internals import is_plain
+from amnn.native.structs import TABLE_SIDE
 from amnn.quantization.state import FixedDtypeModule
 
 _MOST_RANK = 12  # with more factors, the kernels for pairs are about as fast
 # What the factors may leave out, as a share of the codes' deviation. Real operands lie far closer to zero than the
 # table's do, so this is a good deal less than the 1e-3 by which the gradients may be off.
 _TOLERANCE = 1e-4
+_LARGEST_SUM = 2.0**15  # half of what float16 holds
+_TINY = 1e-30
 _STACKED_VALUES = 1 << 27  # of an operand with all its factors; a larger one takes a few factors at a time
 
 
@@ -56,6 +62,36 @@ def _batches_of_factors(rank: int, *indices: Tensor) -> list[slice]:
     return [slice(first, min(first + count, rank)) for first in range(0, rank, count)]
 
 
+class Scaled(NamedTuple):
+    """An output's gradient of the type `dtype`, as `values` times a unit for each channel."""
+
+    values: Tensor
+    units: Tensor | float
+    dtype: torch.dtype
+
+
+def scaled_gradient(plan: Plan, grad: Tensor, allows_tf32: bool) -> Scaled:
+    """Returns the gradient as the convolutions take it.
+
+    Where TF32 would do, that is float16, which is as precise and twice as fast. The other operand is at most 1, and the
+    units are so large that no sum can overflow.
+    """
+    is_half = grad.dtype == torch.float16 or (
+        allows_tf32 and grad.dtype == torch.float32 and not os.environ.get("NO_HALF")
+    )
+    if not (is_half and grad.numel()):
+        return Scaled(grad, 1.0, grad.dtype)
+    outputs, _, height, width = plan.shapes.w
+    terms = max(grad.numel() // outputs, outputs * height * width)
+    peaks = torch.linalg.vector_norm(grad, torch.inf, (0, 2, 3), keepdim=True, dtype=torch.float32)
+    units = peaks.clamp(min=_TINY) * (terms / _LARGEST_SUM)
+    if is_plain(grad):  # in one pass
+        values = torch.div(grad, units, out=torch.empty_like(grad, dtype=torch.float16))
+    else:
+        values = (grad / units).half()
+    return Scaled(values, units.transpose(0, 1), grad.dtype)
+
+
 class LowRank(FixedDtypeModule, Estimator):
     """The factors of what another estimator gives for one fixed table, as [index, factor]. The first is the code."""
 
@@ -69,7 +105,7 @@ class LowRank(FixedDtypeModule, Estimator):
         for name, values in zip(("by_x_rows", "by_x_columns", "by_w_rows", "by_w_columns"), factors, strict=True):
             self.register_constant(name, torch.from_numpy(values).float())
 
-    def input_gradient(self, plan: Plan, saved: Tensor, grad: Tensor, crops: bool) -> Tensor:
+    def input_gradient(self, plan: Plan, saved: Tensor, grad: Scaled, crops: bool) -> Tensor:
         """Returns the gradient of the padded input or, with `crops`, of the input alone."""
         x = plan.layout.x.within(saved).indices
         w = plan.layout.w.within(saved)
@@ -77,20 +113,25 @@ class LowRank(FixedDtypeModule, Estimator):
         sides = [pad.top, pad.left] if crops else [0, 0]
         x = x[:, sides[0] : x.shape[1] - sides[0], sides[1] : x.shape[2] - sides[1]]
         grids = w.grids[:, None, None]
+        code_offsets = grids[..., OFFSET] / grids[..., SCALE]
+        gains = grids[..., SCALE] * grad.units
+        # The code is the largest factor, so no weight is larger than this.
+        largest = (gains * (code_offsets.abs() + TABLE_SIDE)).amax().clamp(min=_TINY)
+        gains = gains / largest
+        rows = self.by_x_rows * largest
         parts = []
-        for batch in _batches_of_factors(self.by_x_rows.shape[1], x, w.indices):
-            weights = spread_factors(w.indices, self.by_x_columns[:, batch], torch.float32)
-            weights *= grids[..., SCALE, None]
+        for batch in _batches_of_factors(rows.shape[1], x, w.indices):
+            weights = spread_factors(w.indices, self.by_x_columns[:, batch], grad.values.dtype)
             if batch.start == 0:
-                weights[..., 0] += grids[..., OFFSET]
+                weights[..., 0] += code_offsets
+            weights *= gains[..., None]
             rank = weights.shape[4]
-            unread = _as_image(grad.new_empty(*x.shape, rank))
-            operands = unread, _as_image(weights.to(grad.dtype))
-            stacked = float_backward(grad, *operands, plan.settings.geometry, sides, (True, False, False))[0]
-            parts.append(weigh_by_factors(x, self.by_x_rows[:, batch], _as_stack(stacked, rank)))
+            operands = _as_image(weights.new_empty(*x.shape, rank)), _as_image(weights)
+            stacked = float_backward(grad.values, *operands, plan.settings.geometry, sides, (True, False, False))[0]
+            parts.append(weigh_by_factors(x, rows[:, batch], _as_stack(stacked, rank), grad.dtype))
         return sum(parts[1:], parts[0]).permute(0, 3, 1, 2)
 
-    def weight_gradient(self, plan: Plan, saved: Tensor, grad: Tensor) -> Tensor:
+    def weight_gradient(self, plan: Plan, saved: Tensor, grad: Scaled) -> Tensor:
         """Returns the gradient of the weight. Under token ranges, `grad` has been multiplied by the rows' scales."""
         x = plan.layout.x.within(saved)
         w = plan.layout.w.within(saved).indices
@@ -99,15 +140,17 @@ class LowRank(FixedDtypeModule, Estimator):
         rows[:, 0] += grid[OFFSET]
         if plan.settings.table.skip_zeros:
             rows = rows.index_fill(0, grid[None, ZERO].long(), 0)
+        largest = torch.linalg.vector_norm(rows, torch.inf)
+        rows = rows / largest
         parts = []
         # Columns that are chosen freely have no neighbours to estimate from.
         for batch in _batches_of_factors(1 if plan.chooses_columns else rows.shape[1], x.indices, w):
-            inputs = spread_factors(x.indices, rows[:, batch], grad.dtype)
+            inputs = spread_factors(x.indices, rows[:, batch], grad.values.dtype)
             rank = inputs.shape[4]
-            operands = _as_image(inputs), _as_image(grad.new_empty(*w.shape, rank))
-            stacked = float_backward(grad, *operands, plan.settings.geometry, [0, 0], (False, True, False))[1]
-            parts.append(weigh_by_factors(w, self.by_w_columns[:, batch], _as_stack(stacked, rank)))
-        return sum(parts[1:], parts[0]).permute(0, 3, 1, 2)
+            operands = _as_image(inputs), _as_image(inputs.new_empty(*w.shape, rank))
+            stacked = float_backward(grad.values, *operands, plan.settings.geometry, [0, 0], (False, True, False))[1]
+            parts.append(weigh_by_factors(w, self.by_w_columns[:, batch], _as_stack(stacked, rank), torch.float32))
+        return (sum(parts[1:], parts[0]) * (grad.units * largest)).permute(0, 3, 1, 2)
 
 
 def low_rank_form(estimator: Estimator | None, multiplier: BaseMultiplier) -> LowRank | None:

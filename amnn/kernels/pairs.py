@@ -143,14 +143,14 @@ def spread_factors(real: bool, indices: Tensor, factors: Tensor, dtype: torch.dt
     return stack
 
 
-@operator("(Tensor indices, Tensor factors, Tensor stack) -> Tensor")
-def weigh_by_factors(real: bool, indices: Tensor, factors: Tensor, stack: Tensor) -> Tensor:
+@operator("(Tensor indices, Tensor factors, Tensor stack, ScalarType dtype) -> Tensor")
+def weigh_by_factors(real: bool, indices: Tensor, factors: Tensor, stack: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns the dot products of each index's row of the float32 `factors` with the last dimension of the stack."""
-    out = stack.new_empty(indices.shape)
+    out = stack.new_empty(indices.shape, dtype=dtype)
     if real and not _has_factor_kernels(indices, stack.dtype):
-        out.copy_(torch.einsum("...r,...r", embedding(indices.int(), factors.to(stack.dtype)), stack))
+        out.copy_(torch.einsum("...r,...r", embedding(indices.int(), factors.to(dtype)), stack.to(dtype)))
     elif real:
         indices, factors, stack = (tensor.contiguous() for tensor in (indices, factors, stack))
         operands = indices.data_ptr(), indices.numel(), factors.data_ptr(), factors.shape[1]
-        backend_for(indices.device).run("weigh_by_factors", *operands, _flat(stack), out.data_ptr())
+        backend_for(indices.device).run("weigh_by_factors", *operands, _flat(stack), _flat(out))
     return out

@@ -1,10 +1,10 @@
 // Attention through a table in int8 factors, on tensor cores, without a matrix of scores in memory.
 //
-// A warp takes 16 queries and walks over the tiles of keys twice. A probability's index depends on its row's peak, so
+// A block takes 64 queries and walks over the tiles of keys twice. A probability's index depends on its row's peak, so
 // the first walk finds that. The second makes the scores again, quantizes the probabilities, looks their planes up and
 // mixes the values. A thread holds 16 neighbouring keys of two queries, which are at once its share of the first
-// product's result and of the second's rows. Tiles that a warp's queries cannot see are skipped. Warps never wait for
-// each other, and share the operands of attention.cuh through the L1 cache, whose bandwidth bounds the speed.
+// product's result and of the second's rows. Tiles that the block's queries cannot see are skipped. The squares of
+// attention.cuh stream through shared memory. Their traffic from L2 and the work on each score bound the speed.
 //
 // The backward pass makes the same scores, and turns the gradient of the probabilities into that of the scores.
 #include "attention.cuh"
@@ -13,41 +13,41 @@
 namespace amnn {
 namespace {
 
-constexpr int kMostWarps = 12, kWarpQueries = 16;
-constexpr int kOctets = kSide / 8;         // the columns of one instruction
-constexpr int kMaskedIndex = kTableSide;   // whose planes are all 0
+constexpr int kBlock = 4 * kWarp;         // one warpgroup
+constexpr int kStageSquares = 4;          // which is a pack of planes
+constexpr int kStageBytes = kStageSquares * kSquareUnits * sizeof(uint4);
+constexpr int kMaskedIndex = kTableSide;  // whose planes are all 0
 constexpr int kPackWords = kTableSide + 1;
 constexpr float kLog2E = 1.4426950408889634f;
 
-// A thread's share of a product, as the instruction has it.
-struct Sums {
-  int octets[kOctets][4] = {};
+// It equals exp2f wherever the result is no subnormal number, and is 0 there.
+__device__ __forceinline__ float power_of_two(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
 
-  __device__ __forceinline__ int& at(int row, int column) { return octets[column / 2][2 * row + column % 2]; }
+// A thread's share of a product.
+struct Sums {
+  int all[kSide / 2] = {};
+
+  __device__ __forceinline__ int& at(int row, int column) { return all[column / 2 * 4 + 2 * row + column % 2]; }
 
   __device__ __forceinline__ void shift(int bits) {
     if (bits == 0) return;
 #pragma unroll
-    for (int i = 0; i < 4 * kOctets; ++i) octets[i / 4][i % 4] <<= bits;
+    for (int& sum : all) sum <<= bits;
   }
 
-  // Adds the products of the thread's units of its two rows with a square.
-  __device__ __forceinline__ void add(uint4 first, uint4 second, const uint4* square) {
-#pragma unroll
-    for (int i = 0; i < kOctets; ++i) {
-      const uint4 columns = __ldg(square + i * kWarp + threadIdx.x % kWarp);
-      multiply(octets[i], {first.x, second.x, first.y, second.y}, columns.x, columns.y);
-      multiply(octets[i], {first.z, second.z, first.w, second.w}, columns.z, columns.w);
-    }
+  // Adds the products of the thread's fragments with a square in shared memory.
+  __device__ __forceinline__ void add(uint4 first, uint4 second, unsigned stage, int square) {
+    Fragment rows[kStageTiles] = {{first.x, first.y, first.z, first.w}, {second.x, second.y, second.z, second.w}};
+    multiply_tiles<kSide, 2>(rows, stage + square * kSquareUnits * sizeof(uint4), all);
   }
 
-  __device__ __forceinline__ static void multiply(int (&sums)[4], const uint32_t (&rows)[4], uint32_t low,
-                                                  uint32_t high) {
-    if constexpr (__CUDA_ARCH_LIST__ >= 800)
-      asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-          "{%0, %1, %2, %3};"
-          : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-          : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(low), "r"(high));
+  // The same for the thread's 16 bytes of each of its two rows.
+  __device__ __forceinline__ void add_rows(uint4 upper, uint4 lower, unsigned stage, int square) {
+    add({upper.x, lower.x, upper.y, lower.y}, {upper.z, lower.z, upper.w, lower.w}, stage, square);
   }
 };
 
@@ -68,6 +68,74 @@ struct Job {
   Attention call;
   QuantizedOperands operands;
   Shifts score_shifts, mix_shifts;
+  int slots;
+};
+
+// Brings the squares of both walks into shared memory, a stage at a time, while the block works on earlier stages.
+class Stream {
+ public:
+  // In the second walk, a tile's keys are followed by `value_stages` stages of its `values`.
+  __device__ __forceinline__ Stream(const Job& job, int64_t first_tile, int tiles, const uint4* values,
+                                    int value_stages)
+      : job_(job), first_tile_(first_tile), values_(values), tiles_(tiles), value_stages_(value_stages) {
+    if (threadIdx.x < job.slots) start_barrier(barrier(threadIdx.x), kCopyArrivals);
+    __syncthreads();
+    for (int stage = 0; stage < job.slots - 1; ++stage) fill(stage, stage);
+  }
+
+  __device__ __forceinline__ int key_squares() const { return job_.call.scores.plane_count() * job_.operands.chunks; }
+  __device__ __forceinline__ int key_stages() const { return ceil_div(key_squares(), kStageSquares); }
+
+  // Returns the address of the next stage. The whole block calls this, once it is done with the last one.
+  __device__ __forceinline__ unsigned next() {
+    __syncthreads();
+    fill(stage_ + job_.slots - 1, (slot_ ? slot_ : job_.slots) - 1);
+    await_barrier(barrier(slot_), round_);
+    const unsigned stage = address(slot_);
+    ++stage_;
+    if (++slot_ == job_.slots) slot_ = 0, ++round_;
+    return stage;
+  }
+
+  __device__ __forceinline__ void skip(int stages) {
+    for (int i = 0; i < stages; ++i) next();
+  }
+
+  AMNN_INLINE static int bytes(int slots) { return kBarrierBytes + slots * kStageBytes; }
+
+ private:
+  __device__ __forceinline__ static unsigned barrier(int slot) {
+    return shared_address(dynamic_shared<uint64_t>() + slot);
+  }
+  __device__ __forceinline__ static unsigned address(int slot) {
+    return shared_address(dynamic_shared<char>() + bytes(slot));
+  }
+
+  // The warps take turns in starting the copies.
+  __device__ __forceinline__ void fill(int stage, int slot) const {
+    if (stage % (kBlock / kWarp) != __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0)) return;
+    const int first_walk = tiles_ * key_stages();
+    const unsigned each = stage < first_walk ? key_stages() : key_stages() + value_stages_;
+    const unsigned in_walk = stage < first_walk ? stage : stage - first_walk;
+    const int tile = in_walk / each, in_tile = in_walk % each;
+    if (tile >= tiles_) return;
+    const uint4* squares = job_.operands.keys + (first_tile_ + tile) * key_squares() * kSquareUnits;
+    int first = in_tile * kStageSquares, end = key_squares();
+    if (in_tile >= key_stages()) {
+      const int planes = job_.call.mix.plane_count();
+      squares = values_ + int64_t(tile) * job_.operands.value_chunks * (planes + 1) * kSquareUnits;
+      first = lesser((in_tile - key_stages()) * kStageSquares, planes);
+      end = first == planes ? planes + 1 : planes;
+    }
+    const int bytes = lesser(end - first, kStageSquares) * kSquareUnits * sizeof(uint4);
+    start_copy({reinterpret_cast<const char*>(squares + first * kSquareUnits), bytes}, address(slot), barrier(slot));
+  }
+
+  const Job& job_;
+  int64_t first_tile_;
+  const uint4* values_;
+  int tiles_, value_stages_;
+  int stage_ = 0, slot_ = 0, round_ = 0;
 };
 
 using Tile = float[2][kLaneColumns];
@@ -75,7 +143,7 @@ using Tile = float[2][kLaneColumns];
 // A thread's two queries. Those past the last repeat it.
 struct Queries {
   const Job& job;
-  int head, first;  // heads count over the batch, and `first` is the warp's first query
+  int head, first;  // heads count over the batch, and `first` is the block's first query
   int numbers[2];
   QueryTerms terms[2];
   int64_t first_key_tile;
@@ -83,10 +151,9 @@ struct Queries {
   // Blocks start with the last queries, which under a causal mask take the longest.
   __device__ __forceinline__ Queries(const Job& job, unsigned block) : job(job) {
     const Attention& call = job.call;
-    const int warps = blockDim.x / kWarp, blocks = ceil_div(call.length, warps * kWarpQueries);
-    head = block / blocks;
-    const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-    first = ((blocks - 1 - block % blocks) * warps + warp) * kWarpQueries;
+    const int tiles = job.operands.query_tiles;
+    head = block / tiles;
+    first = (tiles - 1 - block % tiles) * kSide;
     first_key_tile = int64_t(head / (call.heads / call.key_heads)) * job.operands.key_tiles;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -95,13 +162,13 @@ struct Queries {
     }
   }
 
-  __device__ __forceinline__ int own_number(int row) const { return first + threadIdx.x % kWarp / 4 + 8 * row; }
+  __device__ __forceinline__ int own_number(int row) const { return first + first_own_row() + 8 * row; }
   __device__ __forceinline__ bool exists(int row) const { return own_number(row) < job.call.length; }
   __device__ __forceinline__ int64_t place(int row) const { return int64_t(head) * job.call.length + numbers[row]; }
   __device__ __forceinline__ static int first_column(int tile) { return tile * kSide + threadIdx.x % 4 * kLaneColumns; }
 
   __device__ __forceinline__ int seen_tiles() const {
-    return ceil_div(lesser(job.call.keys, greater(first + kWarpQueries + job.call.diagonal, 0)), kSide);
+    return ceil_div(lesser(job.call.keys, greater(first + kSide + job.call.diagonal, 0)), kSide);
   }
 
   __device__ __forceinline__ void read_mask(int tile, int row, float (&values)[kLaneColumns]) const {
@@ -142,29 +209,42 @@ struct Queries {
     return {__uint_as_float(words.x), int(words.y), int(words.z), __uint_as_float(words.w)};
   }
 
-  __device__ __forceinline__ Sums score_sums(int tile) const {
-    const int planes = job.call.scores.plane_count(), chunks = job.operands.chunks;
+  // Returns whether any query of the block sees the tile. Without a mask, one sees each of the `seen_tiles`.
+  template <bool kHasMask>
+  __device__ __forceinline__ static bool is_seen(unsigned active) {
+    return !kHasMask || __syncthreads_or(active);
+  }
+
+  __device__ __forceinline__ Sums score_sums(Stream& stream) const {
+    const int squares = stream.key_squares();
     const int64_t own_tile = int64_t(head) * job.operands.query_tiles + first / kSide;
-    const uint4* rows =
-        job.operands.queries + own_tile * chunks * planes * kSquareUnits + first % kSide * 4 + threadIdx.x % kWarp;
-    const uint4* squares = job.operands.keys + (first_key_tile + tile) * chunks * planes * kSquareUnits;
+    const uint4* rows = job.operands.queries + own_tile * squares * kSquareUnits + threadIdx.x / kWarp * 2 * kWarp +
+                        threadIdx.x % kWarp;
     Sums sums;
+    int plane = 0, chunk = 0;
 #pragma unroll 1
-    for (int plane = 0; plane < planes; ++plane) {
-#pragma unroll 1
-      for (int chunk = 0; chunk < chunks; ++chunk) {
-        const int at = (chunk * planes + plane) * kSquareUnits;
-        sums.add(__ldg(rows + at), __ldg(rows + at + kWarp), squares + at);
+    for (int left = squares; left > 0; left -= kStageSquares) {
+      uint4 fragments[kStageSquares][2];
+#pragma unroll
+      for (int i = 0; i < kStageSquares; ++i, rows += kSquareUnits)
+        if (i < left) fragments[i][0] = __ldg(rows), fragments[i][1] = __ldg(rows + kWarp);
+      const unsigned stage = stream.next();
+#pragma unroll
+      for (int i = 0; i < kStageSquares; ++i) {
+        if (i >= left) break;
+        sums.add(fragments[i][0], fragments[i][1], stage, i);
+        if (++chunk < job.operands.chunks) continue;
+        chunk = 0;
+        sums.shift(job.score_shifts.before[++plane]);
       }
-      sums.shift(job.score_shifts.before[plane + 1]);
     }
     return sums;
   }
 
   // Calls `use(row, column, logit, logarithm)` for each tap. The logit is in base 2, and -inf where the tap is masked.
   template <bool kHasMask, typename Use>
-  __device__ __forceinline__ void for_logits(int tile, unsigned active, Use use) const {
-    Sums sums = score_sums(tile);
+  __device__ __forceinline__ void for_logits(Stream& stream, int tile, unsigned active, Use use) const {
+    Sums sums = score_sums(stream);
     Tile added = {};
     if (kHasMask && !job.call.mask.is_boolean) {
       read_mask(tile, 0, added[0]);
@@ -208,10 +288,15 @@ struct ShareGrid {
   }
 };
 
+// The probabilities' planes lie behind the stream's stages.
+__device__ __forceinline__ uint32_t* shared_planes(const Job& job) {
+  return reinterpret_cast<uint32_t*>(dynamic_shared<char>() + Stream::bytes(job.slots));
+}
+
 // Returns the sums of the entries of a tile's probabilities and values.
-__device__ __forceinline__ Sums mix_sums(const Job& job, const int (&indices)[2][kLaneColumns], const uint4* squares) {
+__device__ __forceinline__ Sums mix_sums(const Job& job, const int (&indices)[2][kLaneColumns], Stream& stream) {
   const int planes = job.call.mix.plane_count();
-  const uint32_t* pack = dynamic_shared<uint32_t>();
+  const uint32_t* pack = shared_planes(job);
   Sums sums;
 #pragma unroll 1
   for (int first = 0; first < planes; first += 4, pack += kPackWords) {
@@ -224,13 +309,14 @@ __device__ __forceinline__ Sums mix_sums(const Job& job, const int (&indices)[2]
         for (int i = 0; i < 4; ++i) words[row][word][i] = pack[indices[row][4 * word + i]];
         transpose_bytes(words[row][word]);
       }
+    const unsigned stage = stream.next();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (first + i >= planes) break;
       const auto unit = [&](int row) {
         return make_uint4(words[row][0][i], words[row][1][i], words[row][2][i], words[row][3][i]);
       };
-      sums.add(unit(0), unit(1), squares + (first + i) * kSquareUnits);
+      sums.add_rows(unit(0), unit(1), stage, i);
       sums.shift(job.mix_shifts.before[first + i + 1]);
     }
   }
@@ -243,27 +329,31 @@ __device__ __forceinline__ uint4 spread_bits(unsigned bits) {
   return make_uint4(word(0), word(1), word(2), word(3));
 }
 
-// Each chunk of the values' features has blocks of its own.
 template <bool kHasMask>
-__global__ void __launch_bounds__(kMostWarps* kWarp, 1) attend(const __grid_constant__ Job job) {
+__device__ __forceinline__ void find_outputs(const Job& job) {
   const Attention& call = job.call;
   const QuantizedOperands& operands = job.operands;
   await_earlier_kernels();
   for (int i = threadIdx.x; i < call.mix.packs() * kPackWords; i += blockDim.x) {
     const int index = i % kPackWords;
-    dynamic_shared<uint32_t>()[i] = index == kMaskedIndex ? 0 : call.mix.planes[i / kPackWords * kTableSide + index];
+    shared_planes(job)[i] = index == kMaskedIndex ? 0 : call.mix.planes[i / kPackWords * kTableSide + index];
   }
-  __syncthreads();
   const int chunk = blockIdx.x % operands.value_chunks;
   const Queries queries(job, blockIdx.x / operands.value_chunks);
-  if (queries.first >= call.length) return;
-  const int tiles = queries.seen_tiles();
+  const ShareGrid grid(job);
+  const int tiles = queries.seen_tiles(), x_zero = grid.zero + call.mix.x_codes.lowest;
+  const int64_t first_square = (queries.first_key_tile * operands.value_chunks + chunk) * (call.mix.plane_count() + 1);
+  const int value_stages = call.mix.packs() + (x_zero != 0);
+  Stream stream(job, queries.first_key_tile, tiles, operands.values + first_square * kSquareUnits, value_stages);
 
   float peaks[2] = {-INFINITY, -INFINITY};
   for (int tile = 0; tile < tiles; ++tile) {
     const unsigned active = queries.active_taps<kHasMask>(tile);
-    if (!__any_sync(kAllLanes, active)) continue;
-    queries.for_logits<kHasMask>(tile, active, [&](int row, int, float logit, float logarithm) {
+    if (!Queries::is_seen<kHasMask>(active)) {
+      stream.skip(stream.key_stages());
+      continue;
+    }
+    queries.for_logits<kHasMask>(stream, tile, active, [&](int row, int, float logit, float logarithm) {
       peaks[row] = fmaxf(peaks[row], logit + logarithm);
     });
   }
@@ -273,33 +363,32 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1) attend(const __grid_cons
     if (peak == -INFINITY) peak = 0.f;
   }
 
-  const ShareGrid grid(job);
-  const int x_zero = grid.zero + call.mix.x_codes.lowest, planes = call.mix.plane_count();
   double totals[2] = {};
   int windows[2] = {}, depths[2] = {};
   Sums mixed;
   for (int tile = 0; tile < tiles; ++tile) {
     const unsigned active = queries.active_taps<kHasMask>(tile);
-    if (!__any_sync(kAllLanes, active)) continue;
+    if (!Queries::is_seen<kHasMask>(active)) {
+      stream.skip(stream.key_stages() + value_stages);
+      continue;
+    }
     int indices[2][kLaneColumns];
-    queries.for_logits<kHasMask>(tile, active, [&](int row, int column, float logit, float logarithm) {
-      totals[row] += exp2f(logit - peaks[row]);
-      const int index = lesser(grid.position(exp2f(logit + logarithm - peaks[row])), grid.last);
+    queries.for_logits<kHasMask>(stream, tile, active, [&](int row, int column, float logit, float logarithm) {
+      totals[row] += power_of_two(logit - peaks[row]);
+      const int index = lesser(grid.position(power_of_two(logit + logarithm - peaks[row])), grid.last);
       windows[row] += index - grid.zero;
       indices[row][column] = Queries::is_set(active, row, column) ? index : kMaskedIndex;
     });
     depths[0] += __popc(active & 0xffff);
     depths[1] += __popc(active >> 16);
-    const uint4* squares = operands.values + ((queries.first_key_tile + tile) * operands.value_chunks + chunk) *
-                                                 (planes + 1) * kSquareUnits;
-    const Sums entries = mix_sums(job, indices, squares);
+    const Sums entries = mix_sums(job, indices, stream);
 #pragma unroll
-    for (int i = 0; i < 4 * kOctets; ++i) mixed.octets[i / 4][i % 4] += entries.octets[i / 4][i % 4];
+    for (int i = 0; i < kSide / 2; ++i) mixed.all[i] += entries.all[i];
     if (x_zero == 0) continue;
     Sums values;
-    values.add(spread_bits(active), spread_bits(active >> 16), squares + planes * kSquareUnits);
+    values.add_rows(spread_bits(active), spread_bits(active >> 16), stream.next(), 0);
 #pragma unroll
-    for (int i = 0; i < 4 * kOctets; ++i) mixed.octets[i / 4][i % 4] -= x_zero * values.octets[i / 4][i % 4];
+    for (int i = 0; i < kSide / 2; ++i) mixed.all[i] -= x_zero * values.all[i];
   }
 
   const Grid value_grid = operands.grids[1];
@@ -323,13 +412,13 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1) attend(const __grid_cons
 
 // The first walk writes the quantized probabilities, and finds the mean of their gradient. The second takes that off.
 template <bool kHasMask>
-__global__ void __launch_bounds__(kMostWarps* kWarp, 1) score_gradients(const __grid_constant__ Job job) {
+__device__ __forceinline__ void find_score_gradients(const Job& job) {
   const Attention& call = job.call;
   await_earlier_kernels();
   const Queries queries(job, blockIdx.x);
-  if (queries.first >= call.length) return;
   const ShareGrid grid(job);
-  const int pitch = padded_keys(call);
+  const int pitch = padded_keys(call), tiles = queries.seen_tiles();
+  Stream stream(job, queries.first_key_tile, tiles, nullptr, 0);
   float peaks[2], inverse_totals[2], means[2] = {};
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
@@ -345,22 +434,24 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1) score_gradients(const __
       const auto count = [&](int row) { return queries.exists(row) ? pitch - first_column : 0; };
       const auto place = [&](int row) { return queries.place(row) * pitch + first_column; };
       Tile values = {};
-      if (__any_sync(kAllLanes, active)) {
+      if (tile < tiles && Queries::is_seen<kHasMask>(active)) {
 #pragma unroll
         for (int row = 0; row < 2; ++row)
           load_floats(call.gradients.scores, call.out_dtype, place(row), 1, count(row), values[row]);
-        queries.for_logits<kHasMask>(tile, active, [&](int row, int column, float logit, float logarithm) {
-          const float probability = exp2f(logit - peaks[row]) * inverse_totals[row];
-          const int position = grid.position(exp2f(logit + logarithm - peaks[row]));
+        queries.for_logits<kHasMask>(stream, tile, active, [&](int row, int column, float logit, float logarithm) {
+          const float probability = power_of_two(logit - peaks[row]) * inverse_totals[row];
+          const int position = grid.position(power_of_two(logit + logarithm - peaks[row]));
           const float gradient = position > grid.last ? 0.f : values[row][column];
           if (walk == 0) {
             means[row] += probability * gradient;
             const float share = grid.scale * float(lesser(position, grid.last) - grid.zero);
-            values[row][column] = share * exp2f(-logarithm) * inverse_totals[row];
+            values[row][column] = share * power_of_two(-logarithm) * inverse_totals[row];
           } else {
             values[row][column] = probability * (gradient - means[row]) * call.scale;
           }
         });
+      } else if (tile < tiles) {
+        stream.skip(stream.key_stages());
       }
       void* out = walk == 0 ? call.gradients.probabilities : call.gradients.scores;
 #pragma unroll
@@ -371,16 +462,25 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1) score_gradients(const __
   }
 }
 
-int launch_queries(const Device& device, void (*kernel)(Job), const Job& job, int repeats, int shared_bytes) {
-  const Attention& call = job.call;
-  const int warps = tune("WARPS") ? tune("WARPS") : 4;
-  const int64_t blocks = int64_t(call.batch) * call.heads * ceil_div(call.length, warps * kWarpQueries) * repeats;
-  return launch_early(device, kernel, blocks, warps * kWarp, shared_bytes, job);
+// Each chunk of the values' features has blocks of its own.
+template <bool kHasMask, int kBlocks = 3>
+__global__ void __launch_bounds__(kBlock, kBlocks) attend(const __grid_constant__ Job job) {
+  if constexpr (kHasTensorCores) find_outputs<kHasMask>(job);
+}
+
+template <bool kHasMask, int kBlocks = 3>
+__global__ void __launch_bounds__(kBlock, kBlocks) score_gradients(const __grid_constant__ Job job) {
+  if constexpr (kHasTensorCores) find_score_gradients<kHasMask>(job);
+}
+
+int launch_queries(const Device& device, void (*kernel)(Job), const Job& job, int repeats, int plane_bytes) {
+  const int64_t blocks = job.operands.all_query_tiles(job.call) * repeats;
+  return launch_early(device, kernel, blocks, kBlock, Stream::bytes(job.slots) + plane_bytes, job);
 }
 
 Job job_of(const Attention& call) {
   Workspace workspace{call.workspace};
-  return {call, QuantizedOperands(call, workspace), Shifts(call.scores), Shifts(call.mix)};
+  return {call, QuantizedOperands(call, workspace), Shifts(call.scores), Shifts(call.mix), tune("SLOTS") ? tune("SLOTS") : 3};
 }
 
 }  // namespace
@@ -394,7 +494,7 @@ AMNN_EXPORT int64_t attention_bytes(const Device&, const Attention& call) {
 AMNN_EXPORT int attention(const Device& device, const Attention& call) {
   const Job job = job_of(call);
   AMNN_TRY(quantize_attention(device, call, job.operands));
-  return launch_queries(device, call.mask.data ? attend<true> : attend<false>, job, job.operands.value_chunks,
+  return launch_queries(device, call.mask.data ? attend<true> : tune("BLOCKS") == 2 ? attend<false, 2> : attend<false>, job, job.operands.value_chunks,
                         call.mix.packs() * kPackWords * sizeof(uint32_t));
 }
 
@@ -404,7 +504,7 @@ AMNN_EXPORT int start_attention_backward(const Device& device, const Attention& 
 }
 
 AMNN_EXPORT int finish_attention_backward(const Device& device, const Attention& call) {
-  return launch_queries(device, call.mask.data ? score_gradients<true> : score_gradients<false>, job_of(call), 1, 0);
+  return launch_queries(device, call.mask.data ? score_gradients<true> : tune("BLOCKS") == 2 ? score_gradients<false, 2> : score_gradients<false>, job_of(call), 1, 0);
 }
 
 }  // namespace amnn

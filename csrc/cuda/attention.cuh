@@ -1,11 +1,12 @@
 // What the two files of attention share. attention_operands.cu quantizes the queries, keys and values, and attention.cu
 // multiplies them. amnn/functional/attention_kernel.py says which arithmetic they follow.
 //
-// Each operand becomes the int8 planes of its table's factors, in squares of 64 x 64 bytes: [head][tile of positions]
-// [chunk of features][plane]. A square's rows are positions for queries and keys, and features for values. Rows of keys
-// and values are in the order of `slot_of`, which gives each thread 16 neighbouring columns of a product.
+// Each operand becomes the int8 planes of its table's factors, in squares of 64 x 64 bytes. Queries and keys are [head]
+// [tile of positions][plane][chunk of features], and values [head][tile][chunk][plane]. A square of keys or values is
+// two tiles of tensor_cores.cuh, whose columns are keys or features in the order of `slot_of`. That gives each thread 16
+// neighbouring columns of a product. A square of queries is [warp][2 tiles][lane] fragments.
 #pragma once
-#include "launch.cuh"
+#include "tensor_cores.cuh"
 
 namespace amnn {
 

@@ -108,9 +108,10 @@ __device__ __forceinline__ void fetch_planes(const FactoredTable& table, bool is
   __syncthreads();
 }
 
-// Writes one unit of each plane's square. Past the first `count` indices the planes hold 0.
-__device__ __forceinline__ void store_planes(const Indices& indices, int count, const uint32_t* planes, int plane_count,
-                                             uint4* out) {
+// Calls `write(plane, unit)` with each plane of the indices. Past the first `count` of those, the planes hold 0.
+template <typename Write>
+__device__ __forceinline__ void for_planes(const Indices& indices, int count, const uint32_t* planes, int plane_count,
+                                           Write write) {
   for (int first = 0; first < plane_count; first += 4, planes += kTableSide) {
     uint32_t words[4][4];
 #pragma unroll
@@ -119,12 +120,23 @@ __device__ __forceinline__ void store_planes(const Indices& indices, int count, 
     for (auto& square : words) transpose_bytes(square);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      if (first + i < plane_count)
-        out[(first + i) * kSquareUnits] = make_uint4(words[0][i], words[1][i], words[2][i], words[3][i]);
+      if (first + i < plane_count) write(first + i, make_uint4(words[0][i], words[1][i], words[2][i], words[3][i]));
   }
 }
 
-__device__ __forceinline__ int unit_in_slots() { return slot_of(threadIdx.x / kLanes) * kLanes + threadIdx.x % kLanes; }
+// Returns the place of the thread's unit in a square of keys or values.
+__device__ __forceinline__ int own_unit() {
+  const int quarter = threadIdx.x % kLanes;
+  return (quarter / 2 * tile_bytes(kSide) + place_in_tile(slot_of(threadIdx.x / kLanes), quarter)) / kUnitBytes;
+}
+
+// Each word of a query's unit belongs to the fragment of another lane.
+__device__ __forceinline__ void store_fragments(uint4* square, uint4 unit) {
+  const int query = threadIdx.x / kLanes, quarter = threadIdx.x % kLanes;
+  uint4* fragments = square + (query / 16 * 2 + quarter / 2) * kWarp + query % 8 * kLanes;
+  uint32_t* words = reinterpret_cast<uint32_t*>(fragments) + quarter % 2 * 2 + query / 8 % 2;
+  words[0] = unit.x, words[4] = unit.y, words[8] = unit.z, words[12] = unit.w;
+}
 
 __device__ __forceinline__ void quantize_queries(const Attention& call, const QuantizedOperands& out, int64_t tile,
                                                  uint32_t* planes) {
@@ -140,8 +152,9 @@ __device__ __forceinline__ void quantize_queries(const Attention& call, const Qu
   for (int chunk = 0; chunk < out.chunks; ++chunk) {
     Indices indices;
     sum += quantize_chunk<true>(position, chunk, scale, grid, table.x_codes, worth, indices);
-    store_planes(indices, call.width - Position::first_feature(chunk), planes, table.plane_count(),
-                 out.queries + (tile * out.chunks + chunk) * table.plane_count() * kSquareUnits + threadIdx.x);
+    uint4* squares = out.queries + (tile * table.plane_count() * out.chunks + chunk) * kSquareUnits;
+    for_planes(indices, call.width - Position::first_feature(chunk), planes, table.plane_count(),
+               [&](int plane, uint4 unit) { store_fragments(squares + plane * out.chunks * kSquareUnits, unit); });
   }
   const int window = warp_sum(sum, kLanes) - call.width * int(grid.zero);
   if (threadIdx.x % kLanes == 0)
@@ -160,8 +173,9 @@ __device__ __forceinline__ KeyTerms quantize_keys(const Attention& call, const Q
   for (int chunk = 0; chunk < out.chunks; ++chunk) {
     Indices indices;
     sum += quantize_chunk<false>(position, chunk, 1.f, grid, table.w_codes, worth, indices);
-    store_planes(indices, call.width - Position::first_feature(chunk), planes, table.plane_count(),
-                 out.keys + (tile * out.chunks + chunk) * table.plane_count() * kSquareUnits + unit_in_slots());
+    uint4* units = out.keys + (tile * table.plane_count() * out.chunks + chunk) * kSquareUnits + own_unit();
+    for_planes(indices, call.width - Position::first_feature(chunk), planes, table.plane_count(),
+               [&](int plane, uint4 unit) { units[plane * out.chunks * kSquareUnits] = unit; });
   }
   Table lowest{};
   lowest.x_lowest = table.x_codes.lowest;
@@ -189,28 +203,30 @@ __device__ __forceinline__ void quantize_values(const Attention& call, const Qua
   }
   const Worth worth{call.gradients.values, nullptr,          call.out_dtype,
                     padded_keys(call),     call.value_width, tile / out.key_tiles};
-  const int row = threadIdx.x / kLanes, first_column = threadIdx.x % kLanes * kLaneColumns;
+  const int row = threadIdx.x / kLanes, quarter = threadIdx.x % kLanes;
   for (int chunk = 0; chunk < out.value_chunks; ++chunk) {
     Indices indices;
     quantize_chunk<true>(position, chunk, scale, grid, table.w_codes, worth, indices);
+    if (worth.data) continue;  // the backward pass needs no planes of the values
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kLaneColumns; ++i) by_feature[first_column + i][row] = uint8_t(indices[i]);
+    for (int i = 0; i < kLaneColumns; ++i) by_feature[quarter * kLaneColumns + i][row] = uint8_t(indices[i]);
     __syncthreads();
     uint8_t centred[kLaneColumns];
 #pragma unroll
     for (int i = 0; i < kLaneColumns; ++i) {
-      indices[i] = by_feature[row][first_column + i];
+      indices[i] = by_feature[row][i / 4 * kLaneColumns + quarter * 4 + i % 4];  // a word of each lane's keys
       centred[i] = uint8_t(indices[i] - 128);
     }
     uint4* units =
-        out.values + (tile * out.value_chunks + chunk) * (table.plane_count() + 1) * kSquareUnits + unit_in_slots();
-    store_planes(indices, kLaneColumns, planes, table.plane_count(), units);
+        out.values + (tile * out.value_chunks + chunk) * (table.plane_count() + 1) * kSquareUnits + own_unit();
+    for_planes(indices, kLaneColumns, planes, table.plane_count(),
+               [&](int plane, uint4 unit) { units[plane * kSquareUnits] = unit; });
     store(reinterpret_cast<uint8_t*>(units + table.plane_count() * kSquareUnits), 1, kLaneColumns, centred);
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 3)
     quantize_tiles(const __grid_constant__ Attention call, const __grid_constant__ QuantizedOperands out) {
   __shared__ uint32_t planes[kMostPlanes / 4 * kTableSide];
   await_earlier_kernels();

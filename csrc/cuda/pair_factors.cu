@@ -26,7 +26,7 @@ __global__ void spread_packs(const uint8_t* indices, int64_t count, const float*
 }
 
 __global__ void weigh_items(const uint8_t* indices, int64_t count, const float* factors, int rank, Floats stack,
-                            void* out) {
+                            Floats out) {
   await_earlier_kernels();
   const int64_t item = item_index();
   if (item >= count) return;
@@ -38,7 +38,7 @@ __global__ void weigh_items(const uint8_t* indices, int64_t count, const float* 
 #pragma unroll
     for (int i = 0; i < kPack; ++i) sum[0] = __fmaf_rn(values[i], weights[i], sum[0]);
   }
-  store_floats(out, stack.dtype, item, 1, 1, sum);
+  store_floats(out.data, out.dtype, item, 1, 1, sum);
 }
 
 }  // namespace
@@ -50,9 +50,9 @@ AMNN_EXPORT int spread_factors(const Device& device, const uint8_t* indices, int
                       Divisor(rank), stack);
 }
 
-// Writes the dot product of each index's factors with its floats in the stack, in the stack's type.
+// Writes the dot product of each index's factors with its floats in the stack.
 AMNN_EXPORT int weigh_by_factors(const Device& device, const uint8_t* indices, int64_t count, const float* factors,
-                                 int rank, const Floats& stack, void* out) {
+                                 int rank, const Floats& stack, const Floats& out) {
   return launch_items(device, weigh_items, count, indices, count, factors, rank, stack, out);
 }
 

@@ -4,8 +4,8 @@
 // A span is whole rows of the output, laid end to end as a line of slots and cut into runs of 16. A strand is what one
 // channel shows to `kTaps` neighbouring taps along that line. A 3x3 layer without a stride has three taps to a strand,
 // and two more slots to a row, so one test of an index guards three atomics. Any other layer has one tap to a strand.
-// Indices are stored XOR the skipped one. A run's gradients are 16 bits each and share a shift, which halves the
-// traffic from L2 and costs about 3e-5 of the norm. A block adds up its bins by column before they join the totals.
+// Indices are stored XOR the skipped one. A run's gradients are 16 bits each and share a step, which halves the
+// traffic from L2 and costs about 2e-5 of the norm. A block adds up its bins by column before they join the totals.
 //
 // Shared atomics and the tests bound the speed, and for layers with few pixels the emptying of the bins.
 #include "table_gradient.cuh"
@@ -20,18 +20,26 @@ constexpr int kFewestPixels = 1024, kFewestOutputs = 24;
 constexpr int kEmptyingSlots = 2000;  // that take as long as a block needs to empty its bins
 constexpr int kEarlyShift = 8;        // of the shares, so that a block's weighted bins add up in 64 bits
 constexpr int kSamples = 1024;        // of the indices, to find the most frequent one
-constexpr int kFewestKeys = 2 * kWarps;
+constexpr int kOwners = kWideTaps * kWarp;  // of a job's bins; each is one tap of one lane
+
+// A job's owners are sorted by their columns, so that a warp can add up neighbours before they join the totals.
+struct Owner {
+  uint8_t column, number;
+  int share, sum;
+};
 
 struct Plan : Binning {
   int taps, pitch, span_rows, span_runs;
   int strands, strand_tiles, output_tiles;
   int64_t jobs;
-  Divisor by_pitch, by_span_runs, by_height, by_outputs, by_quads;
+  Divisor by_pitch, by_span_runs, by_height, by_outputs, by_quads, by_strand_tiles, by_output_tiles;
+  int dry = tune("DRY"), exchanges = tune("EXCH");
   uint4* indices;    // [run][strand]
   uint4* gradients;  // [run][half][output]
-  uint8_t* shifts;   // [run][output]
+  uint16_t* steps;   // [run][output]
   int* sums;         // of the gradients, [span][output]
   int* skipped;      // the index
+  Owner* owners;     // [job][place]
 
   Plan(const Device& device, const Geometry& shape, const Table& table, Workspace& workspace) : Binning(table) {
     const bool has_rows = shape.kernel_w == kRowTaps && shape.stride_w == 1 && shape.dilation_w == 1;
@@ -49,11 +57,14 @@ struct Plan : Binning {
     by_height = shape.out_h;
     by_outputs = shape.outputs;
     by_quads = strands / 4;
+    by_strand_tiles = strand_tiles;
+    by_output_tiles = output_tiles;
     indices = workspace.take<uint4>(runs() * strands);
     gradients = workspace.take<uint4>(runs() * 2 * shape.outputs);
-    shifts = workspace.take<uint8_t>(runs() * shape.outputs);
+    steps = workspace.take<uint16_t>(runs() * shape.outputs);
     sums = workspace.take<int>(spans * shape.outputs);
     skipped = workspace.take<int>(1);
+    owners = workspace.take<Owner>(jobs * kOwners);
   }
 
   int fastest_span_rows(const Device& device, const Geometry& shape) const {
@@ -152,25 +163,25 @@ __global__ void line_up_gradients(Geometry shape, Plan plan, GradientOperands in
 #pragma unroll
   for (float value : values) peak = fmaxf(peak, fabsf(value));
   const double gain = fixed_point_gain(plan.norms[slot.span * shape.outputs + output]);
-  const int shift = greater(0, 17 - __clz(__double2int_ru(peak * gain)));
-  const double own_gain = gain * __uint_as_float((127 - shift) << 23);
+  const int step = greater(__double2int_ru(peak * gain * (1.0 / INT16_MAX)), 1);
+  const double own_gain = gain / step;
   unsigned words[kRun / 2];
   int sum = 0;
 #pragma unroll
   for (int i = 0; i < kRun; i += 2) {
-    const int first = lesser(__double2int_rn(values[i] * own_gain), INT16_MAX);
-    const int second = lesser(__double2int_rn(values[i + 1] * own_gain), INT16_MAX);
+    const int first = __double2int_rn(values[i] * own_gain);
+    const int second = __double2int_rn(values[i + 1] * own_gain);
     words[i / 2] = __byte_perm(first, second, 0x5410);
     sum += first + second;
   }
   plan.gradients[2 * run * shape.outputs + output] = make_uint4(words[0], words[1], words[2], words[3]);
   plan.gradients[(2 * run + 1) * shape.outputs + output] = make_uint4(words[4], words[5], words[6], words[7]);
-  plan.shifts[run * shape.outputs + output] = uint8_t(shift);
-  atomicAdd(plan.sums + slot.span * shape.outputs + output, sum << shift);
+  plan.steps[run * shape.outputs + output] = uint16_t(step);
+  atomicAdd(plan.sums + slot.span * shape.outputs + output, sum * step);
 }
 
-__device__ __forceinline__ int first_of(unsigned word, int shift) { return int(short(word)) << shift; }
-__device__ __forceinline__ int second_of(unsigned word, int shift) { return int(word) >> 16 << shift; }
+__device__ __forceinline__ int first_of(unsigned word, int step) { return short(word) * step; }
+__device__ __forceinline__ int second_of(unsigned word, int step) { return (int(word) >> 16) * step; }
 
 // Adds the gradients of a slot's taps to the bins of its index, unless that is 0. All lanes have the same index.
 template <int kTaps, int kTapBytes>
@@ -193,18 +204,18 @@ __device__ __forceinline__ void bin_span(const Plan& plan, int outputs, int64_t 
   const int begin = plan.span_runs * warp / kWarps, end = plan.span_runs * (warp + 1) / kWarps;
   const int64_t first_run = span * plan.span_runs + begin;
   const uint4* gradients = plan.gradients + 2 * first_run * outputs + output;
-  const uint8_t* shifts = plan.shifts + first_run * outputs + output;
+  const uint16_t* steps = plan.steps + first_run * outputs + output;
   const uint4* indices = plan.indices + first_run * plan.strands + first_strand;
   const unsigned bins = unsigned(__cvta_generic_to_shared(dynamic_shared<int>() + threadIdx.x % kWarp));
   int values[kEarlier + kRun] = {};
   if (kTaps > 1 && begin > 0) {
-    values[kRun] = first_of(gradients[-outputs].w, shifts[-outputs]);
-    values[kRun + 1] = second_of(gradients[-outputs].w, shifts[-outputs]);
+    values[kRun] = first_of(gradients[-outputs].w, steps[-outputs]);
+    values[kRun + 1] = second_of(gradients[-outputs].w, steps[-outputs]);
   }
 #pragma unroll 1
-  for (int run = begin; run < end; ++run, gradients += 2 * outputs, shifts += outputs, indices += plan.strands) {
+  for (int run = begin; run < end; ++run, gradients += 2 * outputs, steps += outputs, indices += plan.strands) {
     const uint4 low = __ldg(gradients), high = __ldg(gradients + outputs);
-    const int shift = __ldg(shifts);
+    const int step = __ldg(steps);
     uint4 strands[kStrands];
 #pragma unroll
     for (int i = 0; i < kStrands; ++i) strands[i] = first_strand + i < plan.strands ? __ldg(indices + i) : uint4{};
@@ -213,7 +224,7 @@ __device__ __forceinline__ void bin_span(const Plan& plan, int outputs, int64_t 
     values[1] = values[kRun + 1];
 #pragma unroll
     for (int i = 0; i < kRun; ++i)
-      values[kEarlier + i] = i % 2 ? second_of(words[i / 2], shift) : first_of(words[i / 2], shift);
+      values[kEarlier + i] = i % 2 ? second_of(words[i / 2], step) : first_of(words[i / 2], step);
 #pragma unroll
     for (int strand = 0; strand < kStrands; ++strand) {
       const unsigned quads[4] = {strands[strand].x, strands[strand].y, strands[strand].z, strands[strand].w};
@@ -224,74 +235,93 @@ __device__ __forceinline__ void bin_span(const Plan& plan, int outputs, int64_t 
   }
 }
 
-// What a block knows of each tap of each lane. Those with the same key share a column, and one warp adds them up.
-struct Owners {
-  int keys[kWideTaps][kWarp], shares[kWideTaps][kWarp], sums[kWarp];
+// A span, 32 outputs and the strands of six taps. Lanes past the last output repeat it, with a share of 0.
+struct Job {
+  int span, first_output, first_strand;
+
+  __device__ __forceinline__ Job(const Plan& plan, unsigned number) {
+    first_strand = plan.by_strand_tiles.narrow_split(number) * (kWideTaps / plan.taps);
+    first_output = plan.by_output_tiles.narrow_split(number) * kWarp;
+    span = number;
+  }
 };
 
-__device__ __forceinline__ int keys_per_column(const Plan& plan) { return greater(kFewestKeys / plan.columns, 1); }
+// A block takes a job, and a thread an owner.
+__global__ void sort_owners(Geometry shape, Plan plan, GradientOperands in) {
+  __shared__ int keys[kOwners];
+  await_earlier_kernels();
+  const Job job(plan, blockIdx.x);
+  const int own_output = job.first_output + threadIdx.x % kWarp, output = lesser(own_output, shape.outputs - 1);
+  const int bin = threadIdx.x / kWarp, own_strand = job.first_strand + bin / plan.taps;
+  const int strand = lesser(own_strand, plan.strands - 1), channel = strand % shape.channels;
+  const int tap = strand / shape.channels * plan.taps + bin % plan.taps;
+  const int column = in.w[output * shape.depth() + tap * shape.channels + channel] & (plan.columns - 1);
+  const int key = keys[threadIdx.x] = column * kTableSide + threadIdx.x;
+  const int64_t at = int64_t(job.span) * shape.outputs + output;
+  const int share = column_share(plan.norms[at], in.w_grids.data ? in.w_grids.at(output, channel).scale : 1.f, *plan.bound);
+  const bool exists = own_output == output && own_strand == strand;
+  __syncthreads();
+  int place = 0;
+#pragma unroll 16
+  for (int other : keys) place += other < key;
+  plan.owners[int64_t(blockIdx.x) * kOwners + place] = {
+      uint8_t(column), uint8_t(threadIdx.x), exists ? (share + (1 << (kEarlyShift - 1))) >> kEarlyShift : 0,
+      plan.sums[at]};
+}
 
-// Moves the bins into the totals, and leaves them at 0. A lane takes every 32nd row.
-__device__ __forceinline__ void empty_bins(const Plan& plan, const Owners& owners) {
-  constexpr int kLaneRows = kTableSide / kWarp;
-  const int lane = threadIdx.x % kWarp, spread = keys_per_column(plan), skipped = *plan.skipped;
-  int keys[kWideTaps];
+// Moves the bins of the warp's owners into the totals, and leaves them at 0. A lane takes every 32nd row.
+template <bool kExchanges>
+__device__ __forceinline__ void empty_bins(const Plan& plan, const Owner* owners, int skipped) {
+  constexpr int kLaneRows = kTableSide / kWarp, kWarpOwners = kOwners / kWarps;
+  const int lane = threadIdx.x % kWarp, shift = plan.shift - kEarlyShift;
+  owners += threadIdx.x / kWarp * kWarpOwners;
+  int64_t merged[kLaneRows] = {};
+#pragma unroll 2
+  for (int i = 0; i < kWarpOwners; ++i) {
+    const Owner owner = owners[i];
+    int* bins = dynamic_shared<int>() + (owner.number / kWarp * kTableSide + lane) * kBinStride + owner.number % kWarp;
+    int values[kLaneRows], others = 0;
 #pragma unroll
-  for (int tap = 0; tap < kWideTaps; ++tap) keys[tap] = owners.keys[tap][lane];
-  for (int key = uniform(threadIdx.x / kWarp); key < plan.columns * spread; key += kWarps) {
-    int64_t merged[kLaneRows] = {};
-    bool is_used = false;
+    for (int row = 0; row < kLaneRows; ++row) {
+      int& bin = bins[row * kWarp * kBinStride];
+      if (kExchanges) values[row] = atomicExch(&bin, 0);
+      else values[row] = bin, bin = 0;
+      others += values[row];
+    }
+    others = warp_total(others);
+    if (lane == 0) values[0] += owner.sum - others;
 #pragma unroll
-    for (int tap = 0; tap < kWideTaps; ++tap)
-      for (unsigned lanes = __ballot_sync(kAllLanes, keys[tap] == key); lanes; lanes &= lanes - 1) {
-        const int owner = __ffs(lanes) - 1, share = owners.shares[tap][owner];
-        int* bins = dynamic_shared<int>() + (tap * kTableSide + lane) * kBinStride + owner;
-        int values[kLaneRows], others = 0;
+    for (int row = 0; row < kLaneRows; ++row) merged[row] += int64_t(values[row]) * owner.share;
+    if (i + 1 < kWarpOwners && owners[i + 1].column == owner.column) continue;
+    unsigned long long* totals = plan.totals + (blockIdx.x % plan.copies * plan.columns + owner.column) * plan.rows;
 #pragma unroll
-        for (int i = 0; i < kLaneRows; ++i) others += values[i] = atomicExch(bins + i * kWarp * kBinStride, 0);
-        others = warp_total(others);
-        if (lane == 0) values[0] += owners.sums[owner] - others;
-#pragma unroll
-        for (int i = 0; i < kLaneRows; ++i) merged[i] += int64_t(values[i]) * share;
-        is_used = true;
-      }
-    if (!is_used) continue;
-    unsigned long long* totals = plan.totals + (blockIdx.x % plan.copies * plan.columns + key / spread) * plan.rows;
-    const int shift = plan.shift - kEarlyShift;
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i)
-      if (merged[i])
-        atomicAdd(totals + ((i * kWarp + lane) ^ skipped),
-                  static_cast<unsigned long long>((merged[i] + (int64_t(1) << (shift - 1))) >> shift));
+    for (int row = 0; row < kLaneRows; ++row) {
+      if (merged[row] && !plan.dry)
+        atomicAdd(totals + ((row * kWarp + lane) ^ skipped),
+                  static_cast<unsigned long long>((merged[row] + (int64_t(1) << (shift - 1))) >> shift));
+      merged[row] = 0;
+    }
   }
 }
 
 template <int kTaps, bool kSkips>
-__global__ void __launch_bounds__(kBlock, 1) bin_strands(Geometry shape, Plan plan, GradientOperands in) {
-  __shared__ Owners owners;
+__global__ void __launch_bounds__(kBlock, 1) bin_strands(Plan plan, int outputs) {
+  constexpr int kOwnerWords = kOwners * sizeof(Owner) / sizeof(int);
+  __shared__ Owner owners[kOwners];
   for (int i = threadIdx.x; i < kWideTaps * kTableSide * kBinStride / 4; i += kBlock) dynamic_shared<int4>()[i] = {};
   await_earlier_kernels();
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  for (unsigned job = blockIdx.x; job < plan.jobs; job += gridDim.x) {
-    const unsigned tile = job / plan.strand_tiles, span = tile / plan.output_tiles;
-    const int first_strand = job % plan.strand_tiles * (kWideTaps / kTaps);
-    // Lanes past the last output repeat it, with a share of 0. So do taps past the last strand.
-    const int own_output = tile % plan.output_tiles * kWarp + lane, output = lesser(own_output, shape.outputs - 1);
+  const int skipped = *plan.skipped;
+  for (unsigned number = blockIdx.x; number < plan.jobs; number += gridDim.x) {
+    const Job job(plan, number);
+    const int* owner_words = reinterpret_cast<const int*>(plan.owners + int64_t(number) * kOwners);
+    const int owner_word = __ldg(owner_words + lesser<int>(threadIdx.x, kOwnerWords - 1));
     __syncthreads();
-    if (warp < kWideTaps) {
-      const int own_strand = first_strand + warp / kTaps, strand = lesser(own_strand, plan.strands - 1);
-      const int channel = strand % shape.channels, tap = strand / shape.channels * kTaps + warp % kTaps;
-      const int column = in.w[output * shape.depth() + tap * shape.channels + channel] & (plan.columns - 1);
-      const float scale = in.w_grids.data ? in.w_grids.at(output, channel).scale : 1.f;
-      const int share = column_share(plan.norms[int64_t(span) * shape.outputs + output], scale, *plan.bound);
-      const bool exists = own_output == output && own_strand == strand;
-      owners.keys[warp][lane] = column * keys_per_column(plan) + lane % keys_per_column(plan);
-      owners.shares[warp][lane] = exists ? (share + (1 << (kEarlyShift - 1))) >> kEarlyShift : 0;
-      if (warp == 0) owners.sums[lane] = plan.sums[int64_t(span) * shape.outputs + output];
-    }
-    bin_span<kTaps, kSkips>(plan, shape.outputs, span, output, first_strand);
+    bin_span<kTaps, kSkips>(plan, outputs, job.span, lesser<int>(job.first_output + threadIdx.x % kWarp, outputs - 1),
+                            job.first_strand);
+    if (threadIdx.x < kOwnerWords) reinterpret_cast<int*>(owners)[threadIdx.x] = owner_word;
     __syncthreads();
-    empty_bins(plan, owners);
+    if (plan.exchanges) empty_bins<true>(plan, owners, skipped);
+    else empty_bins<false>(plan, owners, skipped);
   }
 }
 
@@ -319,9 +349,10 @@ int skipping_gradient(const Device& device, const Geometry& shape, const Gradien
   AMNN_TRY(launch_early(device, find_skipped, 1, kSamples, 0, shape, plan, in.x));
   AMNN_TRY(launch_items(device, line_up_gradients, plan.runs() * shape.outputs, shape, plan, in));
   AMNN_TRY(launch_items(device, line_up_indices, plan.runs() * (plan.strands / 4), shape, plan, in.x));
+  AMNN_TRY(launch_early(device, sort_owners, plan.jobs, kOwners, 0, shape, plan, in));
   const auto kernel = plan.taps == kRowTaps ? bin_strands<kRowTaps, true> : tune("SKIP1") ? bin_strands<1, true> : bin_strands<1, false>;
   AMNN_TRY(launch_early(device, kernel, lesser<int64_t>(plan.jobs, device.multiprocessors), kBlock,
-                        bin_bytes(kWideTaps, kTableSide), shape, plan, in));
+                        bin_bytes(kWideTaps, kTableSide), plan, shape.outputs));
   return finish_binning(device, plan, table, x_grid, out);
 }
 

@@ -132,7 +132,8 @@ def test_strips_of_queries_give_the_whole_result_and_never_hold_all_scores(devic
         "padding": {"attn_mask": torch.rand(2, 1, 1, 37, device=device) > 0.3, "is_causal": True},
         "added": {"attn_mask": torch.randn(30, 37, device=device).relu().log(), "is_causal": True},
     }[masking]
-    call = partial(attention, enable_gqa=True, multiplier=amnn.multipliers.mitchell(6))
+    offset = amnn.QuantConfig(scheme="offset")  # which a GPU's one kernel does not take
+    call = partial(attention, enable_gqa=True, multiplier=amnn.multipliers.mitchell(6), quant=offset)
     whole = call(query, key, value, **options)
     with torch.no_grad(), mock.patch.object(in_strips, "attend", wraps=in_strips.attend) as attend:
         strips = call(query, key, value, **options)

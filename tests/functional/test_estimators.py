@@ -105,9 +105,11 @@ def test_low_rank_gradients_equal_those_of_the_kernels_for_pairs(device, number)
     conv.eval()
     assert conv._low_rank is not None
     factored = torch.autograd.grad(conv(x), [x, conv.weight], grad)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):  # on a GPU they then run in float16
+        factored += tuple(each * 1e12 for each in torch.autograd.grad(conv(x), [x, conv.weight], grad / 1e12))
     conv.multiplier = LearnedMultiplier(fixed)
     assert conv._low_rank is None
-    for found, wanted in zip(factored, torch.autograd.grad(conv(x), [x, conv.weight], grad), strict=True):
+    for found, wanted in zip(factored, 2 * torch.autograd.grad(conv(x), [x, conv.weight], grad), strict=True):
         assert (found - wanted).norm() <= 1e-3 * wanted.norm()
 
 

@@ -8,13 +8,16 @@ from torch.nn import functional as F
 
 from amnn.kernels import reference
 from amnn.kernels.backends import backend_for
-from amnn.kernels.geometry import Padding
+from amnn.kernels.geometry import Padding, is_channels_last, memory_format
 from amnn.kernels.native_backend import CpuBackend
 from amnn.kernels.plans.saved import Blocks, Operand
 from amnn.kernels.settings import SCALE, ZERO_VALUE
 from amnn.kernels.token_scales import divided
+from amnn.native.internals import is_plain
+from amnn.native.structs import MAX_PARTS
 
 _LEAST_BLOCK_EXPONENT = -127  # as in the OCP's MX formats
+_VALUES_PER_PART = 4096  # of the knots' gradient on a GPU
 
 
 class Stairs(NamedTuple):
@@ -122,17 +125,35 @@ def quantize(x: Tensor, padding: Padding, stairs: Stairs, out: Operand, fits_blo
     reference.store_indices(codes, (positions < stairs.ends[0]) | (positions > stairs.ends[1]), x, padding, out)
 
 
+def _shared_among_knots(knots: Tensor, positions: Tensor, pulls: Tensor) -> Tensor:
+    """Returns what each knot gets when every pull is shared between the two knots around its position."""
+    positions = positions.flatten()
+    upper = torch.bucketize(positions, knots).clamp(1, len(knots) - 1)
+    lower = upper - 1
+    along = ((positions - knots[lower]) / (knots[upper] - knots[lower])).nan_to_num(0, 0, 0)
+    pulls = pulls.flatten().where((positions > knots[0]) & (positions <= knots[-1]), 0)
+    return torch.zeros_like(knots).index_add(0, lower, pulls * (1 - along)).index_add(0, upper, pulls * along)
+
+
+def _shared_on_gpu(knots: Tensor, positions: Tensor, pulls: Tensor) -> Tensor:
+    """Does the same without atomic additions, which would all wait for each other and round in any order."""
+    order = memory_format(is_channels_last(pulls))
+    positions, pulls = (tensor.contiguous(memory_format=order) for tensor in (positions, pulls))
+    parts = knots.new_empty(min(pulls.numel() // _VALUES_PER_PART + 1, MAX_PARTS), 2, len(knots) - 1)
+    operands = positions.data_ptr(), pulls.data_ptr(), pulls.numel(), knots.data_ptr()
+    backend_for(pulls.device).run("knot_gradient", *operands, len(knots) - 1, len(parts), parts.data_ptr())
+    for_lower, for_upper = parts.sum(0)
+    return F.pad(for_lower, (0, 1)) + F.pad(for_upper, (1, 0))
+
+
 def stairs_gradient(packed: Tensor, values: Tensor, scales: Tensor, grad: Tensor) -> Tensor:
     """Returns the gradient of a format's tensor, from that of the quantized `values`, which `scales` multiply.
 
     Only the knots get one, which is that of a ramp from each knot to the next. The levels get theirs through the table.
     """
     knots = Stairs(*packed).knots.contiguous()
-    positions = (values.float() / scales).flatten()
-    upper = torch.bucketize(positions, knots).clamp(1, len(knots) - 1)
-    lower = upper - 1
-    along = ((positions - knots[lower]) / (knots[upper] - knots[lower])).nan_to_num(0, 0, 0)
-    pulls = -(grad.float() * scales).flatten().where((positions > knots[0]) & (positions <= knots[-1]), 0)
-    for_knots = torch.zeros_like(knots).index_add(0, lower, pulls * (1 - along)).index_add(0, upper, pulls * along)
-    zeros = torch.zeros_like(knots)
-    return torch.stack(Stairs(zeros, zeros, for_knots, zeros, zeros))
+    positions = values.float() / scales
+    pulls = grad.float() * scales
+    has_kernel = is_plain(positions, pulls) and pulls.is_cuda and backend_for(pulls.device) is not reference
+    for_knots = -(_shared_on_gpu if has_kernel else _shared_among_knots)(knots, positions, pulls)
+    return F.pad(for_knots[None], (0, 0, 2, 2))  # the knots are the middle row
