@@ -17,6 +17,7 @@ SUITES = {
     "tables": layers.real_tables,
     "steps": steps.reference_steps,
     "loops": steps.own_loops,
+    "large-loops": steps.large_loops,
     "transformers": steps.transformer_steps,
     "formats": steps.format_steps,
     "language": language.run,

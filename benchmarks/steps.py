@@ -25,6 +25,7 @@ from .measure import Report, milliseconds, require
 from .workloads import full_rank
 
 _SGD = {"_target_": "torch.optim.SGD", "lr": 1e-3, "momentum": 0.9}
+_LOOPS = "loop", "graphed loop", "graph"
 _CHECKED_STEPS = 5  # the last ones are replayed
 
 
@@ -151,9 +152,8 @@ def format_steps(report: Report, options: Namespace) -> None:
 def own_loops(report: Report, options: Namespace) -> None:
     """Times a plain loop beside float's, and beside its own time in a graph."""
     small = models.resnet18(3, 10)
-    ways = ["loop", "graphed loop", "graph"]
     best = amnn.QuantConfig(scheme=(None, "table"), ranges="learned")
-    report.add("float", step_times(small, (128, 3, 32, 32), ways))
+    report.add("float", step_times(small, (128, 3, 32, 32), _LOOPS))
     for name, converted in (
         ("truncated", approximate(small, truncated(8, 8))),
         ("truncated, table scheme, learned ranges", approximate(small, truncated(8, 8), quant=best)),
@@ -162,13 +162,20 @@ def own_loops(report: Report, options: Namespace) -> None:
         ("learned 8x8", approximate(small, amnn.LearnedMultiplier(truncated(8, 8)))),
         ("LearnedCircuit(8)", approximate(small, amnn.LearnedCircuit(8, budget=1500))),
     ):
-        report.add(name, step_times(converted, (128, 3, 32, 32), ways))
-    for name, model in (("ResNet-50", torchvision.models.resnet50()), ("ViT-B/16", torchvision.models.vit_b_16())):
-        report.add(f"{name}, bf16: float", step_times(model, (64, 3, 224, 224), ways, bf16=True))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "attention's own two products stay exact")
-            converted = amnn.convert(copy.deepcopy(model), truncated(8, 8))
-        report.add(f"{name}, bf16: truncated", step_times(converted, (64, 3, 224, 224), ways, bf16=True))
+        report.add(name, step_times(converted, (128, 3, 32, 32), _LOOPS))
+
+
+def large_loops(report: Report, options: Namespace) -> None:
+    """Times the same loops for three larger networks, at batch 64 in bf16."""
+    for name, make in (
+        ("MobileNetV2", torchvision.models.mobilenet_v2),
+        ("ResNet-50", torchvision.models.resnet50),
+        ("ViT-B/16", torchvision.models.vit_b_16),
+    ):
+        model = make()
+        report.add(f"{name}, bf16: float", step_times(model, (64, 3, 224, 224), _LOOPS, bf16=True))
+        converted = amnn.convert(copy.deepcopy(model), truncated(8, 8))
+        report.add(f"{name}, bf16: truncated", step_times(converted, (64, 3, 224, 224), _LOOPS, bf16=True))
 
 
 def transformer_steps(report: Report, options: Namespace) -> None:

@@ -70,6 +70,10 @@ int finish_operand(const Device& device, const Operand& operand, const Coded& co
 
 int quantize_weight(const Device& device, const Layer& layer, const Forward& call, const Coded& w,
                     const ForwardMemory& memory) {
+  const auto sum = [&] {
+    return w.columns ? sum_columns(device, layer.product.shape, layer.product.per_kernel, w, memory.column_sums) : 0;
+  };
+  if (!call.weight.data) return sum();
   const Image weight = image_of(call.weight, layer.w);
   const FitGrid fit{w.grids.data, w.format, call.w_stretch, layer.w.grid_channels, w.columns, w.stairs};
   if (layer.w.grid_images > 1 && layer.w.grid_channels == 1)
@@ -77,7 +81,7 @@ int quantize_weight(const Device& device, const Layer& layer, const Forward& cal
   const Values range = call.w_bounds ? Values{call.w_bounds, 2, kFloat32} : values_of(call.weight, layer.w);
   AMNN_TRY(fit_grids(device, range, int64_t(layer.w.grid_images) * layer.w.grid_channels, memory.pairs, fit));
   AMNN_TRY(quantize(device, weight, w));
-  return w.columns ? sum_columns(device, layer.product.shape, layer.product.per_kernel, w, memory.column_sums) : 0;
+  return sum();
 }
 
 }  // namespace
@@ -98,7 +102,7 @@ AMNN_EXPORT int multiply_quantized(const Device& device, const Layer& layer, con
                   epilogue, call.workspace + workspace.bytes);
 }
 
-// Without an output it stops once both operands are quantized.
+// Without an output it stops once both operands are quantized. Without a weight, `saved` comes with that quantized.
 AMNN_EXPORT int forward(const Device& device, const Layer& layer, const Forward& call) {
   Workspace workspace{call.workspace};
   const ForwardMemory memory(workspace, layer);

@@ -94,6 +94,7 @@ def _is_outer_product(equation: str | None, a: Tensor) -> bool:
 
 class _AttentionWatcher(Watcher):
     kind = "attention"
+    takes_layers_whole = True  # it sees a layer's product as one function of its input, and not each step inside
 
     def __init__(self, module: Any, may_be_masked: bool = False, starts_with_mix: bool = False) -> None:
         super().__init__(module)

@@ -7,6 +7,7 @@ kernels read. Its records for native code are filled once, and each pass adds on
 from typing import Any, cast
 
 import torch
+import xxhash
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -21,6 +22,8 @@ from amnn.kernels.tracking import motion_record
 from amnn.native import structs
 from amnn.native.internals import is_plain, quick_apply
 
+_LEAST_KEPT_WEIGHTS = 1 << 15  # fewer are quantized as quickly as they are checked
+
 
 def _lasting(inputs: Inputs) -> tuple[Tensor | None, ...]:
     """Returns the tensors that belong to the layer's table and ranges."""
@@ -30,6 +33,18 @@ def _lasting(inputs: Inputs) -> tuple[Tensor | None, ...]:
 
 def _addresses(tensors: tuple[Tensor | None, ...]) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def _fingerprint(inputs: Inputs) -> int:
+    """Returns a hash of all that decides how the weight is quantized. Its tensors are dense, and on the CPU.
+
+    Their versions would not do, since `weight.data`, fused optimizers and NumPy all write without a trace.
+    """
+    digest = xxhash.xxh3_128()
+    for tensor in (inputs.weight, *_lasting(inputs)):
+        if tensor is not None:
+            digest.update(tensor.detach().as_strided([tensor.numel()], [1]).numpy())
+    return digest.intdigest()
 
 
 def is_usual(call: Call, inputs: Inputs) -> bool:
@@ -69,6 +84,9 @@ class BoundPlan:
         )
         self._forward = plan.forward_record(inputs, None, floats_of(inputs.x), floats_of(inputs.weight), out)
         self._backward = structs.Backward(x_values=x_values, w_values=w_values, crops=True)
+        # On a GPU, reading the weights to check them takes about as long as quantizing them.
+        self._keeps_weights = inputs.weight.is_cpu and inputs.weight.numel() >= _LEAST_KEPT_WEIGHTS
+        self._kept: tuple[int | None, Tensor | None] = None, None
         self._padding = [plan.settings.padding.top, plan.settings.padding.left]
 
     def fits(self, inputs: Inputs) -> bool:
@@ -81,19 +99,36 @@ class BoundPlan:
 
     def product(self, inputs: Inputs, motion: Motion | None) -> Tensor:
         """Returns the layer's output."""
-        if not torch.is_grad_enabled():
-            return self.forward(inputs, motion)[0]
-        return _apply((self, inputs, motion), inputs.x, inputs.weight, inputs.bias, inputs.x_stretch, inputs.w_stretch)
+        if torch.is_grad_enabled():
+            trained = inputs.x, inputs.weight, inputs.bias, inputs.x_stretch, inputs.w_stretch
+            return _apply((self, inputs, motion), *trained)
+        if motion is None and self._keeps_weights:
+            return self._evaluate(inputs)
+        return self.forward(inputs, motion)[0]
 
-    def forward(self, inputs: Inputs, motion: Motion | None) -> tuple[Tensor, Tensor]:
-        """Returns the output and the saved bytes."""
+    def _evaluate(self, inputs: Inputs) -> Tensor:
+        """Returns the output, and quantizes the weight only if something has changed since the last time."""
+        fingerprint = _fingerprint(inputs)
+        kept_fingerprint, quantized = self._kept
+        if fingerprint == kept_fingerprint:
+            return self.forward(inputs, None, quantized)[0]
+        out, saved = self.forward(inputs, None)
+        self._kept = fingerprint, saved[: self._plan.layout.w.end].clone()
+        return out
+
+    def forward(self, inputs: Inputs, motion: Motion | None, quantized: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Returns the output and the saved bytes. `quantized` is the weight's part of those from an earlier call."""
         plan = self._plan
         saved = torch.empty(plan.layout.size, **self._bytes)
         workspace = torch.empty(plan.forward_bytes, **self._bytes)
         out = torch.empty_strided(plan.out_shape, self._out_strides, **self._floats)
         record = structs.Forward.from_buffer_copy(self._forward)  # another thread may be using the layer too
         record.x.data = inputs.x.data_ptr()
-        record.weight.data = inputs.weight.data_ptr()
+        if quantized is None:
+            record.weight.data = inputs.weight.data_ptr()
+        else:
+            record.weight.data = None
+            saved[: len(quantized)] = quantized
         record.out.data = out.data_ptr()
         record.saved = saved.data_ptr()
         record.workspace = workspace.data_ptr()

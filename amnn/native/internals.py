@@ -65,6 +65,13 @@ def current_stream(gpu: int) -> int:
     return torch._C._cuda_getCurrentRawStream(gpu)
 
 
+def innermost_function_mode() -> Any:
+    """Returns the `TorchFunctionMode` that sees torch's functions first, or None. In compiled code it is None."""
+    if torch.compiler.is_compiling() or not torch._C._is_torch_function_mode_enabled():
+        return None
+    return torch.overrides._get_current_function_mode()
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function
 from torch.utils.hooks import RemovableHandle
 
 from amnn.adders.adder import Adder
@@ -19,7 +20,7 @@ from amnn.kernels.settings import PLAIN_DATAPATH, Inputs, Motion, Settings
 from amnn.kernels.token_scales import divided, scales_of
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.trainable import TrainableMultiplier
-from amnn.native.internals import is_sharded
+from amnn.native.internals import innermost_function_mode, is_sharded
 from amnn.nn import layer_state
 from amnn.nn.correction import Correction
 from amnn.nn.options import check_options
@@ -348,6 +349,8 @@ class ApproximateLayer(nn.Module):
         active: Tensor | None = None,
     ) -> Tensor:
         """Returns the convolution of an NCHW input with an OIHW weight."""
+        if getattr(innermost_function_mode(), "takes_layers_whole", False):
+            return handle_torch_function(lambda x: self.product(x, weight, bias, residual, sliding, active), (), x)
         given_x = x
         sliding = sliding or self.sliding()
         try:

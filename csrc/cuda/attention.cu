@@ -8,7 +8,6 @@
 //
 // The backward pass makes the same scores, and turns the gradient of the probabilities into that of the scores.
 #include "attention.cuh"
-#include "table_gradient.cuh"  // TUNING
 
 namespace amnn {
 namespace {

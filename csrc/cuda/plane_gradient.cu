@@ -12,7 +12,6 @@
 namespace amnn {
 namespace {
 
-constexpr int kMostPlanes = __CUDA_ARCH_LIST__ == 900 ? 32 : 16;  // with more, table_gradient.cu is as fast
 constexpr int kFewestOutputs = 8;
 constexpr int kStagePixels = kStageTiles * kTileDepth, kStageRuns = kStagePixels / kRun;
 constexpr int kMaxSpan = 8192;  // one peak then costs two limbs less than 1e-3 of the norm
@@ -275,8 +274,8 @@ __global__ void to_float(Plan plan, Table table, const Grid* x_grid, float* out)
 
 }  // namespace
 
-bool has_few_planes(const Geometry& shape, const Table& table) {
-  return kHasTensorCores && plane_count(table) <= kMostPlanes && shape.group_outputs() >= kFewestOutputs &&
+bool has_few_planes(const Geometry& shape, const Table& table, int most_planes) {
+  return kHasTensorCores && plane_count(table) <= most_planes && shape.group_outputs() >= kFewestOutputs &&
          shape.depth() * kMostPlanes < INT32_MAX - kCoreRows;
 }
 

@@ -14,7 +14,6 @@ namespace amnn {
 namespace {
 
 constexpr int kBlock = 1024, kWarps = kBlock / kWarp;
-constexpr int kRowTaps = 3;
 constexpr int kMostSpanPixels = 1 << 16;  // with more, a gradient would keep fewer than 14 bits
 constexpr int kFewestPixels = 1024, kFewestOutputs = 24;
 constexpr int kEmptyingSlots = 2000;  // that take as long as a block needs to empty its bins
@@ -42,8 +41,7 @@ struct Plan : Binning {
   Owner* owners;     // [job][place]
 
   Plan(const Device& device, const Geometry& shape, const Table& table, Workspace& workspace) : Binning(table) {
-    const bool has_rows = shape.kernel_w == kRowTaps && shape.stride_w == 1 && shape.dilation_w == 1;
-    taps = has_rows ? kRowTaps : 1;
+    taps = has_rows_of_taps(shape) ? kRowTaps : 1;
     pitch = shape.out_w + taps - 1;
     strands = int(shape.depth() / taps);
     strand_tiles = ceil_div(strands, kWideTaps / taps);
@@ -327,7 +325,7 @@ __global__ void __launch_bounds__(kBlock, 1) bin_strands(Plan plan, int outputs)
 
 }  // namespace
 
-bool suits_skipping(const Device& device, const Geometry& shape, const Table&) {
+bool suits_skipping(const Device& device, const Geometry& shape) {
   if (tune("NO_SKIPPING")) return false;
   const bool is_large = shape.out_pixels() >= kFewestPixels && shape.outputs >= kFewestOutputs;
   const bool is_countable = shape.out_w <= kMostSpanPixels && shape.in_pixels() < INT32_MAX / 2 &&

@@ -16,6 +16,7 @@ namespace {
 constexpr int kBlock = 1024;
 constexpr int kMinSpan = 2048, kMaxSpan = 16384;
 constexpr int kEnoughBlocks = 512;
+constexpr int kPlanesLikeSkipping = 16;  // with more, skipping_gradient.cu is faster where three taps share a test
 constexpr int kNarrowTaps = 1;  // of a block on a card with little shared memory
 
 struct Plan : Binning {
@@ -196,9 +197,9 @@ int unfold_runs(const Device& device, const Geometry& shape, const uint8_t* x, i
 AMNN_EXPORT int64_t table_gradient_bytes(const Device& device, const Geometry& shape, const Table& table) {
   Workspace workspace{};
   Plan(device, shape, table, workspace);
-  if (suits_skipping(device, shape, table))
+  if (suits_skipping(device, shape))
     workspace.bytes = greater(workspace.bytes, skipping_gradient_bytes(device, shape, table));
-  if (!has_few_planes(shape, table)) return workspace.bytes;
+  if (!has_few_planes(shape, table, kMostPlanes)) return workspace.bytes;
   return greater(workspace.bytes, greater(plane_gradient_bytes(device, shape, table, false),
                                           plane_gradient_bytes(device, shape, table, true)));
 }
@@ -207,9 +208,11 @@ AMNN_EXPORT int table_gradient(const Device& device, const Geometry& shape, cons
                                const Floats& grad, const Table& table, const Grid* x_grid, const Grids& w_grids,
                                bool coarse, char* memory, float* out) {
   const Operands in{{x, w, grad.data, grad.dtype, w_grids}, nullptr, nullptr};
-  if (has_few_planes(shape, table) && !w_grids.channel_stride && !tune("NO_PLANES"))
+  const bool can_skip = suits_skipping(device, shape);
+  const int most_planes = can_skip && has_rows_of_taps(shape) ? kPlanesLikeSkipping : kMostPlanes;
+  if (has_few_planes(shape, table, most_planes) && !w_grids.channel_stride && !tune("NO_PLANES"))
     return plane_gradient(device, shape, in, table, x_grid, coarse, memory, out);
-  if (suits_skipping(device, shape, table)) return skipping_gradient(device, shape, in, table, x_grid, memory, out);
+  if (can_skip) return skipping_gradient(device, shape, in, table, x_grid, memory, out);
   Workspace workspace{memory};
   const Plan plan(device, shape, table, workspace);
   AMNN_TRY(bin(device, shape, plan, in));

@@ -1,12 +1,9 @@
 // What the ways to a table's gradient share. table_gradient.cu takes any layer and chooses among them.
 // plane_gradient.cu is faster for an activation of few planes, and skipping_gradient.cu for large layers.
 #pragma once
-#include <cstdlib>
 #include "launch.cuh"
 
 namespace amnn {
-
-inline int tune(const char* name) { const char* text = getenv(name); return text ? atoi(text) : 0; }  // TUNING
 
 constexpr int kRun = 16;               // pixels whose indices at one tap are loaded together
 constexpr int kBinStride = kWarp + 1;  // words; odd, so that a column reads without conflicts too
@@ -62,14 +59,22 @@ int finish_binning(const Device& device, const Binning& binning, const Table& ta
 // `out` is [run][tap][channel]. Runs past the last pixel repeat it.
 int unfold_runs(const Device& device, const Geometry& shape, const uint8_t* x, int rows, int64_t runs, uint4* out);
 
-bool has_few_planes(const Geometry& shape, const Table& table);
+constexpr int kMostPlanes = __CUDA_ARCH_LIST__ == 900 ? 32 : 16;  // with more, table_gradient.cu is as fast
+
+bool has_few_planes(const Geometry& shape, const Table& table, int most_planes);
 
 // Each output has one weight grid at most.
 int plane_gradient(const Device& device, const Geometry& shape, const GradientOperands& in, const Table& table,
                    const Grid* x_grid, bool coarse, char* memory, float* out);
 int64_t plane_gradient_bytes(const Device& device, const Geometry& shape, const Table& table, bool coarse);
 
-bool suits_skipping(const Device& device, const Geometry& shape, const Table& table);
+constexpr int kRowTaps = 3;
+
+inline bool has_rows_of_taps(const Geometry& shape) {
+  return shape.kernel_w == kRowTaps && shape.stride_w == 1 && shape.dilation_w == 1;
+}
+
+bool suits_skipping(const Device& device, const Geometry& shape);
 
 int skipping_gradient(const Device& device, const Geometry& shape, const GradientOperands& in, const Table& table,
                       const Grid* x_grid, char* memory, float* out);

@@ -34,6 +34,13 @@ def test_only_plain_tensors_outside_all_tracing_are_plain():
         assert not internals.is_plain(x) and internals.holds_data(x)
 
 
+def test_the_innermost_function_mode():
+    outer, inner = torch.overrides.BaseTorchFunctionMode(), torch.overrides.BaseTorchFunctionMode()
+    with outer, inner:
+        assert internals.innermost_function_mode() is inner
+    assert internals.innermost_function_mode() is None
+
+
 def test_quick_apply_and_the_backward_pass():
     class Twice(torch.autograd.Function):
         @staticmethod
