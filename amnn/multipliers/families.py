@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from amnn.circuits import verilog
+from amnn.circuits.adders import summed
+from amnn.circuits.logic import Logic
 from amnn.circuits.lowering import lowered
 from amnn.circuits.yosys import TIME_LIMIT
 from amnn.multipliers.base import BaseMultiplier
@@ -134,18 +136,39 @@ def perforated(bits: BitsLike = 8, rows: int = 2, first: int = 0, signed: Signed
     return _array(widths, signed, lambda i, j: not first <= j < first + rows)
 
 
+def _truncated_inverting(bits: tuple[int, int], columns: int, output_bits: int) -> Logic:
+    logic = Logic(sum(bits))
+    *magnitude, sign = logic.inputs[: bits[1]]
+    inverted = [logic.differ(bit, sign) for bit in logic.inputs[bits[1] :]]
+    terms = [
+        (logic.both(x_bit, w_bit), 1 << place - columns)
+        for row, w_bit in enumerate(magnitude)
+        for place, x_bit in enumerate(inverted, row)
+        if place >= columns
+    ]
+    logic.outputs = summed(logic, terms, output_bits)
+    return logic
+
+
 @family
-def inverting(bits: BitsLike = (4, 2)) -> Multiplier:
+def inverting(bits: BitsLike = (4, 2), columns: int = 0) -> Multiplier:
     """Returns a multiplier in which the weight's top bit inverts the activation, and its other bits multiply that.
 
     Under the `table` scheme that is a signed weight, since the constant of the ones' complement goes into the bias.
+
+    Args:
+        columns: the lowest columns of partial products that are dropped. The output starts above them.
     """
     n, m = widths = checked_bits(bits)
+    check_integer("columns", columns, 0, n - 1)
     x, w = operand_codes(widths, (False, False))
-    multiplier = Multiplier(
-        (x ^ (w >> (m - 1)) * ((1 << n) - 1)) * (w % (1 << (m - 1))), output_bits=n + m - 1 - (m == 2)
-    )
-    multiplier._body = f"wire [{n - 1}:0] y = a ^ {{{n}{{b[{m - 1}]}}}};\nassign o = y * b[{m - 2}:0];"
+    inverted = x ^ (w >> (m - 1)) * ((1 << n) - 1)
+    table = sum((inverted << row >> columns) * (w >> row & 1) for row in range(m - 1))
+    multiplier = Multiplier(table, output_bits=n + m - 1 - (m == 2) - columns)
+    if columns:
+        multiplier._body = _truncated_inverting(widths, columns, multiplier.output_bits).body(m)
+    else:
+        multiplier._body = f"wire [{n - 1}:0] y = a ^ {{{n}{{b[{m - 1}]}}}};\nassign o = y * b[{m - 2}:0];"
     multiplier._is_for_table_scheme = True
     return multiplier
 

@@ -35,6 +35,19 @@ def test_inverting():
         amnn.convert(torch.nn.Linear(2, 2), m, quant=amnn.QuantConfig(scheme="affine"))
 
 
+def test_inverting_drops_its_lowest_partial_products(tmp_path):
+    def product(x, w):
+        inverted = 31 - x if w & 8 else x
+        kept = [(i, j) for i in range(5) for j in range(3) if i + j >= 2]
+        return sum((inverted >> i & w >> j & 1) << i + j for i, j in kept) // 4
+
+    m = amnn.multipliers.inverting((5, 4), columns=2)
+    assert m.table.tolist() == [[product(x, w) for w in range(16)] for x in range(32)] and m.output_bits == 6
+    pytest.importorskip("pyosys")
+    m.save(tmp_path / "m.v")  # which simulates the netlist on every pair
+    assert torch.equal(amnn.Multiplier.load(tmp_path / "m.v").table, m.table)
+
+
 def test_constraints_hold_while_a_table_learns(device):
     lut = LearnedMultiplier(exact(4, signed=True), dropped_bits=2, keep_zeros=True, symmetric=True)
     linear = amnn.AMLinear(32, 32, multiplier=lut, device=device)

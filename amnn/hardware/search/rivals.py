@@ -33,7 +33,7 @@ class Rival(NamedTuple):
 
     family: str
     bits: tuple[int, int]
-    columns: int = 0  # that `truncated` drops
+    columns: int = 0  # that `truncated` or `inverting` drops
     fraction_bits: int = 0  # that `shifter` keeps
     zero: bool = True  # whether `shifter` has that level
     step: int = 1  # between its shifts
@@ -75,7 +75,7 @@ def _members() -> Iterator[Rival]:
     for bits in product(widths, widths):
         yield Rival("exact", bits)
         yield from (Rival("truncated", bits, columns) for columns in range(1, sum(bits) - 1))
-        yield Rival("inverting", bits)
+        yield from (Rival("inverting", bits, columns) for columns in range(bits[0]))
         for fraction_bits, zero, step in product(range(MAX_BITS), (True, False), (1, 2)):
             yield Rival("shifter", bits, 0, fraction_bits, zero, step)
 
@@ -102,6 +102,8 @@ def _is_worth_a_look(rival: Rival) -> bool:
     if rival.family == "shifter":
         has_one_shift = not rival.zero and w_bits == 2
         return rival.fraction_bits <= 1 and w_bits <= min(x_bits, 5) and (rival.step == 1 or has_one_shift)
+    if rival.family == "inverting" and rival.columns >= w_bits - 1:  # that only wastes bits of the activation
+        return False
     return w_bits <= x_bits and rival.columns < x_bits
 
 
