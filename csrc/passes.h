@@ -43,8 +43,14 @@ Table table_of(const Product& product, const Entries& entries) {
 }
 
 Epilogue epilogue_of(const Layer& layer, const Forward& call, const Grid* x_grid, const ColumnSums* column_sums) {
-  return {output_of(call.out, layer.product.shape), call.residual, call.bias, call.check, x_grid,
-          coded(layer.w, call.saved).grids, column_sums, coded(layer.x, call.saved).scales};
+  return {output_of(call.out, layer.product.shape),
+          call.residual,
+          call.bias,
+          call.check,
+          x_grid,
+          coded(layer.w, call.saved).grids,
+          column_sums,
+          coded(layer.x, call.saved).scales};
 }
 
 struct ForwardMemory {

@@ -7,7 +7,6 @@ same way. With the code as a factor of its own, no large terms cancel, so half p
 they do to a float layer.
 """
 
-import os
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -76,9 +75,7 @@ def scaled_gradient(plan: Plan, grad: Tensor, allows_tf32: bool) -> Scaled:
     Where TF32 would do, that is float16, which is as precise and twice as fast. The other operand is at most 1, and the
     units are so large that no sum can overflow.
     """
-    is_half = grad.dtype == torch.float16 or (
-        allows_tf32 and grad.dtype == torch.float32 and not os.environ.get("NO_HALF")
-    )
+    is_half = grad.dtype == torch.float16 or (allows_tf32 and grad.dtype == torch.float32)
     if not (is_half and grad.numel()):
         return Scaled(grad, 1.0, grad.dtype)
     outputs, _, height, width = plan.shapes.w

@@ -96,6 +96,10 @@ class LayerCalls:
         self._last: tuple[Any, Any] = None, None
         self._bound: BoundPlan | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Makes a copy start empty, whichever way a subclass of the layer copies its attributes."""
+        return LayerCalls, ()
+
     def call_for(
         self,
         x: Tensor,

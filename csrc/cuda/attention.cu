@@ -12,8 +12,10 @@
 namespace amnn {
 namespace {
 
-constexpr int kBlock = 4 * kWarp;         // one warpgroup
-constexpr int kStageSquares = 4;          // which is a pack of planes
+constexpr int kBlock = 4 * kWarp;   // one warpgroup
+constexpr int kStageSquares = 4;    // which is a pack of planes
+constexpr int kSlots = 2;           // stages in shared memory
+constexpr int kResidentBlocks = 3;  // on a multiprocessor
 constexpr int kStageBytes = kStageSquares * kSquareUnits * sizeof(uint4);
 constexpr int kMaskedIndex = kTableSide;  // whose planes are all 0
 constexpr int kPackWords = kTableSide + 1;
@@ -67,7 +69,6 @@ struct Job {
   Attention call;
   QuantizedOperands operands;
   Shifts score_shifts, mix_shifts;
-  int slots;
 };
 
 // Brings the squares of both walks into shared memory, a stage at a time, while the block works on earlier stages.
@@ -77,9 +78,9 @@ class Stream {
   __device__ __forceinline__ Stream(const Job& job, int64_t first_tile, int tiles, const uint4* values,
                                     int value_stages)
       : job_(job), first_tile_(first_tile), values_(values), tiles_(tiles), value_stages_(value_stages) {
-    if (threadIdx.x < job.slots) start_barrier(barrier(threadIdx.x), kCopyArrivals);
+    if (threadIdx.x < kSlots) start_barrier(barrier(threadIdx.x), kCopyArrivals);
     __syncthreads();
-    for (int stage = 0; stage < job.slots - 1; ++stage) fill(stage, stage);
+    for (int stage = 0; stage < kSlots - 1; ++stage) fill(stage, stage);
   }
 
   __device__ __forceinline__ int key_squares() const { return job_.call.scores.plane_count() * job_.operands.chunks; }
@@ -88,11 +89,11 @@ class Stream {
   // Returns the address of the next stage. The whole block calls this, once it is done with the last one.
   __device__ __forceinline__ unsigned next() {
     __syncthreads();
-    fill(stage_ + job_.slots - 1, (slot_ ? slot_ : job_.slots) - 1);
+    fill(stage_ + kSlots - 1, (slot_ ? slot_ : kSlots) - 1);
     await_barrier(barrier(slot_), round_);
     const unsigned stage = address(slot_);
     ++stage_;
-    if (++slot_ == job_.slots) slot_ = 0, ++round_;
+    if (++slot_ == kSlots) slot_ = 0, ++round_;
     return stage;
   }
 
@@ -288,14 +289,14 @@ struct ShareGrid {
 };
 
 // The probabilities' planes lie behind the stream's stages.
-__device__ __forceinline__ uint32_t* shared_planes(const Job& job) {
-  return reinterpret_cast<uint32_t*>(dynamic_shared<char>() + Stream::bytes(job.slots));
+__device__ __forceinline__ uint32_t* shared_planes() {
+  return reinterpret_cast<uint32_t*>(dynamic_shared<char>() + Stream::bytes(kSlots));
 }
 
 // Returns the sums of the entries of a tile's probabilities and values.
 __device__ __forceinline__ Sums mix_sums(const Job& job, const int (&indices)[2][kLaneColumns], Stream& stream) {
   const int planes = job.call.mix.plane_count();
-  const uint32_t* pack = shared_planes(job);
+  const uint32_t* pack = shared_planes();
   Sums sums;
 #pragma unroll 1
   for (int first = 0; first < planes; first += 4, pack += kPackWords) {
@@ -335,7 +336,7 @@ __device__ __forceinline__ void find_outputs(const Job& job) {
   await_earlier_kernels();
   for (int i = threadIdx.x; i < call.mix.packs() * kPackWords; i += blockDim.x) {
     const int index = i % kPackWords;
-    shared_planes(job)[i] = index == kMaskedIndex ? 0 : call.mix.planes[i / kPackWords * kTableSide + index];
+    shared_planes()[i] = index == kMaskedIndex ? 0 : call.mix.planes[i / kPackWords * kTableSide + index];
   }
   const int chunk = blockIdx.x % operands.value_chunks;
   const Queries queries(job, blockIdx.x / operands.value_chunks);
@@ -462,24 +463,24 @@ __device__ __forceinline__ void find_score_gradients(const Job& job) {
 }
 
 // Each chunk of the values' features has blocks of its own.
-template <bool kHasMask, int kBlocks = 3>
-__global__ void __launch_bounds__(kBlock, kBlocks) attend(const __grid_constant__ Job job) {
+template <bool kHasMask>
+__global__ void __launch_bounds__(kBlock, kResidentBlocks) attend(const __grid_constant__ Job job) {
   if constexpr (kHasTensorCores) find_outputs<kHasMask>(job);
 }
 
-template <bool kHasMask, int kBlocks = 3>
-__global__ void __launch_bounds__(kBlock, kBlocks) score_gradients(const __grid_constant__ Job job) {
+template <bool kHasMask>
+__global__ void __launch_bounds__(kBlock, kResidentBlocks) score_gradients(const __grid_constant__ Job job) {
   if constexpr (kHasTensorCores) find_score_gradients<kHasMask>(job);
 }
 
 int launch_queries(const Device& device, void (*kernel)(Job), const Job& job, int repeats, int plane_bytes) {
   const int64_t blocks = job.operands.all_query_tiles(job.call) * repeats;
-  return launch_early(device, kernel, blocks, kBlock, Stream::bytes(job.slots) + plane_bytes, job);
+  return launch_early(device, kernel, blocks, kBlock, Stream::bytes(kSlots) + plane_bytes, job);
 }
 
 Job job_of(const Attention& call) {
   Workspace workspace{call.workspace};
-  return {call, QuantizedOperands(call, workspace), Shifts(call.scores), Shifts(call.mix), tune("SLOTS") ? tune("SLOTS") : 3};
+  return {call, QuantizedOperands(call, workspace), Shifts(call.scores), Shifts(call.mix)};
 }
 
 }  // namespace
@@ -493,7 +494,7 @@ AMNN_EXPORT int64_t attention_bytes(const Device&, const Attention& call) {
 AMNN_EXPORT int attention(const Device& device, const Attention& call) {
   const Job job = job_of(call);
   AMNN_TRY(quantize_attention(device, call, job.operands));
-  return launch_queries(device, call.mask.data ? attend<true> : tune("BLOCKS") == 2 ? attend<false, 2> : attend<false>, job, job.operands.value_chunks,
+  return launch_queries(device, call.mask.data ? attend<true> : attend<false>, job, job.operands.value_chunks,
                         call.mix.packs() * kPackWords * sizeof(uint32_t));
 }
 
@@ -503,7 +504,7 @@ AMNN_EXPORT int start_attention_backward(const Device& device, const Attention& 
 }
 
 AMNN_EXPORT int finish_attention_backward(const Device& device, const Attention& call) {
-  return launch_queries(device, call.mask.data ? score_gradients<true> : tune("BLOCKS") == 2 ? score_gradients<false, 2> : score_gradients<false>, job_of(call), 1, 0);
+  return launch_queries(device, call.mask.data ? score_gradients<true> : score_gradients<false>, job_of(call), 1, 0);
 }
 
 }  // namespace amnn

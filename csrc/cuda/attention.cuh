@@ -3,8 +3,8 @@
 //
 // Each operand becomes the int8 planes of its table's factors, in squares of 64 x 64 bytes. Queries and keys are [head]
 // [tile of positions][plane][chunk of features], and values [head][tile][chunk][plane]. A square of keys or values is
-// two tiles of tensor_cores.cuh, whose columns are keys or features in the order of `slot_of`. That gives each thread 16
-// neighbouring columns of a product. A square of queries is [warp][2 tiles][lane] fragments.
+// two tiles of tensor_cores.cuh, whose columns are keys or features in the order of `slot_of`. That gives each thread
+// 16 neighbouring columns of a product. A square of queries is [warp][2 tiles][lane] fragments.
 #pragma once
 #include "tensor_cores.cuh"
 

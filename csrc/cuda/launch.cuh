@@ -11,7 +11,6 @@
 
 namespace amnn {
 
-inline int tune(const char* name) { const char* text = getenv(name); return text ? atoi(text) : 0; }  // TUNING
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 constexpr int kThreads = 256;                  // of every kernel that memory bounds

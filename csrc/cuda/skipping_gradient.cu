@@ -16,9 +16,9 @@ namespace {
 constexpr int kBlock = 1024, kWarps = kBlock / kWarp;
 constexpr int kMostSpanPixels = 1 << 16;  // with more, a gradient would keep fewer than 14 bits
 constexpr int kFewestPixels = 1024, kFewestOutputs = 24;
-constexpr int kEmptyingSlots = 2000;  // that take as long as a block needs to empty its bins
-constexpr int kEarlyShift = 8;        // of the shares, so that a block's weighted bins add up in 64 bits
-constexpr int kSamples = 1024;        // of the indices, to find the most frequent one
+constexpr int kEmptyingSlots = 2000;        // that take as long as a block needs to empty its bins
+constexpr int kEarlyShift = 8;              // of the shares, so that a block's weighted bins add up in 64 bits
+constexpr int kSamples = 1024;              // of the indices, to find the most frequent one
 constexpr int kOwners = kWideTaps * kWarp;  // of a job's bins; each is one tap of one lane
 
 // A job's owners are sorted by their columns, so that a warp can add up neighbours before they join the totals.
@@ -32,7 +32,6 @@ struct Plan : Binning {
   int strands, strand_tiles, output_tiles;
   int64_t jobs;
   Divisor by_pitch, by_span_runs, by_height, by_outputs, by_quads, by_strand_tiles, by_output_tiles;
-  int dry = tune("DRY"), exchanges = tune("EXCH");
   uint4* indices;    // [run][strand]
   uint4* gradients;  // [run][half][output]
   uint16_t* steps;   // [run][output]
@@ -183,8 +182,8 @@ __device__ __forceinline__ int second_of(unsigned word, int step) { return (int(
 
 // Adds the gradients of a slot's taps to the bins of its index, unless that is 0. All lanes have the same index.
 template <int kTaps, int kTapBytes>
-__device__ __forceinline__ void bin_slot(unsigned indices, int byte, unsigned bins, const int* own, bool skips) {
-  if (skips && !(indices & 0xffu << 8 * byte)) return;
+__device__ __forceinline__ void bin_slot(unsigned indices, int byte, unsigned bins, const int* own) {
+  if (!(indices & 0xffu << 8 * byte)) return;
   const unsigned at = __dp4a(indices, unsigned(kBinStride * sizeof(int)) << 8 * byte, bins);
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap)
@@ -195,7 +194,7 @@ __device__ __forceinline__ void bin_slot(unsigned indices, int byte, unsigned bi
 __device__ __forceinline__ unsigned uniform(unsigned value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // Bins a span for one output and the strands from `first_strand` on. Each warp takes a stretch of the runs.
-template <int kTaps, bool kSkips>
+template <int kTaps>
 __device__ __forceinline__ void bin_span(const Plan& plan, int outputs, int64_t span, int output, int first_strand) {
   constexpr int kStrands = kWideTaps / kTaps, kTapBytes = kTableSide * kBinStride * sizeof(int), kEarlier = 2;
   const int warp = uniform(threadIdx.x / kWarp);
@@ -228,7 +227,7 @@ __device__ __forceinline__ void bin_span(const Plan& plan, int outputs, int64_t 
       const unsigned quads[4] = {strands[strand].x, strands[strand].y, strands[strand].z, strands[strand].w};
 #pragma unroll
       for (int i = 0; i < kRun; ++i)
-        bin_slot<kTaps, kTapBytes>(quads[i / 4], i % 4, bins + strand * kTaps * kTapBytes, values + kEarlier + i, kSkips);
+        bin_slot<kTaps, kTapBytes>(quads[i / 4], i % 4, bins + strand * kTaps * kTapBytes, values + kEarlier + i);
     }
   }
 }
@@ -256,19 +255,19 @@ __global__ void sort_owners(Geometry shape, Plan plan, GradientOperands in) {
   const int column = in.w[output * shape.depth() + tap * shape.channels + channel] & (plan.columns - 1);
   const int key = keys[threadIdx.x] = column * kTableSide + threadIdx.x;
   const int64_t at = int64_t(job.span) * shape.outputs + output;
-  const int share = column_share(plan.norms[at], in.w_grids.data ? in.w_grids.at(output, channel).scale : 1.f, *plan.bound);
+  const int share =
+      column_share(plan.norms[at], in.w_grids.data ? in.w_grids.at(output, channel).scale : 1.f, *plan.bound);
   const bool exists = own_output == output && own_strand == strand;
   __syncthreads();
   int place = 0;
 #pragma unroll 16
   for (int other : keys) place += other < key;
-  plan.owners[int64_t(blockIdx.x) * kOwners + place] = {
-      uint8_t(column), uint8_t(threadIdx.x), exists ? (share + (1 << (kEarlyShift - 1))) >> kEarlyShift : 0,
-      plan.sums[at]};
+  plan.owners[int64_t(blockIdx.x) * kOwners + place] = {uint8_t(column), uint8_t(threadIdx.x),
+                                                        exists ? (share + (1 << (kEarlyShift - 1))) >> kEarlyShift : 0,
+                                                        plan.sums[at]};
 }
 
 // Moves the bins of the warp's owners into the totals, and leaves them at 0. A lane takes every 32nd row.
-template <bool kExchanges>
 __device__ __forceinline__ void empty_bins(const Plan& plan, const Owner* owners, int skipped) {
   constexpr int kLaneRows = kTableSide / kWarp, kWarpOwners = kOwners / kWarps;
   const int lane = threadIdx.x % kWarp, shift = plan.shift - kEarlyShift;
@@ -282,8 +281,8 @@ __device__ __forceinline__ void empty_bins(const Plan& plan, const Owner* owners
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
       int& bin = bins[row * kWarp * kBinStride];
-      if (kExchanges) values[row] = atomicExch(&bin, 0);
-      else values[row] = bin, bin = 0;
+      values[row] = bin;
+      bin = 0;
       others += values[row];
     }
     others = warp_total(others);
@@ -294,7 +293,7 @@ __device__ __forceinline__ void empty_bins(const Plan& plan, const Owner* owners
     unsigned long long* totals = plan.totals + (blockIdx.x % plan.copies * plan.columns + owner.column) * plan.rows;
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      if (merged[row] && !plan.dry)
+      if (merged[row])
         atomicAdd(totals + ((row * kWarp + lane) ^ skipped),
                   static_cast<unsigned long long>((merged[row] + (int64_t(1) << (shift - 1))) >> shift));
       merged[row] = 0;
@@ -302,7 +301,7 @@ __device__ __forceinline__ void empty_bins(const Plan& plan, const Owner* owners
   }
 }
 
-template <int kTaps, bool kSkips>
+template <int kTaps>
 __global__ void __launch_bounds__(kBlock, 1) bin_strands(Plan plan, int outputs) {
   constexpr int kOwnerWords = kOwners * sizeof(Owner) / sizeof(int);
   __shared__ Owner owners[kOwners];
@@ -314,19 +313,17 @@ __global__ void __launch_bounds__(kBlock, 1) bin_strands(Plan plan, int outputs)
     const int* owner_words = reinterpret_cast<const int*>(plan.owners + int64_t(number) * kOwners);
     const int owner_word = __ldg(owner_words + lesser<int>(threadIdx.x, kOwnerWords - 1));
     __syncthreads();
-    bin_span<kTaps, kSkips>(plan, outputs, job.span, lesser<int>(job.first_output + threadIdx.x % kWarp, outputs - 1),
-                            job.first_strand);
+    bin_span<kTaps>(plan, outputs, job.span, lesser<int>(job.first_output + threadIdx.x % kWarp, outputs - 1),
+                    job.first_strand);
     if (threadIdx.x < kOwnerWords) reinterpret_cast<int*>(owners)[threadIdx.x] = owner_word;
     __syncthreads();
-    if (plan.exchanges) empty_bins<true>(plan, owners, skipped);
-    else empty_bins<false>(plan, owners, skipped);
+    empty_bins(plan, owners, skipped);
   }
 }
 
 }  // namespace
 
 bool suits_skipping(const Device& device, const Geometry& shape) {
-  if (tune("NO_SKIPPING")) return false;
   const bool is_large = shape.out_pixels() >= kFewestPixels && shape.outputs >= kFewestOutputs;
   const bool is_countable = shape.out_w <= kMostSpanPixels && shape.in_pixels() < INT32_MAX / 2 &&
                             shape.depth() * shape.outputs < INT32_MAX / 2;
@@ -348,7 +345,7 @@ int skipping_gradient(const Device& device, const Geometry& shape, const Gradien
   AMNN_TRY(launch_items(device, line_up_gradients, plan.runs() * shape.outputs, shape, plan, in));
   AMNN_TRY(launch_items(device, line_up_indices, plan.runs() * (plan.strands / 4), shape, plan, in.x));
   AMNN_TRY(launch_early(device, sort_owners, plan.jobs, kOwners, 0, shape, plan, in));
-  const auto kernel = plan.taps == kRowTaps ? bin_strands<kRowTaps, true> : tune("SKIP1") ? bin_strands<1, true> : bin_strands<1, false>;
+  const auto kernel = plan.taps == kRowTaps ? bin_strands<kRowTaps> : bin_strands<1>;
   AMNN_TRY(launch_early(device, kernel, lesser<int64_t>(plan.jobs, device.multiprocessors), kBlock,
                         bin_bytes(kWideTaps, kTableSide), plan, shape.outputs));
   return finish_binning(device, plan, table, x_grid, out);

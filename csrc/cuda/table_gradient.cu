@@ -17,7 +17,7 @@ constexpr int kBlock = 1024;
 constexpr int kMinSpan = 2048, kMaxSpan = 16384;
 constexpr int kEnoughBlocks = 512;
 constexpr int kPlanesLikeSkipping = 16;  // with more, skipping_gradient.cu is faster where three taps share a test
-constexpr int kNarrowTaps = 1;  // of a block on a card with little shared memory
+constexpr int kNarrowTaps = 1;           // of a block on a card with little shared memory
 
 struct Plan : Binning {
   int lanes;  // outputs side by side in a warp; with fewer than 32, the other lanes take other pixels
@@ -210,7 +210,7 @@ AMNN_EXPORT int table_gradient(const Device& device, const Geometry& shape, cons
   const Operands in{{x, w, grad.data, grad.dtype, w_grids}, nullptr, nullptr};
   const bool can_skip = suits_skipping(device, shape);
   const int most_planes = can_skip && has_rows_of_taps(shape) ? kPlanesLikeSkipping : kMostPlanes;
-  if (has_few_planes(shape, table, most_planes) && !w_grids.channel_stride && !tune("NO_PLANES"))
+  if (has_few_planes(shape, table, most_planes) && !w_grids.channel_stride)
     return plane_gradient(device, shape, in, table, x_grid, coarse, memory, out);
   if (can_skip) return skipping_gradient(device, shape, in, table, x_grid, memory, out);
   Workspace workspace{memory};

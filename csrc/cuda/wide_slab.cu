@@ -105,7 +105,8 @@ __global__ void __launch_bounds__(kSlabBlock, 1) wide_slab_sums(Geometry shape, 
   const uint32_t* w = plan.w + int64_t(tile) * plan.steps * 8 + column;
   unsigned corners[kPixels];
 #pragma unroll
-  for (int p = 0; p < kPixels; ++p) corners[p] = unsigned(shape.corner(lesser(first_pixel + p * kSlabBlock, pixels - 1)));
+  for (int p = 0; p < kPixels; ++p)
+    corners[p] = unsigned(shape.corner(lesser(first_pixel + p * kSlabBlock, pixels - 1)));
   uint2 next[kPixels];
   uint4 found[4];
   int quad = begin / taps, tap_h = begin % taps / shape.kernel_w, tap_w = begin % shape.kernel_w;
@@ -119,8 +120,8 @@ __global__ void __launch_bounds__(kSlabBlock, 1) wide_slab_sums(Geometry shape, 
   const auto load_entries = [&](unsigned weights) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      found[i] = __ldg(reinterpret_cast<const uint4*>(plan.table + (weights >> 8 * i & 255) * kTableSide) +
-                       threadIdx.x % 64);
+      found[i] =
+          __ldg(reinterpret_cast<const uint4*>(plan.table + (weights >> 8 * i & 255) * kTableSide) + threadIdx.x % 64);
   };
 
   load_indices();
@@ -152,7 +153,8 @@ __global__ void __launch_bounds__(kSlabBlock, 1) wide_slab_sums(Geometry shape, 
           const int4 entries = *reinterpret_cast<const int4*>(dynamic_shared<char>() + (at ^ 16 * side));
           const int own[4] = {entries.x, entries.y, entries.z, entries.w};
 #pragma unroll
-          for (int i = 0; i < 4; ++i) asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(sums[p][side][i]) : "r"(own[i]), "r"(power));
+          for (int i = 0; i < 4; ++i)
+            asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(sums[p][side][i]) : "r"(own[i]), "r"(power));
         }
       }
     }
