@@ -9,6 +9,7 @@ from torch import nn
 from amnn.hardware.search.realizing import NoCircuit
 from amnn.methods.hand_made import Survey
 from amnn.methods.realize_tables import users_by_table
+from amnn.methods.trainables import give_frozen
 from amnn.methods.unit_costs import working_layers
 from amnn.multipliers.learned_levels import LearnedLevels
 from amnn.nn.approximate import approximate_layers
@@ -40,7 +41,7 @@ def design_levels(
         layers = approximate_layers(result)
         for circuit, names in zip(circuits, users.values(), strict=True):
             for name in names:
-                layers[name].replace_frozen(circuit)
+                give_frozen(layers[name], circuit)
         cost = cost_of(result)
         if cost <= limit:
             losses = train(result, epochs=max(epochs - level_epochs, 1))

@@ -1,16 +1,22 @@
 """This module holds `amnn.penalty` and `amnn.freeze`, which act on a model's trainable multipliers."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from amnn.kernels.numbers.stairs import Stairs
+from amnn.kernels.settings import SCALE
 from amnn.multipliers.base import BaseMultiplier
 from amnn.multipliers.trainable import TrainableMultiplier
-from amnn.nn.approximate import approximate_layers
+from amnn.nn.approximate import ApproximateLayer, approximate_layers
+from amnn.nn.correction import Correction
 from amnn.running.modes import model_device
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_MARGIN = 1e-4  # between a nudged weight and a threshold, as a share of the largest level
 
 
 def trainable_multipliers(model: nn.Module) -> list[TrainableMultiplier]:
@@ -27,6 +33,42 @@ def penalty(model: nn.Module) -> Tensor:
     return sum(terms[1:], terms[0]) if terms else torch.zeros((), device=model_device(model))
 
 
+def _nudge_that_keeps_codes(layer: ApproximateLayer, frozen: BaseMultiplier) -> Tensor | None:
+    """Returns what must be added to the weights so that they keep their codes among the frozen levels, if anything.
+
+    Training leaves many weights just beside a threshold, so the least move of that would give all of them another code.
+    """
+    parameters = layer.own_parameters()
+    if frozen.numbers is None or parameters is None or not layer.activation_range.is_set():
+        return None
+    call = layer.describe(None, *parameters)
+    before, after = (
+        Stairs(*cast(Tensor, multiplier.for_kernels(call.weight.device).w_stairs))
+        for multiplier in (layer.multiplier, frozen)
+    )
+    scales = layer.quantized(call).w.grids[:, :, None, None, SCALE]
+    positions = (call.weight.float() / scales).contiguous()
+    steps = torch.bucketize(positions, before.thresholds)
+    borders = F.pad(after.thresholds, (1, 0), value=-torch.inf) * (before.ends[2] / after.ends[2])
+    margin = _MARGIN * before.ends[2]
+    if torch.equal(steps, torch.bucketize(positions, borders[1:])):
+        return None
+    return (positions.clamp(borders[steps] + margin, borders[steps + 1] - margin) - positions) * scales
+
+
+@torch.no_grad()
+def give_frozen(layer: ApproximateLayer, frozen: BaseMultiplier) -> None:
+    """Gives the layer the fixed result of its trainable multiplier. Each weight keeps its code."""
+    nudge = _nudge_that_keeps_codes(layer, frozen)
+    layer.replace_frozen(frozen)
+    if nudge is None:
+        return
+    correction = layer.correction or Correction(len(nudge), nudge.device)
+    nudge = nudge / correction.gain[:, None, None, None]
+    correction.nudge = nudge if correction.nudge is None else correction.nudge + nudge
+    layer.set_correction(correction)
+
+
 def freeze(model: Model) -> Model:
     """Replaces each trainable multiplier by its fixed result, in place, and returns the model.
 
@@ -41,5 +83,5 @@ def freeze(model: Model) -> Model:
             trainable.warn_if_unmoved()
     for layer in layers:
         if layer.multiplier in frozen:
-            layer.replace_frozen(frozen[layer.multiplier])
+            give_frozen(layer, frozen[layer.multiplier])
     return model

@@ -21,6 +21,9 @@ from amnn.quantization.state import FixedDtypeModule
 
 USUAL_TOLERANCE = 0.15  # how far rounding may move a level, as a share of its way to a neighbour or 0
 
+# Rounding may move the mean of the weights' levels by this share of the largest, if no retraining follows. That error
+# has one sign in all taps, so it adds up: a share of 0.01 costs a ResNet-20 twenty points.
+_FROZEN_DRIFT = 1e-3
 _LARGEST_INTEGER = 127
 _USUAL_RATE = 2e-3
 
@@ -34,8 +37,11 @@ def has_learned_levels(numbers: NumbersPair) -> bool:
     return any(map(_is_learned, numbers))
 
 
-def as_small_integers(numbers: Levels, tolerance: float) -> Levels:
-    """Returns the smallest integers that have the levels' ratios within the tolerance, or else the closest ones."""
+def as_small_integers(numbers: Levels, tolerance: float, drift: float = math.inf) -> Levels:
+    """Returns the smallest integers that have the levels' ratios within the tolerance, or else the closest ones.
+
+    Their mean may differ from the levels' by the share `drift` of the largest.
+    """
     levels = np.array(numbers.levels)
     distances = np.abs(levels[:, None] - np.append(levels, 0))
     gaps = np.where(distances > 0, distances, np.inf).min(1)
@@ -45,10 +51,11 @@ def as_small_integers(numbers: Levels, tolerance: float) -> Levels:
         is_alike = len(set(integers)) == len(levels) and (np.sign(integers) == np.sign(levels)).all()
         if is_alike:
             moved = integers * numbers.largest / np.abs(integers).max()
-            errors[tuple(integers)] = (np.abs(moved - levels) / gaps).max()
+            mean_shift = abs((moved - levels).mean()) / numbers.largest
+            errors[tuple(integers)] = max((np.abs(moved - levels) / gaps).max() / tolerance, mean_shift / drift)
     if not errors:
         raise ValueError(f"no integers up to {_LARGEST_INTEGER} can tell the levels {numbers} apart")
-    close_enough = (integers for integers, error in errors.items() if error <= tolerance)
+    close_enough = (integers for integers, error in errors.items() if error <= 1)
     return Levels(next(close_enough, min(errors, key=errors.__getitem__)), thresholds=numbers.has_thresholds)
 
 
@@ -135,11 +142,15 @@ class LearnedLevels(TrainableMultiplier):
         """Returns True, although its table rounds the products to 16 bits."""
         return True
 
-    def rounded(self, tolerance: float) -> Multiplier:
+    def rounded(self, tolerance: float, weight_drift: float = math.inf) -> Multiplier:
         """Returns the exact multiplier of the smallest integers within this tolerance of the learned levels."""
         x_numbers, w_numbers = (
-            as_small_integers(present, tolerance) if isinstance(present, Levels) and _is_learned(start) else present
-            for present, start in zip(self.present_numbers(), self.numbers, strict=True)
+            as_small_integers(present, tolerance, drift)
+            if isinstance(present, Levels) and _is_learned(start)
+            else present
+            for present, start, drift in zip(
+                self.present_numbers(), self.numbers, (math.inf, weight_drift), strict=True
+            )
         )
         fixed = exact_for((x_numbers, w_numbers)).to(self.format.device)
         fixed._origin = f"exact(numbers={x_numbers} x {w_numbers})"
@@ -147,7 +158,7 @@ class LearnedLevels(TrainableMultiplier):
 
     def freeze(self) -> Multiplier:
         self.warn_if_unmoved()
-        return self.rounded(USUAL_TOLERANCE)
+        return self.rounded(USUAL_TOLERANCE, _FROZEN_DRIFT)
 
     def options(self) -> dict[str, Any]:
         return {"numbers": [operand.description() for operand in self.numbers]}

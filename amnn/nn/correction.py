@@ -1,4 +1,4 @@
-"""This module holds what `amnn.adapt` leaves in a layer."""
+"""This module holds what `amnn.adapt` or `amnn.freeze` leaves in a layer."""
 
 import torch
 from torch import Tensor

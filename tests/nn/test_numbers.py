@@ -13,6 +13,7 @@ import amnn
 from amnn import Levels, QuantConfig
 from amnn.kernels.backends import backend_for, forced_backend
 from amnn.multipliers import exact, l_mul
+from amnn.nn.correction import Correction
 from tests.cases import relative_error
 
 E4M3 = "float8_e4m3fn"
@@ -213,6 +214,30 @@ def test_learned_levels_find_the_data_and_round_to_small_integers(device):
     amnn.freeze(model)
     assert [numbers.levels for numbers in model[0].multiplier.numbers] == [(0, 1, 2, 5), (-4, -1, 1, 4)]
     assert relative_error(model.eval()(x), wanted) < 1e-6
+
+
+@pytest.mark.parametrize("is_adapted", [False, True])
+def test_freezing_keeps_the_codes_of_weights_beside_a_threshold_and_the_mean_of_their_levels(is_adapted):
+    learned = exact(numbers=(Levels([0, 1, 2, 3]), Levels([-3, -0.76, 0.89, 3], learned=True)))
+    layer = amnn.AMLinear(600, 4, bias=False, multiplier=learned)
+    thresholds = torch.tensor([-1.88, 0.065, 1.945])
+    layer.weight.data = thresholds[torch.randint(3, (4, 600))] + 0.004 * torch.randn(4, 600)
+    layer.weight.data[:, 0] = 3
+    x = torch.rand(16, 600)
+    amnn.calibrate(layer.eval(), x, method="minmax")
+    if is_adapted:
+        layer.set_correction(Correction(4, x.device, 0.001 * torch.randn(4, 600, 1, 1)))
+        layer.correction.gain.uniform_(0.5, 2)
+
+    def codes():
+        return layer.quantized(layer.describe(None, *layer.own_parameters())).w.indices
+
+    before = codes()
+    with pytest.warns(UserWarning, match="has not moved"):
+        amnn.freeze(layer)
+    assert torch.equal(codes(), before)
+    levels = np.array(layer.multiplier.numbers[1].levels)
+    assert abs(levels.mean() / levels.max() - 0.13 / 4 / 3) <= 1e-3
 
 
 def test_a_threshold_moves_towards_the_better_level():
