@@ -61,7 +61,9 @@ def pareto_front(points: Sequence[Point]) -> list[Point]:
     return front
 
 
-def _place_labels(axes: Any, points: Sequence[Point], line: Sequence[tuple[float, float]] = ()) -> None:
+def _place_labels(
+    axes: Any, points: Sequence[Point], float_score: float | None, line: Sequence[tuple[float, float]] = ()
+) -> None:
     """Puts each label near its point, where it covers no marker, no line and no other label."""
     import textalloc  # it imports pyplot, which is slow
 
@@ -73,6 +75,9 @@ def _place_labels(axes: Any, points: Sequence[Point], line: Sequence[tuple[float
     axes.autoscale(False)
     bars = [((x, y - deviation), (x, y + deviation)) for _, x, y, deviation in points if deviation]
     segments = [*bars, *pairwise(line)]
+    if float_score is not None:
+        left, right = axes.get_xlim()
+        segments.append(((left, float_score), (right, float_score)))
     x_lines: Any = [[start[0], end[0]] for start, end in segments] or None
     y_lines: Any = [[start[1], end[1]] for start, end in segments] or None
     textalloc.allocate(
@@ -111,9 +116,11 @@ def side_by_side(panels: Sequence[Panel], paths: Sequence[Path]) -> None:
         axes.set(xlabel=panel.xlabel, ylabel=panel.ylabel)
         _draw(axes, panel.series, panel.float_score)
         axes.plot(*zip(*panel.line, strict=True), color="0.45", linewidth=1, label="best hand-made rivals")
-    figure.legend(*all_axes[-1].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(*all_axes[-1].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
     for axes, panel in zip(all_axes, panels, strict=True):
-        _place_labels(axes, [point for points in panel.series.values() for point in points], panel.line)
+        _place_labels(
+            axes, [point for points in panel.series.values() for point in points], panel.float_score, panel.line
+        )
     for path in paths:
         _save(figure, path)
 
@@ -139,7 +146,7 @@ def chart(series: Mapping[str, Sequence[Point]], baseline: float | None, front: 
     if len(axes.get_legend_handles_labels()[1]) > 1:
         axes.legend(loc="lower right" if front else "best")
     if everything:
-        _place_labels(axes, everything)
+        _place_labels(axes, everything, baseline)
     return axes
 
 
