@@ -43,7 +43,7 @@ def _fingerprint(inputs: Inputs) -> int:
     digest = xxhash.xxh3_128()
     for tensor in (inputs.weight, *_lasting(inputs)):
         if tensor is not None:
-            digest.update(tensor.detach().as_strided([tensor.numel()], [1]).numpy())
+            digest.update(tensor.detach().as_strided([tensor.numel()], [1]).numpy().data)
     return digest.intdigest()
 
 
@@ -76,8 +76,8 @@ class BoundPlan:
         self._out_strides, self._x_strides, self._w_strides = (
             dense_strides(shape, channels_last) for shape in (plan.out_shape, plan.shapes.x, plan.shapes.w)
         )
-        self._bytes = {"dtype": torch.uint8, "device": self._device}
-        self._floats = {"dtype": dtype, "device": self._device}
+        self._bytes: dict[str, Any] = {"dtype": torch.uint8, "device": self._device}
+        self._floats: dict[str, Any] = {"dtype": dtype, "device": self._device}
         out, x_values, w_values = (
             floats_of(torch.empty_strided(shape, dense_strides(shape, channels_last), dtype=dtype, device="meta"))
             for shape in (plan.out_shape, plan.shapes.x, plan.shapes.w)
