@@ -97,9 +97,8 @@ class Protocol:
         """Returns the unit's mean energy and area in the inner layers, on one batch of training images."""
         images, _ = next(iter(Epochs(self.data, 0, steps=1)))
         layers = [layer for name, layer in amnn.report(model, images).layers.items() if name not in _ENDS]
-        return {
-            unit: UnitCosts(goal, estimator_for()).mean(layers) for unit, goal in (("fJ", "energy"), ("µm²", "area"))
-        }
+        estimator = estimator_for()
+        return {"fJ": UnitCosts("energy", estimator).mean(layers), "µm²": UnitCosts("area", estimator).mean(layers)}
 
 
 def summary(runs: list[dict[str, float]]) -> str:

@@ -7,19 +7,13 @@ layer gets it. The exact multipliers are signed.
 import argparse
 import copy
 from pathlib import Path
-from typing import Any
-
-import torch
 
 import amnn
 from amnn.hardware.cost.models import estimator_for
 from amnn.methods.unit_costs import UnitCosts
-from amnn.training.datasets import from_npz
-from amnn.training.folders.checkpoints import load_weights
 from amnn.training.loop import accuracy
-from amnn.training.models import resnet20
 
-from .protocol import Epochs
+from .protocol import Epochs, Protocol
 
 _CALIBRATION_BATCHES = 2
 
@@ -42,17 +36,14 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100, help="of retraining, each on 128 images; 0 skips it")
     parser.add_argument("--lr", type=float, default=2e-4)
     options = parser.parse_args()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    data = from_npz(options.data, device=device, validation=0.02, shift=4, flip=True)
-    float_model: Any = resnet20(3, data.classes)
-    load_weights(float_model, options.weights)
-    float_model = float_model.to(device, memory_format=data.layout).eval()
+    protocol = Protocol(options.data, options.weights)
+    data = protocol.data
     costs = UnitCosts("energy", estimator_for())
     calibration = [images for images, _ in Epochs(data, 0, _CALIBRATION_BATCHES)]
 
     for contender in options.contenders:
         multiplier, adder = _parts(contender, options.sum_bits)
-        model = amnn.convert(copy.deepcopy(float_model), multiplier, adder=adder)
+        model = amnn.convert(copy.deepcopy(protocol.float_model), multiplier, adder=adder)
         amnn.calibrate(model, calibration)
         line = f"{multiplier.label}, {adder or 'exact sums'}: {accuracy(model, data, data.test, 250):.2f}% swapped in"
         if options.steps:

@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from amnn.functional.backward import Call, gradients
 from amnn.functional.float_gradients import float_backward
 from amnn.kernels.geometry import dense_strides
-from amnn.kernels.native_backend import as_float32, floats_of
+from amnn.kernels.native_backend import address, as_float32, floats_of
 from amnn.kernels.plans.native_plan import NativePlan
 from amnn.kernels.plans.plan import Unfinished
 from amnn.kernels.settings import Inputs, Motion
@@ -32,7 +32,7 @@ def _lasting(inputs: Inputs) -> tuple[Tensor | None, ...]:
 
 
 def _addresses(tensors: tuple[Tensor | None, ...]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    return [address(tensor) for tensor in tensors]
 
 
 def _fingerprint(inputs: Inputs) -> int:
@@ -73,14 +73,14 @@ class BoundPlan:
         self._device = inputs.x.device
         self._bias_shape = inputs.weight.shape[:1]
         dtype, channels_last = call.output
-        self._out_strides, self._x_strides, self._w_strides = (
-            dense_strides(shape, channels_last) for shape in (plan.out_shape, plan.shapes.x, plan.shapes.w)
-        )
+        shapes = plan.out_shape, plan.shapes.x, plan.shapes.w
+        strides = [dense_strides(shape, channels_last) for shape in shapes]
+        self._out_strides, self._x_strides, self._w_strides = strides
         self._bytes: dict[str, Any] = {"dtype": torch.uint8, "device": self._device}
         self._floats: dict[str, Any] = {"dtype": dtype, "device": self._device}
         out, x_values, w_values = (
-            floats_of(torch.empty_strided(shape, dense_strides(shape, channels_last), dtype=dtype, device="meta"))
-            for shape in (plan.out_shape, plan.shapes.x, plan.shapes.w)
+            floats_of(torch.empty_strided(shape, its_strides, dtype=dtype, device="meta"))
+            for shape, its_strides in zip(shapes, strides, strict=True)
         )
         self._forward = plan.forward_record(inputs, None, floats_of(inputs.x), floats_of(inputs.weight), out)
         self._backward = structs.Backward(x_values=x_values, w_values=w_values, crops=True)

@@ -42,14 +42,17 @@ class AMProduct(ApproximateLayer):
     def _scales_values(self) -> bool:
         return self.is_mix and self.arithmetic_version != EARLIER_ARITHMETIC
 
+    def _is_watched(self) -> bool:
+        return bool(self._hooks) or has_hooks(self)
+
     def is_by_position(self) -> bool:
         """Returns whether a call may be split by rows, since no range spans them, and no hook waits for the whole."""
         is_moving = self.training and not self.activation_range.per_row
-        return not (is_moving or self._hooks or has_hooks(self) or self.arithmetic_version == EARLIER_ARITHMETIC)
+        return not (is_moving or self._is_watched() or self.arithmetic_version == EARLIER_ARITHMETIC)
 
     def may_share_a_kernel(self) -> bool:
         """Returns whether no hook waits for this product by itself, and no kernel has been chosen for it."""
-        return self.kernel == "auto" and not (self._hooks or has_hooks(self))
+        return self.kernel == "auto" and not self._is_watched()
 
     def factored_table(self, device: torch.device) -> FactoredTable | None:
         """Returns its table as attention's one kernel takes it, or None if that kernel is not for this product."""
