@@ -131,7 +131,8 @@ def main() -> None:
                 amnn.freeze(model)
                 print(model.get_submodule("layer1.0.conv1.multiplier").extra_repr(), flush=True)
                 frozen_runs.append(protocol.scores(model) | protocol.costs(model))
-        print(f"{name}: {summary(runs)}", flush=True)
+        by_seed = [round(run["accuracy"], 2) for run in runs]
+        print(f"{name}: {summary(runs)}, accuracy by seed {by_seed}", flush=True)
         if frozen_runs:
             print(f"{name}, frozen: {summary(frozen_runs)}", flush=True)
 
