@@ -1,10 +1,14 @@
-"""This module binds a plan to one layer, which takes most of Python's time out of a usual call.
+"""This module binds a plan to the autograd node of csrc/node, which takes most of Python's time out of a usual call.
 
 A usual call has a fixed table of integer operands, straight-through gradients, and dense operands of types that the
-kernels read. Its records for native code are filled once, and each pass adds only the addresses that are new.
+kernels read. Any other call takes the general way of product.py, which gives the same bits.
 """
 
-from typing import Any, cast
+import ctypes
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any
 
 import torch
 import xxhash
@@ -12,176 +16,136 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from amnn.functional.backward import Call, gradients
-from amnn.functional.float_gradients import float_backward
-from amnn.kernels.geometry import dense_strides
-from amnn.kernels.native_backend import address, as_float32, floats_of
 from amnn.kernels.plans.native_plan import NativePlan
-from amnn.kernels.plans.plan import Unfinished
-from amnn.kernels.settings import Inputs, Motion
-from amnn.kernels.tracking import motion_record
+from amnn.kernels.plans.plan import Output, Shapes
+from amnn.kernels.plans.traced import TracedPlan
+from amnn.kernels.product import plane_bytes
+from amnn.kernels.settings import Inputs, Motion, decoded
 from amnn.native import structs
-from amnn.native.internals import is_plain, quick_apply
+from amnn.native.binding import load
+from amnn.native.build import BuildError, node_recipe
+from amnn.native.internals import quick_call
+from amnn.native.registry import LIBRARY
 
 _LEAST_KEPT_WEIGHTS = 1 << 15  # fewer are quantized as quickly as they are checked
+_NO_MOTION = None, 0.0, False, None
 
 
-def _lasting(inputs: Inputs) -> tuple[Tensor | None, ...]:
-    """Returns the tensors that belong to the layer's table and ranges."""
-    ranges = inputs.x_bounds, inputs.x_stretch, inputs.w_stretch, inputs.w_bounds, inputs.shares
-    return inputs.entries, inputs.planes, inputs.check, *ranges
+@cache
+def _node() -> Callable[..., Tensor | None] | None:
+    """Builds the node and returns its operator, or None if it cannot be built."""
+    try:
+        load(node_recipe())
+    except (BuildError, OSError) as error:
+        message = (
+            f"amnn calls its kernels from Python, which gives the same results with more time on the host: {error}"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return None
+    return quick_call(torch.ops.amnn.bound_product.default)
 
 
-def _addresses(tensors: tuple[Tensor | None, ...]) -> list[int]:
-    return [address(tensor) for tensor in tensors]
+def _is_usual(call: Call) -> bool:
+    plan = call.plan
+    if type(plan) is not NativePlan or not plan.is_one_native_call or not plan.pads_like_torch:
+        return False
+    is_batch_of_matrices = plan.padded_shape[3] == 1 and (plan.padded_shape[2] > 1 or plan.settings.geometry.groups > 1)
+    return call.output.dtype in plan.backend.dtypes and not is_batch_of_matrices
+
+
+@lru_cache(maxsize=4096)
+def bound_plan(call: Call) -> Tensor | None:
+    """Returns the bytes of the struct `BoundPlan`, or None if the node is not for this kind of call."""
+    if not _is_usual(call) or _node() is None:
+        return None
+    plan: Any = call.plan
+    record = structs.BoundPlan(plan.backend.device(), workspace_bytes=plan.forward_bytes)
+    record.layer = plan.record
+    for name in ("forward", "start_backward", "finish_backward", "error_text"):
+        setattr(record, name, ctypes.cast(getattr(plan.backend.library, name, None), ctypes.c_void_p))
+    record.saved_bytes = plan.layout.size
+    record.weight_bytes = plan.layout.w.end
+    record.plane_bytes = plane_bytes(plan.choice)
+    record.dtype = structs.DTYPES[call.output.dtype]
+    record.channels_last = call.output.channels_last
+    record.settings = tuple(plan.settings.encoded())
+    record.setting_count = len(plan.settings.encoded())
+    return torch.frombuffer(bytearray(record), dtype=torch.uint8)
+
+
+def bound_product(
+    plan: Tensor, inputs: Inputs, motion: Motion | None, weights: Tensor | None = None, has_weights: bool = False
+) -> Tensor | None:
+    """Returns the layer's output, or None if a tensor is not as the kernels read it.
+
+    Without gradients, `weights` gets the quantized weight or, with `has_weights`, brings it.
+    """
+    x, weight, bias, _, entries, x_stretch, w_stretch, _, _, x_bounds, w_bounds, shares, planes, check, _ = inputs
+    tensors = x, weight, bias, entries, x_stretch, w_stretch, x_bounds, w_bounds, shares, planes, check
+    return _node()(plan, *tensors, *(motion or _NO_MOTION), weights, has_weights)  # type: ignore[misc]
 
 
 def _fingerprint(inputs: Inputs) -> int:
-    """Returns a hash of all that decides how the weight is quantized. Its tensors are dense, and on the CPU.
+    """Returns a hash of all that decides how the weight is quantized.
 
-    Their versions would not do, since `weight.data`, fused optimizers and NumPy all write without a trace.
+    The tensors' versions would not do, since `weight.data`, fused optimizers and NumPy all write without a trace.
     """
+    weight = inputs.weight if inputs.weight.is_contiguous() else inputs.weight.permute(0, 2, 3, 1)
+    ranges = inputs.x_bounds, inputs.x_stretch, inputs.w_stretch, inputs.w_bounds, inputs.shares
     digest = xxhash.xxh3_128()
-    for tensor in (inputs.weight, *_lasting(inputs)):
-        if tensor is not None:
-            digest.update(tensor.detach().as_strided([tensor.numel()], [1]).numpy().data)
+    for tensor in (weight, inputs.entries, *ranges):
+        digest.update(b"none" if tensor is None else tensor.detach().flatten().view(torch.uint8).numpy().data)
     return digest.intdigest()
 
 
-def is_usual(call: Call, inputs: Inputs) -> bool:
-    """Returns whether a call on a `NativePlan`, which has passed its checks, can be bound."""
-    plan = cast(NativePlan, call.plan)
-    if inputs.entries.dtype != torch.int32 or inputs.residual is not None or inputs.active is not None:
-        return False
-    if not plan.is_one_native_call or call.output.dtype not in plan.backend.dtypes:
-        return False
-    x, weight = plan.operands_as_read(inputs)
-    _, planes, *floats = _lasting(inputs)
-    are_read_in_place = all(given is read for given, read in zip(floats, as_float32(floats), strict=True))
-    is_table_dense = inputs.entries.is_contiguous() and (planes is None or planes.is_contiguous())
-    return x is inputs.x and weight is inputs.weight and are_read_in_place and is_table_dense
+class KeptWeights:
+    """Keeps one layer's quantized weight between evaluations, for as long as a hash says that nothing has changed."""
 
-
-class BoundPlan:
-    """Serves the calls of one layer that have the same `Call`, while the layer's own tensors stay where they are."""
-
-    def __init__(self, call: Call, inputs: Inputs) -> None:
-        plan: Any = call.plan
-        self.call = call
-        self._plan = plan
-        self._tensors = _lasting(inputs)  # kept, so that no other tensor can get one of their addresses
-        self._addresses = _addresses(self._tensors)
-        self._device = inputs.x.device
-        self._bias_shape = inputs.weight.shape[:1]
-        dtype, channels_last = call.output
-        shapes = plan.out_shape, plan.shapes.x, plan.shapes.w
-        strides = [dense_strides(shape, channels_last) for shape in shapes]
-        self._out_strides, self._x_strides, self._w_strides = strides
-        self._bytes: dict[str, Any] = {"dtype": torch.uint8, "device": self._device}
-        self._floats: dict[str, Any] = {"dtype": dtype, "device": self._device}
-        out, x_values, w_values = (
-            floats_of(torch.empty_strided(shape, its_strides, dtype=dtype, device="meta"))
-            for shape, its_strides in zip(shapes, strides, strict=True)
-        )
-        self._forward = plan.forward_record(inputs, None, floats_of(inputs.x), floats_of(inputs.weight), out)
-        self._backward = structs.Backward(x_values=x_values, w_values=w_values, crops=True)
-        # On a GPU, reading the weights to check them takes about as long as quantizing them.
-        self._keeps_weights = inputs.weight.is_cpu and inputs.weight.numel() >= _LEAST_KEPT_WEIGHTS
-        self._kept: tuple[int | None, Tensor | None] = None, None
-        self._padding = [plan.settings.padding.top, plan.settings.padding.left]
-
-    def fits(self, inputs: Inputs) -> bool:
-        """Returns whether it can serve a call with these tensors, whose operands are those of its `Call`."""
-        bias = inputs.bias
-        if bias is not None and (bias.shape != self._bias_shape or bias.device != self._device):
-            return False
-        is_alike = inputs.residual is None and inputs.active is None and inputs.weight.device == self._device
-        return is_alike and _addresses(_lasting(inputs)) == self._addresses
-
-    def product(self, inputs: Inputs, motion: Motion | None) -> Tensor:
-        """Returns the layer's output."""
-        if torch.is_grad_enabled():
-            trained = inputs.x, inputs.weight, inputs.bias, inputs.x_stretch, inputs.w_stretch
-            return _apply((self, inputs, motion), *trained)
-        if motion is None and self._keeps_weights:
-            return self._evaluate(inputs)
-        return self.forward(inputs, motion)[0]
-
-    def _evaluate(self, inputs: Inputs) -> Tensor:
-        """Returns the output, and quantizes the weight only if something has changed since the last time."""
-        fingerprint = _fingerprint(inputs)
-        kept_fingerprint, quantized = self._kept
-        if fingerprint == kept_fingerprint:
-            return self.forward(inputs, None, quantized)[0]
-        out, saved = self.forward(inputs, None)
-        self._kept = fingerprint, saved[: self._plan.layout.w.end].clone()
-        return out
-
-    def forward(self, inputs: Inputs, motion: Motion | None, quantized: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Returns the output and the saved bytes. `quantized` is the weight's part of those from an earlier call."""
-        plan = self._plan
-        saved = torch.empty(plan.layout.size, **self._bytes)
-        workspace = torch.empty(plan.forward_bytes, **self._bytes)
-        out = torch.empty_strided(plan.out_shape, self._out_strides, **self._floats)
-        record = structs.Forward.from_buffer_copy(self._forward)  # another thread may be using the layer too
-        record.x.data = inputs.x.data_ptr()
-        if quantized is None:
-            record.weight.data = inputs.weight.data_ptr()
-        else:
-            record.weight.data = None
-            saved[: len(quantized)] = quantized
-        record.out.data = out.data_ptr()
-        record.saved = saved.data_ptr()
-        record.workspace = workspace.data_ptr()
-        if inputs.bias is not None:
-            (bias,) = as_float32((inputs.bias,))
-            record.bias = bias.data_ptr()
-        if motion is not None:
-            record.motion = motion_record(inputs.x_bounds, motion)
-        plan.backend.run("forward", plan.record, record)
-        return out, saved
-
-    def backward(self, saved: Tensor, grad: Tensor, for_x: bool, for_w: bool, for_bias: bool) -> tuple[Any, Any, Any]:
-        """Returns the gradients of the input, the weight and the bias, before any clipping."""
-        plan = self._plan
-        x_values = torch.empty_strided(plan.shapes.x, self._x_strides, **self._floats)
-        w_values = torch.empty_strided(plan.shapes.w, self._w_strides, **self._floats)
-        record = structs.Backward.from_buffer_copy(self._backward)
-        record.saved = saved.data_ptr()
-        if for_w:
-            record.x_values.data = x_values.data_ptr()
-        if for_x:
-            record.w_values.data = w_values.data_ptr()
-        plan.backend.run("start_backward", plan.record, record)
-        return float_backward(grad, x_values, w_values, plan.settings.geometry, self._padding, (for_x, for_w, for_bias))
-
-
-class _Bound(torch.autograd.Function):
-    """Runs a bound plan. A backward pass that is traced, or whose padding torch cannot add, takes the general way."""
+    def __init__(self) -> None:
+        self._kept: tuple[Any, Tensor | None] = None, None
 
     @staticmethod
-    def forward(ctx: Any, others: tuple[BoundPlan, Inputs, Motion | None], *_: Tensor | None) -> Tensor:
-        ctx.bound, inputs, motion = others
-        out, saved = ctx.bound.forward(inputs, motion)
-        *_, learns_x, learns_w = ctx.needs_input_grad
-        x = (inputs.x, inputs.x_stretch) if learns_x else (None, None)
-        w = (inputs.weight, inputs.w_stretch) if learns_w else (None, None)
-        ctx.save_for_backward(saved, *x, *w)
+    def suits(inputs: Inputs) -> bool:
+        """Returns whether keeping the weight saves time. On a GPU, hashing it takes about as long as quantizing it."""
+        weight = inputs.weight
+        is_large = weight.is_cpu and weight.dtype is torch.float32 and weight.numel() >= _LEAST_KEPT_WEIGHTS
+        return is_large and all(tensor is None or tensor.is_cpu for tensor in inputs)
+
+    def product(self, call: Call, plan: Tensor, inputs: Inputs) -> Tensor | None:
+        """Returns what `bound_product` does, for a call without gradients whose range stands still."""
+        settings = call.plan.settings
+        key = settings, inputs.weight.shape, inputs.weight.stride(), _fingerprint(inputs)
+        kept_key, weights = self._kept
+        if key == kept_key:
+            return bound_product(plan, inputs, None, weights, has_weights=True)
+        weights = torch.empty(call.plan.layout.w.end, dtype=torch.uint8, device="cpu")
+        out = bound_product(plan, inputs, None, weights)
+        if out is not None:
+            self._kept = key, weights
         return out
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():  # a second derivative must fail, and not be zero
-            return once_differentiable(_Bound.backward)(ctx, grad)
-        call = ctx.bound.call
-        saved, x, x_stretch, weight, w_stretch = ctx.saved_tensors
-        _, for_x, for_w, for_bias, learns_x, learns_w = ctx.needs_input_grad
-        if not (call.plan.pads_like_torch and is_plain(grad, saved)):
-            tensors = saved, None, None, x, x_stretch, None, weight, w_stretch, None
-            grads = gradients(call, None, tensors, (for_x, for_w, for_bias, False, False), grad)
-            return None, *grads[:3], *grads[5:7]
-        grad_x, grad_w, grad_bias = ctx.bound.backward(saved, grad, for_x or learns_x, for_w or learns_w, for_bias)
-        operands = Unfinished(grad_x, x, x_stretch), Unfinished(grad_w, weight, w_stretch)
-        return None, grad_x, grad_w, grad_bias, *call.plan.finish_backward(saved, *operands)
+
+@once_differentiable
+def _general_gradients(call: Call, grad: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    saved, x, x_stretch, weight, w_stretch, needs = others
+    tensors = saved, None, None, x, x_stretch, None, weight, w_stretch, None
+    for_x, for_w, for_bias, _, _, for_x_stretch, for_w_stretch, *_ = gradients(
+        call, None, tensors, (*needs[:3], False, False), grad
+    )
+    grads = for_x, for_w, for_bias, for_x_stretch, for_w_stretch
+    return tuple(grad.new_empty(0) if own is None else own for own in grads)
 
 
-_apply = quick_apply(_Bound)
+def _general_backward(grad: Tensor, *arguments: Any) -> Sequence[Tensor]:
+    """Runs the node's backward pass through operators, for whatever traces or differentiates it."""
+    *others, x_shape, w_shape, settings, channels_last = arguments
+    plan = TracedPlan(Shapes(tuple(x_shape), tuple(w_shape), decoded(settings)))
+    return _general_gradients(Call(plan, Output(grad.dtype, channels_last)), grad, *others)
+
+
+LIBRARY.define(
+    "general_backward(Tensor grad, Tensor saved, Tensor? x, Tensor? x_stretch, Tensor? weight, Tensor? w_stretch, "
+    "bool[] needs, int[] x_shape, int[] w_shape, int[] settings, bool channels_last) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+LIBRARY.impl("general_backward", _general_backward, "CompositeImplicitAutograd")

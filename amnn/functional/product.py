@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from amnn.functional.backward import Call, gradients, save_for_backward
-from amnn.functional.bound import BoundPlan, is_usual
+from amnn.functional.bound import KeptWeights, bound_plan, bound_product
 from amnn.functional.estimators import Estimator
 from amnn.kernels.backends import backend_for, forced
 from amnn.kernels.geometry import Sliding, is_channels_last, resolve
 from amnn.kernels.plans import traced
-from amnn.kernels.plans.native_plan import NativePlan
 from amnn.kernels.plans.plan import Output, Plan, Shapes
 from amnn.kernels.plans.planning import plan_for
 from amnn.kernels.plans.saved import Columns, Operand
@@ -90,11 +89,11 @@ def new_call(x: Tensor, weight: Tensor, settings: Settings) -> Call:
 
 
 class LayerCalls:
-    """Remembers a layer's last kind of call, and the plan that is bound to it."""
+    """Remembers a layer's last kind of call, and the weight that it quantized for an evaluation."""
 
     def __init__(self) -> None:
         self._last: tuple[Any, Any] = None, None
-        self._bound: BoundPlan | None = None
+        self._weights = KeptWeights()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Makes a copy start empty, whichever way a subclass of the layer copies its attributes."""
@@ -140,15 +139,16 @@ class LayerCalls:
 
     def product(self, call: Call, inputs: Inputs, motion: Motion | None, estimator: Estimator | None) -> Tensor:
         """Returns what `table_product` does, through a bound plan where the call is a usual one."""
-        if estimator is not None or type(call.plan) is not NativePlan or not are_plain_types(inputs):
+        is_usual = estimator is None and inputs.residual is None and inputs.active is None
+        is_traced = type(call.plan) is traced.TracedPlan or not are_plain_types(inputs)
+        plan = bound_plan(call) if is_usual and not is_traced and inputs.entries.dtype is torch.int32 else None
+        if plan is None:
             return table_product(call, inputs, motion, estimator)
-        bound = self._bound
-        if bound is None or bound.call is not call or not bound.fits(inputs):
-            _check(inputs, call.plan)
-            if not is_usual(call, inputs):
-                return table_product(call, inputs, motion, estimator)
-            bound = self._bound = BoundPlan(call, inputs)
-        return bound.product(inputs, motion)
+        if motion is None and not torch.is_grad_enabled() and self._weights.suits(inputs):
+            out = self._weights.product(call, plan, inputs)
+        else:
+            out = bound_product(plan, inputs, motion)
+        return table_product(call, inputs, motion, estimator) if out is None else out
 
 
 def inputs_for(table: KernelTable, x: Tensor, weight: Tensor, x_bounds: Tensor, **others: Any) -> Inputs:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
@@ -84,10 +85,15 @@ def prepare(product: Product, choice: Choice) -> Any:
     return record
 
 
+def plane_bytes(choice: Choice) -> int:
+    """Returns the size of the table's factors, or 0 if the kernel reads none."""
+    return 2 * ceil(choice.layout.planes / 4) * structs.TABLE_SIDE * 4 if choice.reads_planes else 0
+
+
 def checked_planes(planes: Tensor | None, choice: Choice) -> Tensor | None:
     if not choice.reads_planes:
         return None
-    if planes is None or planes.dtype != torch.int8 or planes.numel() != 2 * -(-choice.layout.planes // 4) * 256 * 4:
+    if planes is None or planes.dtype != torch.int8 or planes.numel() != plane_bytes(choice):
         raise ValueError(f"the table's factors do not have the layout {choice.layout}")
     return planes.contiguous()
 

@@ -1,8 +1,9 @@
 """This module builds the kernels in csrc/ into a shared library, on first use.
 
-The kernels include no torch header, so one build serves every torch version. A library's name holds a hash of its
-sources, compiler and flags. It is built in a folder of its own and then renamed, so a killed build leaves nothing
-that could be mistaken for a result, and the lock is the operating system's, so it dies with its holder.
+The kernels include no torch header, so one build serves every torch version. Only the autograd node is built for each.
+A library's name holds a hash of its sources, compiler and flags. It is built in a folder of its own and then renamed,
+so a killed build leaves nothing that could be mistaken for a result, and the lock is the operating system's, so it dies
+with its holder.
 """
 
 import hashlib
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import ninja
+import torch
 from filelock import FileLock
 
 from amnn.native import structs
@@ -44,6 +46,7 @@ class Recipe(NamedTuple):
     sources: list[Path]
     interface: structs.Interface
     circuit: str = ""  # the text of circuit.h, for a kernel that is generated from a netlist
+    libraries: tuple[str, ...] = ()  # the flags that link it with others
 
     @property
     def fields(self) -> str:
@@ -77,6 +80,19 @@ def gates_recipe(isa: str) -> Recipe:
     isa = "portable" if isa == "portable" else "avx2"
     sources = sorted(shipped_folder("csrc").glob("gates/*.cpp"))
     return Recipe(f"gates-{isa}", host_compiler(), [*_CPU_FLAGS, *_ISA_FLAGS[isa]], sources, structs.GATES)
+
+
+def node_recipe() -> Recipe:
+    """Returns the recipe of the autograd node, for the torch that is running."""
+    folder = Path(torch.__file__).parent
+    release = (
+        f"-DAMNN_TORCH={torch.__version__}-{torch.version.git_version}"  # so that the library's name depends on it
+    )
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    flags = ["-O1", "-std=c++20", *_HOST_FLAGS, release, abi, f"-isystem{folder / 'include'}"]
+    sources = [shipped_folder("csrc") / "node" / "layer_node.cpp"]
+    libraries = f"-L{folder / 'lib'}", "-lc10", "-ltorch_cpu"
+    return Recipe("node", host_compiler(), flags, sources, structs.NODE, libraries=libraries)
 
 
 def cuda_compilers() -> list[Path]:
@@ -149,7 +165,7 @@ def _run_ninja(recipe: Recipe, folder: Path) -> Path:
     with (folder / "build.ninja").open("w", encoding="utf-8") as file:
         writer: Any = ninja.Writer(cast(Any, file))
         writer.rule("compile", f"{command} -I. -c $in -o $out")
-        writer.rule("link", f"{command} -shared $in -o $out")
+        writer.rule("link", f"{command} -shared $in {ninja.escape(shlex.join(recipe.libraries))} -o $out")
         for source, target in zip(recipe.sources, objects, strict=True):
             writer.build(target, "compile", str(source))
         writer.build("kernels.so", "link", objects)

@@ -56,6 +56,11 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def quick_call(operator: Any) -> Callable[..., Any]:
+    """Returns an operator's overload without its wrapper in Python."""
+    return operator._op
+
+
 def current_gpu() -> int:
     return torch._C._cuda_getDevice()
 

@@ -16,6 +16,7 @@ DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3,
 MAX_PARTS = 1024  # kMaxParts of ranges.h
 MAX_CHOICES = 4080
 MAX_LIMBS = 8
+MAX_SETTINGS = 64
 
 
 def _struct(name: str, *runs: tuple[str, Any]) -> Any:
@@ -78,6 +79,15 @@ Backward = _struct(
     ("crops coarse", c_int),
 )
 OperandGradient = _struct("OperandGradient", ("grad values", Floats), ("stretch stretch_grad", c_void_p))
+BoundPlan = _struct(
+    "BoundPlan",
+    ("device", Device),
+    ("layer", Layer),
+    ("forward start_backward finish_backward error_text", c_void_p),
+    ("saved_bytes workspace_bytes weight_bytes plane_bytes", c_int64),
+    ("dtype channels_last setting_count", c_int),
+    ("settings", c_int * MAX_SETTINGS),
+)
 
 WideProduct = _struct(
     "WideProduct",
@@ -231,6 +241,7 @@ CUDA = Interface(
         "attention_bytes": (Attention,),
     },
 )
+NODE = Interface((BoundPlan,), {}, {})
 NORMS = Interface(
     (Device, Image, Padding, Norm, Parameters, Tensors, Rows),
     {

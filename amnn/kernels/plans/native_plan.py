@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from amnn.kernels.geometry import memory_format
-from amnn.kernels.native_backend import NO_FLOATS, NativeBackend, address, as_float32, checked_entries, floats_of
+from amnn.kernels.native_backend import NativeBackend, address, as_float32, checked_entries, floats_of
 from amnn.kernels.plans.plan import Output, Plan, Shapes, Started, Unfinished, Wanted
 from amnn.kernels.product import channels_last_floats, checked_planes, prepare
 from amnn.kernels.settings import Inputs, Motion
@@ -41,42 +41,26 @@ class NativePlan(Plan):
         has_more_steps = self.settings.datapath.tap or self.skips_inexact_zero
         return not has_more_steps and self.product.x.images > 0 and self.choice.kernel != "reference"
 
-    def operands_as_read(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """Returns the input and the weight in a layout and a type that the kernels read."""
-        backend = self.backend
-        x = channels_last_floats(inputs.x, backend) if self.settings.rows == "group" else backend.dense(inputs.x)
-        return x, backend.dense(inputs.weight.contiguous() if self.product.per_kernel else inputs.weight)
-
-    def forward_record(self, inputs: Inputs, motion: Motion | None, x: Any, weight: Any, out: Any | None) -> Any:
-        """Returns the record for these three `Floats`, with the addresses of the table and the ranges.
-
-        It keeps the tensors alive that had to be copied for it.
-        """
-        reads_table = out is not None or self.chooses_columns
-        entries = checked_entries(inputs.entries, self.settings.table.shape) if reads_table else None
-        planes = None if out is None else checked_planes(inputs.planes, self.choice)
-        bounds, *others = as_float32(
-            (inputs.x_bounds, inputs.check, inputs.x_stretch, inputs.w_stretch, inputs.w_bounds, inputs.shares)
-        )
-        record = structs.Forward(x, weight, out or NO_FLOATS, planes=address(planes))
-        record.entries = () if entries is None else (entries.data_ptr(), structs.DTYPES[entries.dtype])
-        record.motion = (bounds.data_ptr(),) if motion is None else motion_record(inputs.x_bounds, motion)
-        record.check, record.x_stretch, record.w_stretch, record.w_bounds, record.shares = map(address, others)
-        record.tensors = entries, planes, bounds, others
-        return record
-
     def _run_forward(
         self, inputs: Inputs, motion: Motion | None, saved: Tensor, out: Tensor | None, residual: Tensor | None
     ) -> None:
         """Quantizes both operands and, if there is an `out`, multiplies them."""
-        size = self.backend.ask("forward_bytes", self.record, False) if out is None else self.forward_bytes
+        backend = self.backend
+        size = backend.ask("forward_bytes", self.record, False) if out is None else self.forward_bytes
         workspace = saved.new_empty(size)
-        x, weight = self.operands_as_read(inputs)
-        (bias,) = as_float32((inputs.bias,))
-        call = self.forward_record(
-            inputs, motion, floats_of(x), floats_of(weight), None if out is None else floats_of(out)
-        )
-        call.residual, call.bias, call.saved, call.workspace = map(address, (residual, bias, saved, workspace))
+        x = channels_last_floats(inputs.x, backend) if self.settings.rows == "group" else backend.dense(inputs.x)
+        weight = backend.dense(inputs.weight.contiguous() if self.product.per_kernel else inputs.weight)
+        reads_table = out is not None or self.chooses_columns
+        entries = checked_entries(inputs.entries, self.settings.table.shape) if reads_table else None
+        planes = None if out is None else checked_planes(inputs.planes, self.choice)
+        ranges = inputs.x_stretch, inputs.w_stretch, inputs.w_bounds, inputs.shares
+        bounds, *floats = as_float32((inputs.x_bounds, inputs.bias, inputs.check, *ranges))
+
+        call = structs.Forward(floats_of(x), floats_of(weight), floats_of(out))
+        call.entries = () if entries is None else (entries.data_ptr(), structs.DTYPES[entries.dtype])
+        call.motion = (bounds.data_ptr(),) if motion is None else motion_record(inputs.x_bounds, motion)
+        call.bias, call.check, call.x_stretch, call.w_stretch, call.w_bounds, call.shares = map(address, floats)
+        call.residual, call.planes, call.saved, call.workspace = map(address, (residual, planes, saved, workspace))
         self._launch(call, inputs, saved)
 
     def _launch(self, call: Any, inputs: Inputs, saved: Tensor) -> None:
