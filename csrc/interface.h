@@ -173,11 +173,20 @@ struct Epilogue {
 
 constexpr int kLevels = 4;  // of the factors of amnn/kernels/factorization.py
 
+// Planes may multiply codes less these centres, which then fit a signed byte. An entry is what the planes give, plus
+// `w` times the activation's index, `x` times the weight's, and a constant.
+struct Centres {
+  int x, w;
+
+  AMNN_INLINE int constant(const Table& table) const { return w * table.x_lowest + x * table.w_lowest - x * w; }
+};
+
 // A table convolution of given shapes, with everything worked out but the addresses.
 struct Product {
   Geometry shape;
   Table table;
   int widths[kLevels];  // planes, highest level first
+  Centres centres;
   int kernel, per_kernel;
 };
 
@@ -187,8 +196,9 @@ struct Operand {
   Padding padding;
   CodeFormat codes;
   int grid_images, grid_channels;
-  int rows, row_groups;  // of its `RowScales`; without rows it has none
-  int64_t indices, clipped, grids, scales, stairs;
+  int rows, row_groups;     // of its `RowScales`; without rows it has none
+  int block, block_groups;  // of its `Blocks`; without a size it has none
+  int64_t indices, clipped, grids, scales, stairs, blocks;
 };
 
 struct Layer {

@@ -32,6 +32,7 @@ struct Coded {
   const Columns* columns;  // under the table scheme
   RowScales scales;
   Stairs stairs;
+  Blocks blocks;
 
   // What stands in for each index when it is turned into a value, or null if nothing does.
   AMNN_INLINE const float* levels() const { return columns ? columns->levels : stairs.levels(); }
@@ -60,6 +61,7 @@ struct Dequantization {
   const float* levels;
   Image out;
   RowScales scales;
+  Blocks blocks;
 };
 
 struct Clipped {
@@ -80,6 +82,11 @@ int fit_grids(const Device& device, const Values& values, int64_t rows, float* p
 int find_row_scales(const Device& device, const Values& values, int64_t rows, float* pairs, const StoreScale& store);
 int move_range(const Device& device, const Values& values, float* pairs, const MoveRange& move);
 
+// Finds the block scales or, unless they are `fitted`, sets them to 1.
+int fit_blocks(const Device& device, const Image& values, const Coded& out, bool fitted);
+
+// Whether `quantize` finds the scales of these values' rows by itself.
+bool finds_row_scales(const Image& values, const Coded& out);
 int quantize(const Device& device, const Image& values, const Coded& out);
 // Fits the grids, quantizes and, if there are `sums`, sums the columns. Each output has one grid, of its own extremes.
 int quantize_outputs(const Device& device, const Image& weight, const FitGrid& fit, const Coded& out, ColumnSums* sums);

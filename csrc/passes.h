@@ -32,8 +32,10 @@ Coded coded(const Operand& operand, char* saved, const Columns* columns = nullpt
   const RowScales scales{operand.rows ? reinterpret_cast<float*>(saved + operand.scales) : nullptr, operand.row_groups};
   const Stairs stairs{operand.codes.scheme == kThresholds ? reinterpret_cast<float*>(saved + operand.stairs) : nullptr,
                       operand.codes.highest - operand.codes.lowest + 1};
-  return {
-      bytes + operand.indices, bytes + operand.clipped, grids, operand.padding, operand.codes, columns, scales, stairs};
+  const Blocks blocks{operand.block ? reinterpret_cast<float*>(saved + operand.blocks) : nullptr, operand.block,
+                      operand.block_groups, operand.channels / operand.block_groups};
+  uint8_t *indices = bytes + operand.indices, *clipped = bytes + operand.clipped;
+  return {indices, clipped, grids, operand.padding, operand.codes, columns, scales, stairs, blocks};
 }
 
 Table table_of(const Product& product, const Entries& entries) {
@@ -81,11 +83,14 @@ int quantize_weight(const Device& device, const Layer& layer, const Forward& cal
   };
   if (!call.weight.data) return sum();
   const Image weight = image_of(call.weight, layer.w);
-  const FitGrid fit{w.grids.data, w.format, call.w_stretch, layer.w.grid_channels, w.columns, w.stairs};
-  if (layer.w.grid_images > 1 && layer.w.grid_channels == 1)
+  // Attention's values keep their fixed range, since a block of them would reach across positions.
+  const bool has_blocks = w.blocks.scales && !call.w_bounds;
+  const FitGrid fit{w.grids.data, w.format, call.w_stretch, layer.w.grid_channels, w.columns, w.stairs, has_blocks};
+  if (layer.w.grid_images > 1 && layer.w.grid_channels == 1 && !w.blocks.scales)
     return quantize_outputs(device, weight, fit, w, memory.column_sums);
   const Values range = call.w_bounds ? Values{call.w_bounds, 2, kFloat32} : values_of(call.weight, layer.w);
   AMNN_TRY(fit_grids(device, range, int64_t(layer.w.grid_images) * layer.w.grid_channels, memory.pairs, fit));
+  if (w.blocks.scales) AMNN_TRY(fit_blocks(device, weight, w, has_blocks));
   AMNN_TRY(quantize(device, weight, w));
   return sum();
 }
@@ -116,12 +121,14 @@ AMNN_EXPORT int forward(const Device& device, const Layer& layer, const Forward&
   const Coded x = coded(layer.x, call.saved), w = coded(layer.w, call.saved, columns);
   const Table table = table_of(layer.product, call.entries);
 
-  const FitGrid fit_x{x.grids.data, x.format, call.x_stretch, 1, nullptr, x.stairs};
+  const FitGrid fit_x{x.grids.data, x.format, call.x_stretch, 1, nullptr, x.stairs, x.blocks.scales != nullptr};
   AMNN_TRY(call.motion.seen ? move_range(device, values_of(call.x, layer.x), memory.pairs, {call.motion, fit_x})
                             : fit_grids(device, {call.motion.bounds, 2, kFloat32}, 1, memory.pairs, fit_x));
-  if (x.scales.data)
+  const Image input = image_of(call.x, layer.x);
+  if (x.scales.data && !finds_row_scales(input, x))
     AMNN_TRY(find_row_scales(device, values_of(call.x, layer.x), layer.x.rows, memory.pairs, {x.scales.data}));
-  if (layer.x.batch) AMNN_TRY(quantize(device, image_of(call.x, layer.x), x));
+  if (x.blocks.scales) AMNN_TRY(fit_blocks(device, input, x, true));
+  if (layer.x.batch) AMNN_TRY(quantize(device, input, x));
 
   if (columns) AMNN_TRY(fit_columns(device, table, x.grids.data, call.shares, columns));
   AMNN_TRY(quantize_weight(device, layer, call, w, memory));
@@ -136,8 +143,9 @@ AMNN_EXPORT int start_backward(const Device& device, const Layer& layer, const B
   if (!call.crops) x_values.height = layer.product.shape.height, x_values.width = layer.product.shape.width;
   const float* x_levels = call.x_levels ? call.x_levels : x.levels();
   const float* w_levels = call.w_levels ? call.w_levels : w.levels();
-  AMNN_TRY(dequantize(device, {x.indices, x.grids, call.crops ? x.padding : Padding{}, x_levels, x_values, x.scales},
-                      {w.indices, w.grids, Padding{}, w_levels, image_of(call.w_values, layer.w)}));
+  AMNN_TRY(dequantize(device,
+                      {x.indices, x.grids, call.crops ? x.padding : Padding{}, x_levels, x_values, x.scales, x.blocks},
+                      {w.indices, w.grids, Padding{}, w_levels, image_of(call.w_values, layer.w), {}, w.blocks}));
   if (!call.table_grad) return 0;
   const Product& product = layer.product;
   AMNN_TRY(table_gradient(device, product.shape, x.indices, w.indices, call.grad, product.table, x.grids.data, w.grids,

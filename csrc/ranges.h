@@ -2,8 +2,8 @@
 #pragma once
 #include <cfloat>
 
+#include "blocks.h"
 #include "columns.h"
-#include "stairs.h"
 
 namespace amnn {
 
@@ -36,6 +36,7 @@ struct FitGrid {
   int64_t stretch_rows;
   const Columns* columns;  // under the table scheme
   Stairs stairs;
+  bool has_blocks;  // whose scales take the place of the grid's
 
   AMNN_INLINE void operator()(int64_t row, Extremes e) const {
     if (stretch) {
@@ -48,7 +49,7 @@ struct FitGrid {
       return;
     }
     if (format.scheme == kThresholds) {
-      grids[row] = stairs.grid(fmaxf(-low, high), e.poison);
+      grids[row] = stairs.grid(has_blocks ? 0.f : fmaxf(-low, high), e.poison);
       return;
     }
     const float lowest = float(format.lowest), levels = float(format.highest - format.lowest);

@@ -36,9 +36,13 @@ struct Stairs {
     return {poison == 0.f && scale > 0.f && full_scale() > 0.f ? scale : 1.f, 0.f, 0.f, poison};
   }
 
-  AMNN_INLINE Quantized quantized(float value, const Grid& grid) const {
+  AMNN_INLINE static float position_of(float value, const Grid& grid) {
     const float quotient = (value == 0.f ? grid.scale : value) / grid.scale;  // a GPU divides 0 on a slow path
-    const float position = value == 0.f ? value : quotient;
+    return value == 0.f ? value : quotient;
+  }
+
+  AMNN_INLINE Quantized quantized(float value, const Grid& grid) const {
+    const float position = position_of(value, grid);
     int step = 0;
     for (int half = count / 2; half; half /= 2) step = narrowed(step, half, in_total_order(position));
     return {code(step), clips(position) ? -1.f : code(step)};

@@ -34,7 +34,7 @@ def factored_table(multiplier: BaseMultiplier, quant: QuantConfig, bounds: Tenso
         return None
     table = multiplier.for_kernels(bounds.device)
     assert table.planes is not None and table.check is not None
-    return FactoredTable(table.planes, bounds, table.check, multiplier.factor_layout.widths, x_codes, w_codes)
+    return FactoredTable(table.planes, bounds, table.check, multiplier.factor_layout, x_codes, w_codes)
 
 
 def shares_of_peak(

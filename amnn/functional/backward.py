@@ -9,6 +9,7 @@ from torch import Tensor
 from amnn.functional.estimators import Codes, Estimator
 from amnn.functional.float_gradients import convolution_gradients, fold_padding
 from amnn.functional.low_rank import LowRank, scaled_gradient
+from amnn.functional.narrow_weights import narrow_table_gradient, suits_narrow_weights
 from amnn.kernels import masked, pairs, token_scales
 from amnn.kernels.geometry import Padding, memory_format
 from amnn.kernels.numbers.stairs import stairs_gradient
@@ -167,11 +168,15 @@ def gradients(
 
     weighted = token_scales.scaled(grad, plan.layout.x.scales(saved)).to(grad.dtype) if for_table or by_pairs else grad
     coarse = for_table and _allows_tf32(plan, grad)
-    wanted = Wanted(for_w, for_x, for_table and active is None, output.channels_last, crops, coarse)
+    has_narrow_weights = coarse and active is None and suits_narrow_weights(plan)
+    bins_table = for_table and active is None and not has_narrow_weights
+    wanted = Wanted(for_w, for_x, bins_table, output.channels_last, crops, coarse)
     started = plan.start_backward(
         saved, weighted, wanted._replace(x=False, w=False) if by_pairs else wanted, x_levels, w_levels
     )
     x_values, w_values, grad_table = started
+    if has_narrow_weights:
+        grad_table = narrow_table_gradient(plan, saved, weighted)
     if active is not None:
         operands = plan.layout.x.within(saved), plan.layout.w.within(saved)
         active = masked.active_taps(operands[0], active, settings)

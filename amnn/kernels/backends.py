@@ -47,6 +47,11 @@ def backend_for(device: torch.device, norms: bool = False) -> Any:
     return _load(device, _forced, norms)
 
 
+def runs_gpu_kernels(tensor: torch.Tensor) -> bool:
+    """Returns whether the tensor is on a GPU whose kernels have been built."""
+    return tensor.is_cuda and backend_for(tensor.device) is not reference
+
+
 def forced() -> str:
     return _forced
 

@@ -3,6 +3,9 @@
 A table is written as the sum of 256^level * outer(u, v) over a number of planes (u, v), its width. Partial products
 depend on few bits of an operand, so the search starts from the table's expansion in products of one operand's bits,
 and shortens that by integer row reduction. A result is used only after it has reproduced the table in integers.
+
+The product of two unsigned bytes takes four planes, and that of two signed ones a single plane. So such codes may be
+centred, and the kernels then add the difference, which needs only the sums of either operand's codes.
 """
 
 from collections.abc import Iterator
@@ -19,6 +22,7 @@ from amnn.native.structs import FACTOR_BYTES
 MAX_WIDTH = 48  # wider factors lose to the slab kernel on every layer
 ONE_HOT_SIDE = 16  # up to here a table's own rows or columns serve as factors, so it needs no plan
 
+_CENTRE = 128
 _ROUNDS = 40
 _LARGEST = 2**24  # factors that grow past this could never be narrow
 
@@ -30,6 +34,11 @@ class Factors(NamedTuple):
 
     planes: Tensor
     layout: FactorLayout
+
+
+class _Candidate(NamedTuple):
+    planes: list[Plane]
+    centres: tuple[int, int] = (0, 0)
 
 
 def _bit_expansion(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -110,18 +119,33 @@ def _merged(planes: list[Plane]) -> list[Plane]:
     return result
 
 
-def _candidates(table: np.ndarray, x: np.ndarray, w: np.ndarray) -> Iterator[list[Plane]]:
-    """Returns factors of the table and of its error, each expanded in the bits of either operand."""
+def _expansions(table: np.ndarray) -> Iterator[list[Plane]]:
+    """Returns factors of the table, expanded in the bits of either operand."""
+    for swap in (False, True):
+        u, v = _reduce(*_bit_expansion(table.T if swap else table))
+        for a, b in ((u, v), tuple(side.T for side in _reduce(v.T, u.T)[::-1])):
+            if len(b) <= MAX_WIDTH:
+                pairs = zip(b, a.T, strict=True) if swap else zip(a.T, b, strict=True)
+                yield [plane for pair in pairs for plane in planes_of_outer(*pair)]
+
+
+def _candidates(table: np.ndarray, x: np.ndarray, w: np.ndarray, may_centre: bool) -> Iterator[_Candidate]:
+    """Returns factors of the table, and those of its error together with the product of the codes."""
     if table.any() and not (table % 256).any():
-        for planes in _candidates(table // 256, x, w):
-            yield [(level + 1, u, v) for level, u, v in planes]
-    for rest, known in ((table, []), (table - np.outer(x, w), planes_of_outer(x, w))):
-        for swap in (False, True):
-            u, v = _reduce(*_bit_expansion(rest.T if swap else rest))
-            for a, b in ((u, v), tuple(side.T for side in _reduce(v.T, u.T)[::-1])):
-                if len(b) <= MAX_WIDTH:
-                    pairs = zip(b, a.T, strict=True) if swap else zip(a.T, b, strict=True)
-                    yield _merged(known + [plane for pair in pairs for plane in planes_of_outer(*pair)])
+        for planes, _ in _candidates(table // 256, x, w, may_centre=False):
+            yield _Candidate([(level + 1, u, v) for level, u, v in planes])
+    for planes in _expansions(table):
+        yield _Candidate(_merged(planes))
+    x_centre, w_centre = (_CENTRE if may_centre and codes[-1] >= _CENTRE else 0 for codes in (x, w))
+    for planes in _expansions(table - np.outer(x, w)):
+        yield _Candidate(_merged(planes_of_outer(x, w) + planes))
+        if x_centre or w_centre:
+            yield _Candidate(_merged(planes_of_outer(x - x_centre, w - w_centre) + planes), (x_centre, w_centre))
+
+
+def _cost(candidate: _Candidate) -> tuple[int, int, bool]:
+    """Returns a key by which faster factors come first."""
+    return len(candidate.planes), len({plane[0] for plane in candidate.planes}), any(candidate.centres)
 
 
 def packed_planes(planes: list[Plane]) -> np.ndarray:
@@ -134,33 +158,38 @@ def packed_planes(planes: list[Plane]) -> np.ndarray:
 
 
 @lru_cache(maxsize=256)
-def _plan(entries: bytes, rows: int, x_lowest: int, w_lowest: int) -> tuple[np.ndarray, FactorLayout] | None:
+def _plan(
+    entries: bytes, rows: int, x_lowest: int, w_lowest: int, may_centre: bool
+) -> tuple[np.ndarray, FactorLayout] | None:
     table = np.frombuffer(entries, np.int32).reshape(rows, -1).astype(np.int64)
     if np.linalg.matrix_rank(table.astype(np.float64)) > MAX_WIDTH:
         return None
-    candidates = _candidates(table, np.arange(rows) + x_lowest, np.arange(table.shape[1]) + w_lowest)
+    x = np.arange(rows) + x_lowest
+    w = np.arange(table.shape[1]) + w_lowest
     usable = [
-        planes for planes in candidates if len(planes) <= MAX_WIDTH and all(plane[0] < FACTOR_BYTES for plane in planes)
+        candidate
+        for candidate in _candidates(table, x, w, may_centre)
+        if len(candidate.planes) <= MAX_WIDTH and all(plane[0] < FACTOR_BYTES for plane in candidate.planes)
     ]
     if not usable:
         return None
-    planes = min(usable, key=lambda planes: (len(planes), len({plane[0] for plane in planes})))
+    planes, centres = min(usable, key=_cost)
     planes = sorted(planes, key=lambda plane: -plane[0]) or [(0, np.zeros(rows, int), np.zeros(table.shape[1], int))]
     stored = packed_planes(planes)
     by_index = stored.transpose(0, 2, 1, 3).reshape(2, 256, -1)[..., : len(planes)].astype(np.int64)
     levels = np.array([plane[0] for plane in planes])
     u = by_index[0, :rows] << 8 * levels
     v = by_index[1, : table.shape[1]].T
-    if not np.array_equal(u @ v, table):
+    if not np.array_equal(u @ v + np.outer(x, w) - np.outer(x - centres[0], w - centres[1]), table):
         return None
     reach = min(int((np.abs(u) @ np.abs(v)).max()), 2**31 - 1)
     widths = (int((levels == level).sum()) for level in reversed(range(FACTOR_BYTES)))
-    return stored, FactorLayout(reach, tuple(widths))
+    return stored, FactorLayout(reach, tuple(widths), centres)
 
 
-def factorize(table: Tensor, x_lowest: int, w_lowest: int) -> Factors | None:
+def factorize(table: Tensor, x_lowest: int, w_lowest: int, may_centre: bool = True) -> Factors | None:
     """Returns the factors of an int32 table on its device, or None if none of at most `MAX_WIDTH` planes were found."""
-    plan = _plan(table.cpu().numpy().tobytes(), len(table), x_lowest, w_lowest)
+    plan = _plan(table.cpu().numpy().tobytes(), len(table), x_lowest, w_lowest, may_centre)
     if plan is None:
         return None
     planes, layout = plan

@@ -93,4 +93,4 @@ def gradient(
     zero = x.grids[0, :, ZERO].long()
     table_grad = binned(x.indices.where(active, zero.byte()), settings.table.rows)
     table_grad = table_grad.index_copy(0, zero, binned((active & (x.indices == zero)).byte(), _SMALLEST_SIDE)[1:2])
-    return table_grad if columns is None else table_grad - columns.levers[: len(table_grad), None] * table_grad.sum(0)
+    return table_grad if columns is None else columns.centred(table_grad)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, pad
 
 from amnn.kernels import reference
-from amnn.kernels.backends import backend_for
+from amnn.kernels.backends import backend_for, runs_gpu_kernels
 from amnn.kernels.geometry import Padding
 from amnn.kernels.native_backend import floats_of, grids_of
 from amnn.kernels.product import Product, channels_last_floats, product_of
@@ -126,7 +126,7 @@ def _flat(values: Tensor) -> Any:
 
 
 def _has_factor_kernels(indices: Tensor, dtype: torch.dtype) -> bool:
-    return indices.is_cuda and backend_for(indices.device) is not reference and dtype in structs.DTYPES
+    return runs_gpu_kernels(indices) and dtype in structs.DTYPES
 
 
 @operator("(Tensor indices, Tensor factors, ScalarType dtype) -> Tensor")

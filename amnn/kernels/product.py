@@ -14,7 +14,7 @@ from amnn.kernels.choice import Work, choose_kernel
 from amnn.kernels.factorization import one_hot_layout
 from amnn.kernels.geometry import Geometry, IndexShape, memory_format
 from amnn.kernels.native_backend import NativeBackend, address, checked_entries, floats_of, grids_of
-from amnn.kernels.settings import INT32_DEPTH, KERNELS, NO_FACTORS, FactorLayout, TableFormat
+from amnn.kernels.settings import INT32_DEPTH, KERNELS, NO_FACTORS, FactorLayout, TableFormat, decoded_layout
 from amnn.native import structs
 from amnn.native.registry import operator
 
@@ -82,6 +82,7 @@ def prepare(product: Product, choice: Choice) -> Any:
     record = product.record()
     record.kernel = KERNELS.index(choice.kernel)
     record.widths = choice.layout.widths
+    record.centres = choice.layout.centres
     return record
 
 
@@ -108,7 +109,7 @@ def _plan(product: Product, backend: Any) -> tuple[Choice, Any, int]:
 
 
 @operator(
-    "(Tensor x, Tensor w, Tensor entries, Tensor? planes, SymInt[] geometry, int[] table, int reach, int[] widths, "
+    "(Tensor x, Tensor w, Tensor entries, Tensor? planes, SymInt[] geometry, int[] table, int[] factors, "
     "str kernel, bool channels_last) -> Tensor"
 )
 def table_sums(
@@ -119,13 +120,12 @@ def table_sums(
     planes: Tensor | None,
     geometry: Sequence[int],
     table: Sequence[int],
-    reach: int,
-    widths: Sequence[int],
+    factors: Sequence[int],
     kernel: str,
     channels_last: bool,
 ) -> Tensor:
     product = product_of(x, w, geometry, TableFormat(*table))
-    product = product._replace(factors=FactorLayout(reach, tuple(widths)), kernel=kernel)
+    product = product._replace(factors=decoded_layout(factors), kernel=kernel)
     dtype = torch.int32 if w.shape[1:].numel() <= INT32_DEPTH else torch.int64
     out = torch.empty(product.out_shape, dtype=dtype, device=x.device, memory_format=memory_format(channels_last))
     if not (real and out.numel()):
@@ -159,10 +159,8 @@ def integer_sums(
     factors: FactorLayout = NO_FACTORS,
 ) -> Tensor:
     """Returns the NCHW sums of entries for padded NHWC and OHWI indices, in int64 if int32 could overflow."""
-    layout = factors.reach, list(factors.widths)
-    return table_sums(
-        x, w, entries, planes, list(geometry), list(table._replace(skip_zeros=0)), *layout, kernel, channels_last
-    )
+    formats = list(geometry), list(table._replace(skip_zeros=0)), factors.encoded()
+    return table_sums(x, w, entries, planes, *formats, kernel, channels_last)
 
 
 def channels_last_floats(grad: Tensor, backend: NativeBackend) -> Tensor:

@@ -74,19 +74,35 @@ class TableFormat(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return self.rows, self.columns
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether its entries have up to 16 bits, as the kernels for integers need. Wider ones have no limits here."""
+        return self.high > self.low
+
 
 class FactorLayout(NamedTuple):
     """The layout of a table's factors.
 
-    `reach` is the largest sum of magnitudes behind one entry, and `widths` counts the planes of each byte.
+    `reach` is the largest sum of magnitudes behind one entry, and `widths` counts the planes of each byte. With
+    `centres`, the planes hold the table with `(x - centres[0]) * (w - centres[1])` in place of the codes' product.
     """
 
     reach: int = 0
     widths: tuple[int, ...] = (0,) * FACTOR_BYTES
+    centres: tuple[int, int] = (0, 0)
 
     @property
     def planes(self) -> int:
         return sum(self.widths)
+
+    def encoded(self) -> list[int]:
+        """Returns the layout as an operator's argument."""
+        return [self.reach, *self.centres, *self.widths]
+
+
+def decoded_layout(numbers: Sequence[int]) -> FactorLayout:
+    reach, x_centre, w_centre, *widths = numbers
+    return FactorLayout(reach, tuple(widths), (x_centre, w_centre))
 
 
 NO_FACTORS = FactorLayout()
@@ -136,7 +152,7 @@ class Settings(NamedTuple):
     @property
     def has_kernels(self) -> bool:
         """Whether the native kernels can quantize both operands."""
-        if self.has_levels and (self.datapath.block or self.table.skip_zeros):
+        if self.has_levels and self.table.skip_zeros:
             return False
         return max(self.table.shape) <= TABLE_SIDE and self.x_codes.rule.has_kernels and self.w_codes.rule.has_kernels
 
@@ -148,7 +164,7 @@ class Settings(NamedTuple):
         """Returns the settings as an operator's argument."""
         records = *self.geometry, *self.padding, *self.x_codes, *self.w_codes, *self.table, *self.datapath
         names = GRANULARITIES.index(self.granularity), KERNELS.index(self.kernel), ROWS.index(self.rows)
-        return [*records, self.factors.reach, *names, *self.factors.widths]
+        return [*records, *names, *self.factors.encoded()]
 
 
 def decoded(numbers: Sequence[int]) -> Settings:
@@ -157,8 +173,8 @@ def decoded(numbers: Sequence[int]) -> Settings:
     geometry, padding, x_codes, w_codes, table, datapath = (
         kind._make(islice(rest, len(kind._fields))) for kind in kinds
     )
-    reach, granularity, kernel, rows, *widths = rest
-    factors = FactorLayout(reach, tuple(widths))
+    granularity, kernel, rows, *layout = rest
+    factors = decoded_layout(layout)
     names = GRANULARITIES[granularity], KERNELS[kernel], ROWS[rows]
     return Settings(geometry, padding, x_codes, w_codes, table, factors, *names, datapath)
 

@@ -169,7 +169,8 @@ class Multiplier(BaseMultiplier):
         self._look_at_columns(self._table)
         factors = None
         if self.has_narrow_table:
-            factors = factorize(self._table, self.table_format.x_lowest, self.table_format.w_lowest)
+            lowest_codes = self.table_format.x_lowest, self.table_format.w_lowest
+            factors = factorize(self._table, *lowest_codes, may_centre=self.numbers is None)
         elif self.output_bits <= MOST_ENTRY_BITS:
             factors = wide_factors(self._table)
         self.has_short_rows = not self.has_narrow_table and has_short_rows(self._table)
@@ -194,11 +195,13 @@ class Multiplier(BaseMultiplier):
             **super().__getstate__(),
             "_retired": [],
             "_layout": (self.factor_layout.reach, *self.factor_layout.widths),
+            "_centres": self.factor_layout.centres,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         reach, *widths = state.pop("_layout") or (0, *NO_FACTORS.widths)
-        super().__setstate__({**state, "factor_layout": FactorLayout(reach, tuple(widths))})
+        layout = FactorLayout(reach, tuple(widths), state.pop("_centres", NO_FACTORS.centres))
+        super().__setstate__({**state, "factor_layout": layout})
         if "_is_product_by_columns_only" not in state:
             self._look_at_columns(self._table)
 

@@ -46,11 +46,13 @@ Columns = _struct(
     ("centre half", c_float),
     ("choices", c_uint8 * MAX_CHOICES),
 )
+Centres = _struct("Centres", ("x w", c_int))
 Product = _struct(
     "Product",
     ("shape", Geometry),
     ("table", Table),
     ("widths", c_int * FACTOR_BYTES),
+    ("centres", Centres),
     ("kernel per_kernel", c_int),
 )
 Operand = _struct(
@@ -58,8 +60,8 @@ Operand = _struct(
     ("batch channels height width", c_int),
     ("padding", Padding),
     ("codes", CodeFormat),
-    ("grid_images grid_channels rows row_groups", c_int),
-    ("indices clipped grids scales stairs", c_int64),
+    ("grid_images grid_channels rows row_groups block block_groups", c_int),
+    ("indices clipped grids scales stairs blocks", c_int64),
 )
 Layer = _struct("Layer", ("product", Product), ("x w", Operand), ("columns", c_int64))
 Floats = _struct("Floats", ("data", c_void_p), ("dtype channels_last", c_int))
@@ -110,6 +112,9 @@ Limbs = _struct(
     ("count dtype", c_int),
     ("entry_unit", c_float),
 )
+BlockFactors = _struct(
+    "BlockFactors", ("planes", c_void_p), ("widths", c_int * MAX_LIMBS), ("levels is_by_level", c_int)
+)
 
 Positions = _struct("Positions", ("data", c_void_p), ("batch_stride head_stride stride", c_int64), ("dtype", c_int))
 Mask = _struct(
@@ -123,6 +128,7 @@ FactoredTable = _struct(
     "FactoredTable",
     ("planes bounds check", c_void_p),
     ("widths", c_int * FACTOR_BYTES),
+    ("centres", Centres),
     ("x_codes w_codes", CodeFormat),
 )
 AttentionGradients = _struct("AttentionGradients", ("queries keys values is_kept scores probabilities", c_void_p))
@@ -189,7 +195,7 @@ class Interface(NamedTuple):
 
 _AT = c_void_p
 _LAYER_STRUCTS = (
-    *(Device, Padding, Geometry, CodeFormat, Grids, Table, Columns, Product, Operand, Layer),
+    *(Device, Padding, Geometry, CodeFormat, Grids, Table, Columns, Centres, Product, Operand, Layer),
     *(Floats, Entries, Motion, Forward, Backward, OperandGradient, WideProduct),
 )
 _LAYER_COMMANDS: dict[str, Sequence[Any]] = {
@@ -219,7 +225,10 @@ CPU = Interface(
     {**_LAYER_QUESTIONS, "can_factor": ()},
 )
 CUDA = Interface(
-    (*_LAYER_STRUCTS, Region, PairOperands, Limbs, Positions, Mask, FactoredTable, AttentionGradients, Attention),
+    (
+        *(*_LAYER_STRUCTS, Region, PairOperands, Limbs, BlockFactors),
+        *(Positions, Mask, FactoredTable, AttentionGradients, Attention),
+    ),
     {
         **_LAYER_COMMANDS,
         "probe": (),
@@ -227,8 +236,10 @@ CUDA = Interface(
         "pair_weight_gradient": (Geometry, _AT, _AT, Floats, Table, _AT, _AT, _AT),
         "spread_factors": (_AT, c_int64, _AT, c_int, Floats),
         "weigh_by_factors": (_AT, c_int64, _AT, c_int, Floats, Floats),
+        "sum_by_index": (_AT, _AT, c_int64, c_int, _AT),
         "knot_gradient": (_AT, _AT, c_int64, _AT, c_int, c_int, _AT),
-        "wide_slab": (Geometry, _AT, _AT, _AT, c_int, c_int, _AT, _AT),
+        "wide_slab": (Geometry, _AT, _AT, _AT, c_int, c_int, c_int, _AT, _AT),
+        "block_sums": (WideProduct, BlockFactors, _AT),
         "finish_limbs": (Layer, Forward, Limbs),
         "attention": (Attention,),
         "start_attention_backward": (Attention,),
@@ -237,7 +248,8 @@ CUDA = Interface(
     {
         **_LAYER_QUESTIONS,
         "pair_weight_gradient_parts": (Geometry, Table),
-        "wide_slab_bytes": (Geometry,),
+        "wide_slab_bytes": (Geometry, c_int),
+        "block_sums_bytes": (WideProduct, BlockFactors),
         "attention_bytes": (Attention,),
     },
 )

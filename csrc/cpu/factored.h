@@ -16,6 +16,8 @@ namespace amnn {
 
 struct Factors {
   const uint32_t* planes;  // [operand][plane / 4][256], four planes a word
+  Centres centres;
+  int constant;  // that the centres leave out of each entry
   int widths[kLevels];
 };
 
@@ -53,7 +55,7 @@ class Features {
     }
   }
 
-  // The features of 32 outputs' weights: [level][tap][plane][quad][2 lines], then what the added 128 contributes.
+  // The features of 32 outputs' weights: [level][tap][plane][quad][2 lines], then what to take off each sum.
   void pack_weights(const uint8_t* const* weights, std::vector<Line>& lines) const {
     const int channels = shape_.group_channels();
     const int8_t* planes = reinterpret_cast<const int8_t*>(factors_.planes + ceil_div(width_, 4) * kTableSide);
@@ -70,6 +72,7 @@ class Features {
                   planes[(plane / 4 * kTableSide + weights[lane][tap * channels + c]) * 4 + plane % 4];
       }
       total *= 128;
+      for (int64_t k = 0; k < shape_.depth(); ++k) total -= factors_.centres.x * weights[lane][k] + factors_.constant;
       std::memcpy(out, &total, sizeof total);
     }
   }
@@ -95,15 +98,16 @@ class Features {
         }
       }
     }
-#pragma GCC unroll 8
-    for (int p = 0; p < kPixels; ++p) {
-      sums[2 * p].vectors[0] = Words(low[p]) - weights[0].vectors[0];
-      sums[2 * p + 1].vectors[0] = Words(high[p]) - weights[1].vectors[0];
-      windows[p] = 0;
-    }
+    for (int p = 0; p < kPixels; ++p) windows[p] = 0;
     for (int tap = 0; tap < shape_.taps(); ++tap) {
       const int* index_sums = &index_sums_[shape_.tap_offset(tap) * shape_.groups];
       for (int p = 0; p < kPixels; ++p) windows[p] += index_sums[runs[p]];
+    }
+#pragma GCC unroll 8
+    for (int p = 0; p < kPixels; ++p) {
+      const uint32_t left_out = factors_.centres.w * windows[p];
+      sums[2 * p].vectors[0] = Words(low[p]) - weights[0].vectors[0] + left_out;
+      sums[2 * p + 1].vectors[0] = Words(high[p]) - weights[1].vectors[0] + left_out;
     }
   }
 

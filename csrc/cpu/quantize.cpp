@@ -52,7 +52,41 @@ uint8_t pack_flags(const uint8_t* flags, int count) {
   return uint8_t((bytes * 0x0102040810204080ull) >> 56) & ((1 << lesser(count, 8)) - 1);
 }
 
+// Calls `use(channel, scale)` for each channel of a padded pixel.
+template <typename Use>
+void for_block_scales(const Blocks& blocks, int64_t padded_pixel, Use use) {
+  for (int block = 0; block < blocks.per_pixel(); ++block) {
+    const float scale = blocks.scales[padded_pixel * blocks.per_pixel() + block];
+    const int first = blocks.first_channel(block), end = first + blocks.channels_of(block);
+    for (int channel = first; channel < end; ++channel) use(channel, scale);
+  }
+}
+
 }  // namespace
+
+int fit_blocks(const Device& device, const Image& x, const Coded& codes, bool fitted) {
+  const Padding pad = codes.padding;
+  const Blocks blocks = codes.blocks;
+  const int64_t height = x.height + pad.top + pad.bottom, width = x.width + pad.left + pad.right;
+#pragma omp parallel for num_threads(device.threads) if (x.pixels() * x.channels > kParallelValues)
+  for (int64_t padded = 0; padded < x.batch * height * width; ++padded) {
+    const int h = pad.source(int(padded / width % height) - pad.top, x.height);
+    const int w = pad.source(int(padded % width) - pad.left, x.width);
+    const int64_t pixel = (padded / width / height * x.height + h) * x.width + w, stride = x.channel_stride();
+    for (int block = 0; block < blocks.per_pixel(); ++block) {
+      float peak = 0.f;
+      if (h >= 0 && w >= 0) {
+        const float* values = static_cast<const float*>(x.data) + x.at(pixel, blocks.first_channel(block));
+        for (int i = 0, count = blocks.channels_of(block); i < count; ++i)
+          peak = greater(fabsf(values[i * stride]), peak);
+      }
+      blocks.scales[padded * blocks.per_pixel() + block] = fitted ? block_scale(peak, codes.stairs) : 1.f;
+    }
+  }
+  return 0;
+}
+
+bool finds_row_scales(const Image&, const Coded&) { return false; }
 
 int quantize(const Device& device, const Image& x, const Coded& codes) {
   const Padding pad = codes.padding;
@@ -66,7 +100,7 @@ int quantize(const Device& device, const Image& x, const Coded& codes) {
   bool finite = true;
 #pragma omp parallel num_threads(device.threads) if (x.pixels() * channels > kParallelValues) reduction(&& : finite)
   {
-    std::vector<float> gathered(x.channels_last && !codes.scales.data ? 0 : run);
+    std::vector<float> gathered(x.channels_last && !codes.scales.data && !codes.blocks.scales ? 0 : run);
     std::vector<uint8_t> flags(run + 8);
 #pragma omp for
     for (int64_t row = 0; row < int64_t(x.batch) * height; ++row) {
@@ -92,6 +126,12 @@ int quantize(const Device& device, const Image& x, const Coded& codes) {
           const float scale = codes.scales.at(image, pixel + part / groups, int(part % groups));
           for (int64_t i = part * length; i < (part + 1) * length; ++i) gathered[i] = values[i] / scale;
         }
+        values = gathered.data();
+      }
+      if (codes.blocks.scales) {
+        for (int64_t w = 0; w < x.width; ++w)
+          for_block_scales(codes.blocks, row * width + pad.left + w,
+                           [&](int c, float scale) { gathered[w * channels + c] = values[w * channels + c] / scale; });
         values = gathered.data();
       }
       if (grids.channel_stride == 0) {
@@ -140,16 +180,24 @@ static void dequantize(const Device& device, const Dequantization& job) {
 #pragma omp parallel for num_threads(device.threads) if (out.pixels() * channels > kParallelValues)
   for (int64_t row = 0; row < int64_t(out.batch) * out.height; ++row) {
     const int64_t image = row / out.height, count = out.width;
-    const uint8_t* __restrict in =
-        index + ((image * height + row % out.height + crop.top) * width + crop.left) * channels;
+    const int64_t padded_pixel = (image * height + row % out.height + crop.top) * width + crop.left;
+    const uint8_t* __restrict in = index + padded_pixel * channels;
     float* __restrict values = static_cast<float*>(out.data) + out.at(row * count, 0);
+    const int64_t step = out.channels_last ? channels : 1, channel_stride = out.channel_stride();
+    if (job.blocks.scales) {
+      const Grid grid = grids.at(image, 0);
+      for (int64_t w = 0; w < count; ++w)
+        for_block_scales(job.blocks, padded_pixel + w, [&](int c, float scale) {
+          values[c * channel_stride + w * step] = dequantize_index(in[w * channels + c], grid, levels) * scale;
+        });
+      continue;
+    }
     if (out.channels_last && grids.channel_stride == 0 && job.scales.groups == 0) {
       const Grid grid = grids.at(image, 0);
       const float scale = job.scales.at(image, 0, 0);
       for (int64_t i = 0; i < count * channels; ++i) values[i] = dequantize_index(in[i], grid, levels) * scale;
       continue;
     }
-    const int64_t step = out.channels_last ? channels : 1, channel_stride = out.channel_stride();
     for (int c = 0; c < channels; ++c) {
       const Grid grid = grids.at(image, c);
       const int group = c * int64_t(job.scales.groups) / channels;

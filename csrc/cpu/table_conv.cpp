@@ -351,7 +351,7 @@ int multiply(const Device& device, const Product& product, const uint8_t* x, con
     problem.w_offsets.push_back(int64_t(tap) * channels + channel);
   }
 #ifdef __AVX512BW__
-  Factors factors{static_cast<const uint32_t*>(planes)};
+  Factors factors{static_cast<const uint32_t*>(planes), product.centres, product.centres.constant(table)};
   std::memcpy(factors.widths, product.widths, sizeof(factors.widths));
   const std::unique_ptr<Features> features(product.kernel == kFactored ? new Features(threads, shape, x, factors)
                                                                        : nullptr);

@@ -1,12 +1,12 @@
 // What the two files of attention share. attention_operands.cu quantizes the queries, keys and values, and attention.cu
 // multiplies them. amnn/functional/attention_kernel.py says which arithmetic they follow.
 //
-// Each operand becomes the int8 planes of its table's factors, in squares of 64 x 64 bytes. Queries and keys are [head]
-// [tile of positions][plane][chunk of features], and values [head][tile][chunk][plane]. A square of keys or values is
-// two tiles of tensor_cores.cuh, whose columns are keys or features in the order of `slot_of`. That gives each thread
-// 16 neighbouring columns of a product. A square of queries is [warp][2 tiles][lane] fragments.
+// Features are cut into chunks of 64, and keys into tiles of 64. A query stays indices, with each chunk as the four
+// units of a step of tensor_cores.cuh. Keys and values become the planes of their table's factors, as stages whose
+// columns are keys or features in the order of `LaneSums`. Keys are [head][tile][pack][chunk][2 halves of the step].
+// Values are [head][tile][chunk][pack][2 halves], and each chunk ends with one stage that holds their indices.
 #pragma once
-#include "tensor_cores.cuh"
+#include "lookups.cuh"
 
 namespace amnn {
 
@@ -30,10 +30,8 @@ struct FactoredTable {
   const uint32_t* planes;
   const float *bounds, *check;
   int widths[kLevels];
+  Centres centres;
   CodeFormat x_codes, w_codes;
-
-  AMNN_INLINE int plane_count() const { return widths[0] + widths[1] + widths[2] + widths[3]; }
-  AMNN_INLINE int packs() const { return ceil_div(plane_count(), 4); }
 };
 
 // What the backward pass makes, in the type of the output. Keys are padded to a multiple of kLaneColumns.
@@ -57,12 +55,12 @@ struct Attention {
   float scale, value_low, value_high;
 };
 
-constexpr int kSide = 64;         // of a square
-constexpr int kLaneColumns = 16;  // of a square or a product, which four lanes share
-constexpr int kSquareUnits = kSide * kSide / sizeof(uint4);
-constexpr int kMostPlanes = 48;  // as in amnn/kernels/factorization.py
+constexpr int kSide = kStepDepth;  // of a chunk and of a tile
+constexpr int kValueCentre = 128;  // is taken off the values' indices, so that they fit a signed byte
 
-AMNN_INLINE int slot_of(int row) { return row % kLaneColumns / 2 * 8 + row / kLaneColumns * 2 + row % 2; }
+using Sums = LaneSums<kSide>;
+constexpr int kLaneColumns = Sums::kLaneColumns;
+
 AMNN_INLINE int padded_keys(const Attention& call) { return ceil_div(call.keys, kLaneColumns) * kLaneColumns; }
 
 struct alignas(8) QueryTerms {
@@ -79,22 +77,40 @@ struct alignas(16) KeyTerms {
 
 struct QuantizedOperands {
   int query_tiles, key_tiles, chunks, value_chunks;
-  uint4 *queries, *keys, *values;  // the values have one more plane, which holds their indices less 128
-  QueryTerms* query_terms;         // [head][position]
-  KeyTerms* key_terms;             // [head][tile][column of a lane][lane]
-  Grid* grids;                     // of the probabilities and of the values
+  Packs score_packs, mix_packs;
+  uint4* queries;                 // [head][position][chunk][unit]
+  QueryTerms* query_terms;        // [head][position]
+  KeyTerms* key_terms;            // [head][tile][column of a lane][lane]
+  Grid* grids;                    // of the probabilities and of the values
+  char *keys, *values = nullptr;  // the backward pass needs no planes of the values
 
   QuantizedOperands(const Attention& call, Workspace& workspace)
       : query_tiles(ceil_div(call.length, kSide)),
         key_tiles(ceil_div(call.keys, kSide)),
         chunks(ceil_div(call.width, kSide)),
-        value_chunks(ceil_div(call.value_width, kSide)) {
-    queries = workspace.take<uint4>(all_query_tiles(call) * chunks * call.scores.plane_count() * kSquareUnits);
-    keys = workspace.take<uint4>(all_key_tiles(call) * chunks * call.scores.plane_count() * kSquareUnits);
-    values = workspace.take<uint4>(all_key_tiles(call) * value_chunks * (call.mix.plane_count() + 1) * kSquareUnits);
-    query_terms = workspace.take<QueryTerms>(all_query_tiles(call) * kSide);
+        value_chunks(ceil_div(call.value_width, kSide)),
+        score_packs(call.scores.planes, call.scores.widths, kLevels, false),
+        mix_packs(call.mix.planes, call.mix.widths, kLevels, false) {
+    const int64_t all_queries = int64_t(call.batch) * call.heads * call.length;
+    queries = workspace.take<uint4>(all_queries * chunks * kStepUnits);
+    query_terms = workspace.take<QueryTerms>(all_queries);
     key_terms = workspace.take<KeyTerms>(all_key_tiles(call) * kSide);
     grids = workspace.take<Grid>(2);
+    keys = workspace.take<char>(all_key_tiles(call) * key_stages() * stage_bytes(kSide));
+    if (call.out)
+      values = workspace.take<char>(all_key_tiles(call) * value_chunks * value_stages() * stage_bytes(kSide));
+  }
+
+  // These two are of one tile, and the second is of one chunk.
+  AMNN_INLINE int key_stages() const { return 2 * score_packs.count * chunks; }
+  AMNN_INLINE int value_stages() const { return 2 * mix_packs.count + 1; }
+
+  // Tiles count over all heads.
+  AMNN_INLINE char* key_stage(int64_t tile, int stage) const {
+    return keys + (tile * key_stages() + stage) * stage_bytes(kSide);
+  }
+  AMNN_INLINE char* value_stage(int64_t tile, int chunk, int stage) const {
+    return values + ((tile * value_chunks + chunk) * value_stages() + stage) * stage_bytes(kSide);
   }
 
   AMNN_INLINE int64_t all_query_tiles(const Attention& call) const {

@@ -2,6 +2,7 @@
 //
 // A thread takes several octets of channels, and loads all of them before it uses any. Memory bounds the speed.
 #include "dense.cuh"
+#include "rounding.cuh"
 
 namespace amnn {
 namespace {
@@ -58,21 +59,6 @@ struct OctetScales {
   }
 };
 
-// Divides by one number many times, with the steps that the compiler's own division takes. The result is the rounded
-// quotient as long as nothing leaves the range of normal floats.
-struct Quotient {
-  float divisor, inverse;
-
-  __device__ __forceinline__ explicit Quotient(float number) : divisor(number), inverse(1.f / number) {}
-  __device__ __forceinline__ bool is_safe() const { return divisor > 1e-12f && divisor < 1e12f; }
-  __device__ __forceinline__ float of(float value) const {
-    const float guess = value * inverse;
-    return __fmaf_rn(__fmaf_rn(-divisor, guess, value), inverse, guess);
-  }
-};
-
-__device__ __noinline__ float divided(float value, float divisor) { return value / divisor; }
-
 template <typename T, bool kHasScales>
 __global__ void quantize_dense_octets(Octets octets, const Pack<T, kOctet>* x, Coded out, Divisor group_channels) {
   await_earlier_kernels();
@@ -87,14 +73,7 @@ __global__ void quantize_dense_octets(Octets octets, const Pack<T, kOctet>* x, C
     if (kHasScales)
       scales[n] = OctetScales(at.inside ? out.scales : RowScales{}, group_channels, at.image, at.other_pixel, at.octet);
   }
-  const Grid& grid = *out.grids.data;
-  const bool has_offset = out.format.scheme == kOffset;
-  const Quotient steps(grid.scale);
-  const float offset = has_offset ? grid.offset : 0.f, reach = 4 * kTableSide * steps.divisor;
-  // Adding this rounds to an integer, which is then in the lowest bits.
-  constexpr float kRounder = 3 << 22;
-  const int base = (has_offset ? -out.format.lowest : int(grid.zero)) - __float_as_int(kRounder);
-  const int last = out.format.highest - out.format.lowest;
+  const EvenRounding rounding(*out.grids.data, out.format);
   float poison = 0.f;
 #pragma unroll
   for (int n = 0; n < kItems; ++n) {
@@ -109,27 +88,13 @@ __global__ void quantize_dense_octets(Octets octets, const Pack<T, kOctet>* x, C
       } else {
 #pragma unroll
         for (int i = 0; i < kOctet; ++i)
-          values[i] = divided(values[i], i < scales[n].boundary ? one.divisor : other.divisor);
+          values[i] = Quotient::slowly(values[i], i < scales[n].boundary ? one.divisor : other.divisor);
       }
     }
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      poison = __fmaf_rn(values[i], 0.f, poison);
-      values[i] = fminf(fmaxf(values[i] - offset, -reach), reach);
-    }
-    if (steps.is_safe()) {
-#pragma unroll
-      for (int i = 0; i < kOctet; ++i) values[i] = steps.of(values[i]);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kOctet; ++i) values[i] = divided(values[i], steps.divisor);
-    }
-    uint32_t words[2] = {}, bits = 0;
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      const int position = __float_as_int(values[i] + kRounder) + base, index = lesser(greater(position, 0), last);
-      words[i / 4] += uint32_t(index) << (i % 4 * 8), bits |= uint32_t(index != position) << i;
-    }
+    for (float value : values) poison = __fmaf_rn(value, 0.f, poison);
+    uint32_t words[2];
+    const uint32_t bits = rounding.round(values, words);
     if (first + n * kThreads < octets.count)
       reinterpret_cast<uint2*>(out.indices)[first + n * kThreads] = {words[0], words[1]};
     if (places[n].inside) out.clipped[places[n].other] = uint8_t(bits);
@@ -137,11 +102,48 @@ __global__ void quantize_dense_octets(Octets octets, const Pack<T, kOctet>* x, C
   if (poison != 0.f) out.grids.data->zero_value = NAN;
 }
 
-// Index `i` of an octet, less the grid's zero. In the lowest bits of 2^23 a byte is a float already.
-__device__ __forceinline__ float centred_index(uint2 indices, int i, const Grid& grid) {
-  constexpr float kHolder = 1 << 23;
-  return __int_as_float(__byte_perm(i < 4 ? indices.x : indices.y, __float_as_int(kHolder), 0x7440 + i % 4)) -
-         (kHolder + grid.zero);
+// A warp takes an image, which it reads twice: for its extremes, and then from the cache.
+template <typename T>
+__global__ void quantize_rows(int rows, int octets, const Pack<T, kOctet>* x, Coded out) {
+  await_earlier_kernels();
+  const int row = int(item_index() / kWarp), lane = threadIdx.x % kWarp;
+  if (row >= rows) return;
+  const int first = row * octets, end = first + octets;
+  float peak = 0.f, poison = 0.f;
+#pragma unroll 4
+  for (int octet = first + lane; octet < end; octet += kWarp) {
+    const Pack<T, kOctet> pack = x[octet];
+#pragma unroll
+    for (const T value : pack.at) {
+      peak = fmaxf(peak, fabsf(float(value)));
+      poison = __fmaf_rn(float(value), 0.f, poison);
+    }
+  }
+  peak = warp_reduce(peak, [](float a, float b) { return fmaxf(a, b); });
+  float scale;
+  StoreScale{&scale}(0, {-peak, peak, warp_sum(poison)});
+  if (lane == 0) out.scales.data[row] = scale;
+  const Quotient by_scale(scale);
+  const EvenRounding rounding(*out.grids.data, out.format);
+#pragma unroll 2
+  for (int octet = first + lane; octet < end; octet += kWarp) {
+    const Pack<T, kOctet> pack = x[octet];
+    float values[kOctet];
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) values[i] = float(pack.at[i]);
+    by_scale.divide(values);
+    uint32_t words[2];
+    out.clipped[octet] = uint8_t(rounding.round(values, words));
+    reinterpret_cast<uint2*>(out.indices)[octet] = {words[0], words[1]};
+  }
+  if (poison != 0.f) out.grids.data->zero_value = NAN;
+}
+
+// Returns what the index `i` of an octet is worth.
+__device__ __forceinline__ float value_of(uint2 indices, int i, const Grid& grid, const float* levels = nullptr) {
+  const uint32_t word = i < 4 ? indices.x : indices.y;
+  if (levels) return dequantize_index(word >> i % 4 * 8 & 255, grid, levels);
+  return grid.scale * centred_index(word, i % 4, grid) + grid.zero_value;
 }
 
 template <typename T, bool kHasScales>
@@ -163,7 +165,7 @@ __global__ void dequantize_dense_octets(Octets octets, Dequantization job, Divis
     Pack<T, kOctet> pack;
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
-      const float value = grid.scale * centred_index(indices[n], i, grid) + grid.zero_value;
+      const float value = value_of(indices[n], i, grid, job.levels);
       pack.at[i] = T(kHasScales ? value * (i < scales[n].boundary ? scales[n].first : scales[n].second) : value);
     }
     if (first + n * kThreads < octets.count) static_cast<Pack<T, kOctet>*>(job.out.data)[first + n * kThreads] = pack;
@@ -183,7 +185,7 @@ __global__ void sum_dense_terms(Octets octets, Pack<T, kOctet>* grad, const Pack
     Pack<T, kOctet> grads = grad[item];
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
-      const float rounded = grid.scale * centred_index(indices, i, grid) + grid.zero_value;
+      const float rounded = value_of(indices, i, grid);
       sum += float(grads.at[i]) * (bits >> i & 1 ? rounded : rounded - float(values.at[i]));
       if (bits >> i & 1) grads.at[i] = T(0.f);
     }
@@ -218,6 +220,14 @@ int quantize_dense(const Device& device, const Image& x, const Coded& out) {
     return launch_early(device, out.scales.data ? quantize_dense_octets<T, true> : quantize_dense_octets<T, false>,
                         octets.blocks(kItems), kThreads, 0, octets, static_cast<const Pack<T, kOctet>*>(x.data), out,
                         group_channels(out.scales, x));
+  });
+}
+
+int quantize_dense_rows(const Device& device, const Image& x, const Coded& out) {
+  return with_type(x.dtype, [&](auto type) {
+    using T = decltype(type);
+    return launch_items(device, quantize_rows<T>, int64_t(x.batch) * kWarp, x.batch,
+                        int(x.plane() * x.channels / kOctet), static_cast<const Pack<T, kOctet>*>(x.data), out);
   });
 }
 

@@ -146,7 +146,7 @@ int expand(const Device& device, const Geometry& shape, const FactoredPlan& plan
   const int blocks =
       int(lesser<int64_t>(ceil_div<int64_t>(count, kThreads), kBlocksPerMultiprocessor * device.multiprocessors));
   const Items items{count, plan.columns / 8, plan.steps(), plan.part_steps, plan.output_tiles, blocks};
-  return launch_early(device, expand_weights, 1 + blocks + (in.x_grid ? weight_sum_blocks(shape) : 0), kThreads, 0,
+  return launch_early(device, expand_weights, 1 + blocks + (weight_sums ? weight_sum_blocks(shape) : 0), kThreads, 0,
                       shape, plan, items, in, memory, weight_sums);
 }
 

@@ -4,15 +4,12 @@
 // equal parts. The weights' features lie in the order of their use, as stages of tensor_cores.cuh:
 // [group][tile of outputs][part][level][step][pack][2 halves of the step][plane].
 #pragma once
+#include "lookups.cuh"
 #include "product.cuh"
-#include "tensor_cores.cuh"
 
 namespace amnn {
 
-constexpr int kPackPlanes = kStageTiles;
 constexpr int kMaxPacks = 48 / kPackPlanes + kLevels - 1;  // amnn/kernels/factorization.py allows 48 planes
-
-AMNN_INLINE int packs_of(int planes) { return unsigned(planes + kPackPlanes - 1) / kPackPlanes; }
 
 // Columns are in an order that gives each thread four neighbouring outputs.
 AMNN_INLINE int output_of_column(int column) {
@@ -37,6 +34,7 @@ struct FactoredMemory {
   uint8_t* unfolded;  // [pixel][group][steps * kStepDepth]
 };
 
+// It also sums each output's weight indices, if `weight_sums` is not null.
 int expand(const Device& device, const Geometry& shape, const FactoredPlan& plan, const Lookups& in,
            const FactoredMemory& memory, int64_t* weight_sums);
 

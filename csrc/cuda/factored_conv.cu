@@ -119,7 +119,8 @@ struct Job {
   Memory memory;
   Divisor stages;  // of a part
   int group_outputs, plane_bytes;
-  int constant;  // what one-hot planes leave out of each sum
+  Centres centres;
+  int constant;  // what one-hot planes or the centres leave out of each sum
 };
 
 // Of one column, as `Terms` has them.
@@ -137,46 +138,22 @@ __device__ __forceinline__ int planes_of_stage(const FactoredPlan& plan, int sta
   return lesser(plan.widths[level] - pack % packs_of(plan.widths[level]) * kPackPlanes, kPackPlanes);
 }
 
-// Two words of each row, as the planes of one pack.
-template <int kPlanes>
-__device__ __forceinline__ void look_up(const uint32_t (&indices)[4], unsigned planes, unsigned stride,
-                                        Fragment (&rows)[kStageTiles]) {
-#pragma unroll
-  for (int word = 0; word < 4; ++word) {
-    uint32_t found[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) found[i] = shared_word(__dp4a(indices[word], stride << (8 * i), planes));
-    transpose_bytes(found);
-#pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) rows[plane][word] = found[plane];
-  }
-}
-
-template <int kPlanes, typename Ring, int kSums>
-__device__ __forceinline__ void multiply_step(const uint4 (&units)[2], unsigned planes, unsigned stride, Ring& ring,
-                                              int (&sums)[kSums]) {
-  Fragment rows[kStageTiles];
-  look_up<kPlanes>({units[0].x, units[1].x, units[0].y, units[1].y}, planes, stride, rows);
-  ring.template multiply<kPlanes>(rows, sums);
-  look_up<kPlanes>({units[0].z, units[1].z, units[0].w, units[1].w}, planes, stride, rows);
-  ring.template multiply<kPlanes>(rows, sums);
-}
-
 // The sum that belongs to the output `i` of a thread's quad number `quad`, in its row `row`.
 __device__ __forceinline__ constexpr int sum_at(int quad, int row, int i) {
   return 8 * quad + i / 2 * 4 + 2 * row + i % 2;
 }
 
-// `outputs` says how many there are from `output` on.
+// `outputs` says how many there are from `output` on. Each sum gets the row's constant and its column's shift.
 template <int kSums>
 __device__ __forceinline__ void store_integers(const Image& out, int64_t pixel, int output, int outputs, int row,
-                                               int constant, const int (&sums)[kSums]) {
+                                               int constant, const IntegerTerms* integers, const int (&sums)[kSums]) {
   int* at = static_cast<int*>(out.data) + out.at(pixel, output);
 #pragma unroll
   for (int quad = 0; quad < kSums / 8; ++quad) {
     int own[kQuad];
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i) own[i] = sums[sum_at(quad, row, i)] + constant;
+    for (int i = 0; i < kQuad; ++i)
+      own[i] = sums[sum_at(quad, row, i)] + constant + integers[own_column(sum_at(quad, 0, i))].shift;
     store(at + 16 * quad * out.channel_stride(), out.channel_stride(), outputs - 16 * quad, own);
   }
 }
@@ -261,13 +238,19 @@ __global__ void __launch_bounds__(kCoreBlock, 1) factored_sums(const __grid_cons
       const uint32_t word = job.memory.x_planes[(entry >> row_bits) * kTableSide + (entry & (job.table.rows - 1))];
       dynamic_shared<uint4>()[i] = make_uint4(word, word, word, word);
     }
-    if (threadIdx.x < kColumns && epilogue.x_grid && !job.memory.partial.sums) {
+    if (threadIdx.x < kColumns) {
       const int output =
           group * job.group_outputs + lesser(first_output + output_of_column(threadIdx.x), job.group_outputs - 1);
-      const Terms<int> terms(job.table, *epilogue.x_grid, epilogue.w_grids.at(output, 0), int(shape.depth()),
-                             int(job.memory.partial.weights[output]), column_sums_at(epilogue, output));
-      floats[threadIdx.x] = {terms.product, terms.window, terms.constant, output_bias(epilogue, output)};
-      integers[threadIdx.x] = {terms.zero, terms.shift + job.constant};
+      const int weights = epilogue.x_grid || job.centres.x ? int(job.memory.partial.weights[output]) : 0;
+      const int left_out = job.constant + job.centres.x * weights, depth = int(shape.depth());
+      integers[threadIdx.x] = {0, part == 0 ? left_out : 0};
+      if (epilogue.x_grid && !job.memory.partial.sums) {
+        const Terms<int> terms(job.table, *epilogue.x_grid, epilogue.w_grids.at(output, 0), depth, weights,
+                               column_sums_at(epilogue, output));
+        floats[threadIdx.x] = {terms.product, terms.window, terms.constant, output_bias(epilogue, output)};
+        integers[threadIdx.x] = {terms.zero - job.centres.w,
+                                 terms.shift + left_out + job.centres.w * depth * int(epilogue.x_grid->zero)};
+      }
     }
     __syncthreads();
 
@@ -337,7 +320,7 @@ __global__ void __launch_bounds__(kCoreBlock, 1) factored_sums(const __grid_cons
         for (int row = 0; row < 2; ++row) {
           const unsigned pixel = first_pixel + 8 * row;
           if (pixel >= pixels) continue;
-          store_integers(out, pixel, output, outputs, row, part == 0 ? job.constant : 0, sums);
+          store_integers(out, pixel, output, outputs, row, job.centres.w * (windows[row] + zeros), integers, sums);
           if (partial.sums && own_output == 0)
             partial.windows[(int64_t(part) * pixels + pixel) * shape.groups + group] = windows[row];
         }
@@ -376,7 +359,8 @@ int factored_conv(const Device& device, const Product& product, const Lookups& i
   const FactoredPlan plan = make_plan(device, product);
   Workspace workspace{bytes};
   const Memory memory(workspace, shape, plan);
-  AMNN_TRY(expand(device, shape, plan, in, memory, memory.partial.weights));
+  const Centres centres = product.centres;
+  AMNN_TRY(expand(device, shape, plan, in, memory, in.x_grid || centres.x ? memory.partial.weights : nullptr));
   const Job job{shape,
                 plan,
                 walk_of(shape, plan, plan.unfolds ? memory.unfolded : in.x),
@@ -386,7 +370,8 @@ int factored_conv(const Device& device, const Product& product, const Lookups& i
                 plan.part_stages(),
                 shape.group_outputs(),
                 plane_bytes(plan, in.table.rows),
-                in.planes ? 0 : one_hot_constant(product, in.table)};
+                centres,
+                in.planes ? centres.constant(in.table) * int(shape.depth()) : one_hot_constant(product, in.table)};
   const auto kernel = plan.columns == 128  ? factored_sums<128>
                       : plan.columns == 64 ? factored_sums<64>
                       : plan.columns == 32 ? factored_sums<32>

@@ -25,6 +25,27 @@ __device__ __forceinline__ void arrive(unsigned barrier) {
   asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
 }
 
+// Returns whether this is true for any thread of the warpgroup, all of which call it.
+__device__ __forceinline__ bool any_in_warpgroup(bool own) {
+  unsigned any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(unsigned(own)), "r"(1 + threadIdx.x / kGroupThreads), "n"(kGroupThreads)
+               : "memory");
+  return any;
+}
+
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// It equals exp2f wherever the result is no subnormal number, and is 0 there.
+__device__ __forceinline__ float power_of_two(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define AMNN_WAIT "try_wait"
 #else

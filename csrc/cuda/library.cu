@@ -2,6 +2,7 @@
 #include "../passes.h"
 #include "../wide.h"
 #include "attention.cuh"
+#include "block_sums.cuh"
 #include "limbs.cuh"
 #include "pair_gradient.cuh"
 

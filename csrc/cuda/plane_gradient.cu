@@ -1,9 +1,9 @@
 // The table gradient on tensor cores, for an activation of few planes: its codes one-hot, or its bits and a constant.
 //
 // It is a matrix product over the pixels. A row is one plane of one tap, which a thread makes from the indices by
-// comparing bytes. A column is one int8 limb of one output's gradient, scaled to that output's peak within a span of
-// pixels. Each sum then joins the bin of its plane and its weight. All sums are integers, so their order does not
-// matter.
+// comparing bytes. Its two rows belong to one tap, so that it loads those once. A column is one int8 limb of one
+// output's gradient, scaled to that output's peak within a span of pixels. Each sum then joins the bin of its plane and
+// its weight. All sums are integers, so their order does not matter.
 //
 // The tensor cores bound the speed, and for layers with few pixels the binning.
 #include "table_gradient.cuh"
@@ -14,7 +14,8 @@ namespace {
 
 constexpr int kFewestOutputs = 8;
 constexpr int kStagePixels = kStageTiles * kTileDepth, kStageRuns = kStagePixels / kRun;
-constexpr int kMaxSpan = 8192;  // one peak then costs two limbs less than 1e-3 of the norm
+constexpr int kExpectedStages = 3;  // by which the indices are brought into the cache ahead of their loads
+constexpr int kMaxSpan = 8192;      // one peak then costs two limbs less than 1e-3 of the norm
 constexpr int kPeakPixels = 256, kMinSpan = 2 * kPeakPixels;
 constexpr int kTotalEntries = 1 << 15;  // over all copies, at least one of which is kept
 constexpr int kOneHot = -128;           // what a plane holds where it is not 0
@@ -28,7 +29,7 @@ int plane_count(const Table& table) {
 }
 
 struct Plan {
-  int planes, by_bits, rows, columns;
+  int planes, plane_pairs, by_bits, rows, columns;
   int limbs, outputs, output_tiles, row_tiles;  // the last three are of a tile, and of a group
   int span, copies, unit_bits;
   int64_t stages, spans;
@@ -41,13 +42,14 @@ struct Plan {
 
   Plan(const Device& device, const Geometry& shape, const Table& table, bool coarse, Workspace& workspace)
       : planes(plane_count(table)),
+        plane_pairs(ceil_div(planes, 2)),
         by_bits(uses_bits(table)),
         rows(table.rows),
         columns(table.columns),
         limbs(coarse ? 2 : 3) {
     for (outputs = coarse ? 64 : 32; outputs > 16 && outputs / 2 >= shape.group_outputs();) outputs /= 2;
     output_tiles = ceil_div(shape.group_outputs(), outputs);
-    row_tiles = int(ceil_div<int64_t>(shape.depth() * planes, kCoreRows));
+    row_tiles = int(ceil_div<int64_t>(shape.depth() * 2 * plane_pairs, kCoreRows));
     const int64_t pixels = shape.out_pixels(), tiles = int64_t(shape.groups) * output_tiles;
     double least = INFINITY;
     for (int length = kMaxSpan; length >= kMinSpan; length -= kMinSpan) {
@@ -178,25 +180,21 @@ __global__ void __launch_bounds__(kCoreBlock, 1)
     Ring<kColumns, decltype(source)> ring(dynamic_shared<char>(), slot_bits, stages, source);
 
     const int depth = int(shape.depth()), channels = shape.group_channels(), run_length = shape.taps() * shape.channels;
-    const int first_row = blockIdx.x % plan.row_tiles * kCoreRows + first_own_row();
-    const uint4* runs =
-        plan.indices + (first_stage * kStageRuns + threadIdx.x % kStepUnits) * run_length + group * channels;
-    Plane planes[2];
-    int places[2];
+    const int pair = (blockIdx.x % plan.row_tiles * kCoreBlock + threadIdx.x) / kStepUnits;
+    const int own_k = pair / plan.plane_pairs, k = lesser(own_k, depth - 1), first_plane = pair % plan.plane_pairs * 2;
+    const Plane planes[2] = {plane_at(plan, first_plane), plane_at(plan, first_plane + 1)};
+    const int64_t step_length = kStepUnits * int64_t(run_length);
+    const uint4* runs = plan.indices + (first_stage * kStageRuns + threadIdx.x % kStepUnits) * run_length +
+                        group * channels + k / channels * shape.channels + k % channels;
+    uint4 next[2];
+    const auto load_stage = [&](int stage) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int k = lesser((first_row + 8 * row) / plan.planes, depth - 1);
-      planes[row] = plane_at(plan, (first_row + 8 * row) % plan.planes),
-      places[row] = k / channels * shape.channels + k % channels;
-    }
-    uint4 next[2][2];
-    const auto load_stage = [&] {
-#pragma unroll
-      for (int step = 0; step < 2; ++step, runs += kStepUnits * int64_t(run_length))
-#pragma unroll
-        for (int row = 0; row < 2; ++row) next[step][row] = __ldg(runs + places[row]);
+      for (int step = 0; step < 2; ++step, runs += step_length) {
+        next[step] = __ldg(runs);
+        if (stage + kExpectedStages < stages) prefetch(runs + 2 * kExpectedStages * step_length);
+      }
     };
-    load_stage();
+    load_stage(0);
     if (threadIdx.x < kOutputs) {
       const int output = first_output + lesser<int>(threadIdx.x, outputs - 1);
       const double size = double(plan.peaks[int64_t(span) * shape.outputs + output]) *
@@ -213,33 +211,31 @@ __global__ void __launch_bounds__(kCoreBlock, 1)
       for (int step = 0; step < 2; ++step)
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-          const uint4 unit = next[step][row];
+          const uint4 unit = next[step];
           rows[2 * step][row] = planes[row].of(unit.x), rows[2 * step][2 + row] = planes[row].of(unit.y);
           rows[2 * step + 1][row] = planes[row].of(unit.z), rows[2 * step + 1][2 + row] = planes[row].of(unit.w);
         }
-      if (stage + 1 < stages) load_stage();
+      if (stage + 1 < stages) load_stage(stage + 1);
       ring.template multiply<kStageTiles>(rows, sums);
     }
 
     // The bins, [column][plane], take the ring's place.
     uint8_t weights[kOutputs / 2];
 #pragma unroll
-    for (int i = 0; i < kOutputs / 2; ++i) {
-      const int k = lesser((first_row + i / 2 % 2 * 8) / plan.planes, depth - 1);
+    for (int i = 0; i < kOutputs / 2; ++i)
       weights[i] = in.w[int64_t(first_output + lesser(own_column(i), outputs - 1)) * depth + k];
-    }
     uint2* bins = reinterpret_cast<uint2*>(dynamic_shared<char>() + kBarrierBytes);
     __syncthreads();
     for (int i = threadIdx.x; i < plan.bins(); i += kCoreBlock) bins[i] = {};
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kOutputs / 2; ++i) {
-      const int row = first_row + i / 2 % 2 * 8;
+      const int plane = first_plane + i / 2 % 2;
       float sum = 0.f;
 #pragma unroll
       for (int limb = kLimbs - 1; limb >= 0; --limb) sum = sum * 256.f + float(sums[limb * kOutputs / 2 + i]);
-      if (row < depth * plan.planes && own_column(i) < outputs)
-        add_to_bin(bins[(weights[i] & (plan.columns - 1)) * plan.planes + row % plan.planes],
+      if (own_k < depth && plane < plan.planes && own_column(i) < outputs)
+        add_to_bin(bins[(weights[i] & (plan.columns - 1)) * plan.planes + plane],
                    __float2ll_rn(sum * shares[own_column(i)]));
     }
     __syncthreads();

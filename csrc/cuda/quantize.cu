@@ -18,42 +18,114 @@ struct Position {
   }
 };
 
+// Returns the indices of an octet that has one grid, and sets a bit of `clipped` for each value that was.
 template <Rounding kRounding>
-__global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width, Image x, Padding pad,
-                                CodeFormat format, Grids grids, RowScales scales, const Columns* columns, Stairs stairs,
-                                uint8_t* index, uint8_t* clipped) {
+__device__ __forceinline__ void round_octet(const float (&values)[kOctet], const Grid& grid, const Coded& codes,
+                                            int (&indices)[kOctet], int& clipped) {
+  clipped = 0;
+  if constexpr (kRounding == kByStairs) {  // the searches go side by side, since each read waits for the one before
+    const Stairs& stairs = codes.stairs;
+    int keys[kOctet], steps[kOctet] = {};
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      const float position = Stairs::position_of(values[i], grid);
+      keys[i] = in_total_order(position);
+      clipped |= stairs.clips(position) << i;
+    }
+    for (int half = stairs.count / 2; half; half /= 2)
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i) steps[i] = stairs.narrowed(steps[i], half, keys[i]);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) indices[i] = int(stairs.code(steps[i]));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      const Quantized q = rounded<kRounding>(values[i], grid, codes.format, codes.columns, codes.stairs);
+      indices[i] = int(q.index);
+      clipped |= q.clipped() << i;
+    }
+  }
+}
+
+__device__ __forceinline__ int first_bits(int count) { return (1 << lesser(count, kOctet)) - 1; }
+
+// Reads the block scales of the first `count` channels from this one on.
+__device__ __forceinline__ void read_block_scales(const Blocks& blocks, int64_t padded_pixel, int channel, int count,
+                                                  float (&scales)[kOctet]) {
+  const bool is_one_block = (blocks.size | blocks.group_channels) % kOctet == 0;
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i)
+    scales[i] = i == 0 || (!is_one_block && i < count) ? blocks.at(padded_pixel, channel + i) : scales[0];
+}
+
+// A thread takes one block of one padded pixel.
+__global__ void fit_block_scales(PixelSlices work, Divisor height, Divisor width, Image x, Coded out, bool fitted) {
+  await_earlier_kernels();
+  int64_t padded_pixel;
+  int block;
+  if (!work.locate(padded_pixel, block)) return;
+  const Position at(padded_pixel, height, width);
+  const Padding& pad = out.padding;
+  const int h = pad.source(at.h - pad.top, x.height), w = pad.source(at.w - pad.left, x.width);
+  const int64_t first = x.at((at.image * x.height + h) * x.width + w, out.blocks.first_channel(block));
+  const int count = h >= 0 && w >= 0 ? out.blocks.channels_of(block) : 0;
+  float peak = 0.f;
+  for (int done = 0; done < count; done += kOctet) {
+    float values[kOctet];
+    load_floats(x.data, x.dtype, first + done * x.channel_stride(), x.channel_stride(), count - done, values);
+#pragma unroll
+    for (float value : values) peak = fmaxf(peak, fabsf(value));
+  }
+  out.blocks.scales[padded_pixel * work.slices + block] = fitted ? block_scale(peak, out.stairs) : 1.f;
+}
+
+template <Rounding kRounding>
+__global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width, Image x, Coded out) {
   await_earlier_kernels();
   int64_t padded_pixel;
   int octet;
   if (!work.locate(padded_pixel, octet)) return;
   const Position at(padded_pixel, height, width);
+  const Padding& pad = out.padding;
   const int h = pad.source(at.h - pad.top, x.height), w = pad.source(at.w - pad.left, x.width);
   const int channel = octet * kOctet, count = x.channels - channel;
   const int64_t pixel = (at.image * x.height + h) * x.width + w;
   float values[kOctet] = {};
   if (h >= 0 && w >= 0) load_floats(x.data, x.dtype, x.at(pixel, channel), x.channel_stride(), count, values);
-  if (scales.data && h >= 0 && w >= 0) {
+  if (out.scales.data && h >= 0 && w >= 0) {
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) values[i] /= scales.of(x, pixel, lesser(channel + i, x.channels - 1));
+    for (int i = 0; i < kOctet; ++i) values[i] /= out.scales.of(x, pixel, lesser(channel + i, x.channels - 1));
+  }
+  if (kRounding == kByStairs && out.blocks.scales) {
+    float scales[kOctet];
+    read_block_scales(out.blocks, padded_pixel, channel, count, scales);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) values[i] *= 1.f / scales[i];  // which is exact for a power of two
   }
 
+  const auto grid_of = [&](int i) {
+    const Grid& source = out.grids.at(at.image, lesser(channel + i, x.channels - 1));
+    return Grid{source.scale, source.zero, source.offset, 0.f};  // other threads may be marking zero_value
+  };
   int indices[kOctet], bits = 0;
-  float poison = 0.f;
-  Grid grid;
+  if (kRounding != kByStairs && out.grids.channel_stride) {
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    if (i == 0 || (grids.channel_stride && i < count)) {
-      const Grid& source = grids.at(at.image, channel + i);
-      grid = {source.scale, source.zero, source.offset, 0.f};  // other threads may be marking zero_value
+    for (int i = 0; i < kOctet; ++i) {
+      const Quantized q = rounded<kRounding>(values[i], grid_of(i), out.format, out.columns, out.stairs);
+      indices[i] = int(q.index);
+      bits |= q.clipped() << i;
     }
-    const Quantized q = rounded<kRounding>(values[i], grid, format, columns, stairs);
-    indices[i] = int(q.index), bits |= (q.clipped() && i < count) << i, poison += values[i] * 0.f;
+  } else {
+    round_octet<kRounding>(values, grid_of(0), out, indices, bits);
   }
-  store(index + padded_pixel * x.channels + channel, 1, count, indices);
+  store(out.indices + padded_pixel * x.channels + channel, 1, count, indices);
   if (h >= 0 && w >= 0 && h == at.h - pad.top && w == at.w - pad.left)
-    clipped[pixel * work.slices + octet] = uint8_t(bits);
+    out.clipped[pixel * work.slices + octet] = uint8_t(bits & first_bits(count));
+  float poison = 0.f;
+#pragma unroll
+  for (float value : values) poison += value * 0.f;
   // Grids that were fitted to the values themselves are marked already.
-  if (poison != 0.f && grids.image_stride == 0) grids.data->zero_value = NAN;
+  if (poison != 0.f && out.grids.image_stride == 0) out.grids.data->zero_value = NAN;
 }
 
 // A block takes one output's weights, which it reads twice: for their extremes, and then from the cache.
@@ -73,15 +145,13 @@ __global__ void quantize_output(Image w, FitGrid fit, Coded out, ColumnSums* sum
     const int64_t first = w.channels_last ? int64_t(tap) * w.channels + channel : int64_t(channel) * taps + tap;
     float values[kOctet];
     load_floats(w.data, w.dtype, output * depth + first, w.channel_stride(), count, values);
-    int indices[kOctet], bits = 0;
+    int indices[kOctet], bits;
+    round_octet<kRounding>(values, grid, out, indices, bits);
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      const Quantized q = rounded<kRounding>(values[i], grid, out.format, out.columns, out.stairs);
-      indices[i] = int(q.index), bits |= (q.clipped() && i < count) << i;
+    for (int i = 0; i < kOctet; ++i)
       if (kChoosesColumns && i < count) add_column(own, *out.columns, indices[i]);
-    }
     store(out.indices + output * depth + int64_t(tap) * w.channels + channel, 1, count, indices);
-    out.clipped[output * taps * octets + item] = uint8_t(bits);
+    out.clipped[output * taps * octets + item] = uint8_t(bits & first_bits(count));
   }
   if (!kChoosesColumns) return;
   own = {block_sum(own.at_zero), block_sum(own.levels)};
@@ -98,7 +168,7 @@ struct DequantizationJob : Dequantization {
         work(out.data ? out.pixels() : 0, out.channels, kOctet, out.channels_last),
         height(out.height),
         width(out.width) {}
-  int64_t blocks() const { return ceil_div<int64_t>(work.items(), kThreads); }
+  int64_t thread_blocks() const { return ceil_div<int64_t>(work.items(), kThreads); }
 };
 
 __device__ __forceinline__ void dequantize_octet(const DequantizationJob& job, int64_t item) {
@@ -122,6 +192,12 @@ __device__ __forceinline__ void dequantize_octet(const DequantizationJob& job, i
     if (i == 0 || (grids.channel_stride && i < count)) grid = grids.at(at.image, channel + i);
     values[i] = dequantize_index(indices[i], grid, job.levels);
     if (job.scales.data && i < count) values[i] *= job.scales.of(out, pixel, channel + i);
+  }
+  if (job.blocks.scales) {
+    float scales[kOctet];
+    read_block_scales(job.blocks, source, channel, count, scales);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) values[i] *= scales[i];
   }
   store_floats(out.data, out.dtype, out.at(pixel, channel), out.channel_stride(), count, values);
 }
@@ -218,17 +294,36 @@ bool suits_dense(const Grids& grids, const RowScales& scales, const Image& image
   return !grids.image_stride && !grids.channel_stride && scales.groups * kOctet <= image.channels;
 }
 
+bool is_dense_input(const Image& x, const Coded& out) {
+  return is_dense(x, out.padding) && out.padding.mode == kZeros && rounding_of(out) == kEvenly &&
+         suits_dense(out.grids, out.scales, x);
+}
+
 }  // namespace
 
-int quantize(const Device& device, const Image& x, const Coded& out) {
+int fit_blocks(const Device& device, const Image& x, const Coded& out, bool fitted) {
   const Padding& pad = out.padding;
-  if (is_dense(x, pad) && pad.mode == kZeros && rounding_of(out) == kEvenly && suits_dense(out.grids, out.scales, x))
-    return quantize_dense(device, x, out);
+  const Divisor height(x.height + pad.top + pad.bottom), width(x.width + pad.left + pad.right);
+  const PixelSlices work(x.batch * height.value * width.value, out.blocks.per_pixel() * kOctet, kOctet,
+                         x.channels_last);
+  return launch_items(device, fit_block_scales, work.items(), work, height, width, x, out, fitted);
+}
+
+bool finds_row_scales(const Image& x, const Coded& out) {
+  const Padding& pad = out.padding;
+  const bool has_short_images = !out.scales.groups && x.plane() * x.channels <= kLongestDenseRow;
+  return out.scales.data && has_short_images && !(pad.left | pad.right | pad.top | pad.bottom) &&
+         is_dense_input(x, out);
+}
+
+int quantize(const Device& device, const Image& x, const Coded& out) {
+  if (finds_row_scales(x, out)) return quantize_dense_rows(device, x, out);
+  if (is_dense_input(x, out)) return quantize_dense(device, x, out);
+  const Padding& pad = out.padding;
   const Divisor height(x.height + pad.top + pad.bottom), width(x.width + pad.left + pad.right);
   const PixelSlices work(x.batch * height.value * width.value, x.channels, kOctet, x.channels_last);
   const auto kernels = std::array{quantize_octets<kEvenly>, quantize_octets<kByColumns>, quantize_octets<kByStairs>};
-  return launch_items(device, kernels[rounding_of(out)], work.items(), work, height, width, x, pad, out.format,
-                      out.grids, out.scales, out.columns, out.stairs, out.indices, out.clipped);
+  return launch_items(device, kernels[rounding_of(out)], work.items(), work, height, width, x, out);
 }
 
 int quantize_outputs(const Device& device, const Image& weight, const FitGrid& fit, const Coded& out,
@@ -246,13 +341,13 @@ int quantize_outputs(const Device& device, const Image& weight, const FitGrid& f
 
 int dequantize(const Device& device, const Dequantization& x, const Dequantization& w) {
   Dequantization rest = x;
-  if (x.out.data && is_dense(x.out, x.crop) && !x.levels && suits_dense(x.grids, x.scales, x.out)) {
+  if (x.out.data && is_dense(x.out, x.crop) && !x.blocks.scales && suits_dense(x.grids, x.scales, x.out)) {
     AMNN_TRY(dequantize_dense(device, x));
     rest.out.data = nullptr;
   }
   const DequantizationJob first(rest), second(w);
-  return launch_early(device, dequantize_octets, first.blocks() + second.blocks(), kThreads, 0, first, second,
-                      first.blocks());
+  return launch_early(device, dequantize_octets, first.thread_blocks() + second.thread_blocks(), kThreads, 0, first,
+                      second, first.thread_blocks());
 }
 
 int stretch_gradient(const Device& device, const Image& grad, const Coded& in, const StretchGradient& range) {

@@ -3,9 +3,11 @@
 //
 // A span is whole rows of the output, laid end to end as a line of slots and cut into runs of 16. A strand is what one
 // channel shows to `kTaps` neighbouring taps along that line. A 3x3 layer without a stride has three taps to a strand,
-// and two more slots to a row, so one test of an index guards three atomics. Any other layer has one tap to a strand.
-// Indices are stored XOR the skipped one. A run's gradients are 16 bits each and share a step, which halves the
-// traffic from L2 and costs about 2e-5 of the norm. A block adds up its bins by column before they join the totals.
+// so one test of an index guards three atomics. Its rows have two more slots than outputs, unless they fit a run 1, 2
+// or 4 times without those. The two border columns, which mostly hold padding, are then kept apart and tested together.
+// Any other layer has one tap to a strand. Indices are stored XOR the skipped one. A run's gradients are 16 bits each
+// and share a step, which halves the traffic from L2 and costs about 2e-5 of the norm. A block adds up its bins by
+// column, in a fixed order, before they join the totals.
 //
 // Shared atomics and the tests bound the speed, and for layers with few pixels the emptying of the bins.
 #include "table_gradient.cuh"
@@ -16,23 +18,33 @@ namespace {
 constexpr int kBlock = 1024, kWarps = kBlock / kWarp;
 constexpr int kMostSpanPixels = 1 << 16;  // with more, a gradient would keep fewer than 14 bits
 constexpr int kFewestPixels = 1024, kFewestOutputs = 24;
-constexpr int kEmptyingSlots = 2000;        // that take as long as a block needs to empty its bins
-constexpr int kEarlyShift = 8;              // of the shares, so that a block's weighted bins add up in 64 bits
-constexpr int kSamples = 1024;              // of the indices, to find the most frequent one
+constexpr int kEmptyingSlots = 2000;  // that take as long as a block needs to empty its bins
+constexpr int kSamples = 1024;        // of the indices, to find the most frequent one
+constexpr int kTapBytes = kTableSide * kBinStride * sizeof(int);
 constexpr int kOwners = kWideTaps * kWarp;  // of a job's bins; each is one tap of one lane
 
 // A job's owners are sorted by their columns, so that a warp can add up neighbours before they join the totals.
 struct Owner {
   uint8_t column, number;
-  int share, sum;
+  float share;  // of a total, for each unit of its bins
+  int sum;
 };
 
+// Returns the slots of a row of this many outputs whose borders are kept apart, or 0 if that saves no slots.
+int short_pitch(int out_w) {
+  for (int pitch = 4; pitch <= kRun; pitch *= 2)
+    if (out_w == pitch || out_w + 1 == pitch) return pitch;
+  return 0;
+}
+
 struct Plan : Binning {
+  bool has_short_rows;
   int taps, pitch, span_rows, span_runs;
   int strands, strand_tiles, output_tiles;
   int64_t jobs;
   Divisor by_pitch, by_span_runs, by_height, by_outputs, by_quads, by_strand_tiles, by_output_tiles;
   uint4* indices;    // [run][strand]
+  uint2* borders;    // of short rows, [run][strand]: a byte for each row, on the left and on the right
   uint4* gradients;  // [run][half][output]
   uint16_t* steps;   // [run][output]
   int* sums;         // of the gradients, [span][output]
@@ -41,7 +53,8 @@ struct Plan : Binning {
 
   Plan(const Device& device, const Geometry& shape, const Table& table, Workspace& workspace) : Binning(table) {
     taps = has_rows_of_taps(shape) ? kRowTaps : 1;
-    pitch = shape.out_w + taps - 1;
+    has_short_rows = taps == kRowTaps && short_pitch(shape.out_w);
+    pitch = has_short_rows ? short_pitch(shape.out_w) : shape.out_w + taps - 1;
     strands = int(shape.depth() / taps);
     strand_tiles = ceil_div(strands, kWideTaps / taps);
     output_tiles = ceil_div(shape.outputs, kWarp);
@@ -57,6 +70,7 @@ struct Plan : Binning {
     by_strand_tiles = strand_tiles;
     by_output_tiles = output_tiles;
     indices = workspace.take<uint4>(runs() * strands);
+    borders = workspace.take<uint2>(has_short_rows ? runs() * strands : 0);
     gradients = workspace.take<uint4>(runs() * 2 * shape.outputs);
     steps = workspace.take<uint16_t>(runs() * shape.outputs);
     sums = workspace.take<int>(spans * shape.outputs);
@@ -121,23 +135,35 @@ __global__ void line_up_indices(Geometry shape, Plan plan, const uint8_t* x) {
   if (run >= plan.runs()) return;
   x += shape.tap_offset(strand / shape.channels * plan.taps) * shape.channels + strand % shape.channels;
   const uint32_t skipped = *plan.skipped * 0x01010101u, used_bits = (plan.rows - 1) * 0x01010101u;
-  Slot slot(shape, plan, run);
-  uint32_t words[kRun / 4][4];
-#pragma unroll
-  for (int i = 0; i < kRun; ++i, slot.advance(plan)) {
+  const auto read = [&](const Slot& slot, int column) {
     unsigned image = slot.row;
     const int out_row = plan.by_height.narrow_split(image);
     const int64_t line = int64_t(image) * shape.height + out_row * shape.stride_h;
-    const uint8_t* at = x + (line * shape.width + slot.column * shape.stride_w) * shape.channels;
-    words[i / 4][i % 4] = slot.exists() ? __ldg(reinterpret_cast<const uint32_t*>(at)) : skipped;
-  }
+    const uint8_t* at = x + (line * shape.width + column) * shape.channels;
+    return slot.exists() && column < shape.width ? (__ldg(reinterpret_cast<const uint32_t*>(at)) ^ skipped) & used_bits
+                                                 : 0;
+  };
+  Slot slot(shape, plan, run);
+  Slot row = slot;
+  uint32_t words[kRun / 4][4];
+#pragma unroll
+  for (int i = 0; i < kRun; ++i, slot.advance(plan))
+    words[i / 4][i % 4] = read(slot, plan.has_short_rows ? slot.column + 1 : slot.column * shape.stride_w);
 #pragma unroll
   for (auto& square : words) transpose_bytes(square);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const auto stored = [&](int word) { return (words[word][i] ^ skipped) & used_bits; };
-    plan.indices[run * plan.strands + strand + i] = make_uint4(stored(0), stored(1), stored(2), stored(3));
-  }
+  for (int i = 0; i < 4; ++i)
+    plan.indices[run * plan.strands + strand + i] = make_uint4(words[0][i], words[1][i], words[2][i], words[3][i]);
+  if (!plan.has_short_rows) return;
+
+  uint32_t left[4] = {}, right[4] = {};
+#pragma unroll
+  for (int i = 0; i < 4; ++i, ++row.row)
+    if (i * plan.pitch < kRun) left[i] = read(row, 0), right[i] = read(row, plan.pitch + 1);
+  transpose_bytes(left);
+  transpose_bytes(right);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) plan.borders[run * plan.strands + strand + i] = {left[i], right[i]};
 }
 
 // A thread takes one run of one output.
@@ -177,35 +203,55 @@ __global__ void line_up_gradients(Geometry shape, Plan plan, GradientOperands in
   atomicAdd(plan.sums + slot.span * shape.outputs + output, sum * step);
 }
 
+__device__ __forceinline__ void add_to_shared(unsigned address, int value) {
+  asm volatile("red.shared.add.s32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
 __device__ __forceinline__ int first_of(unsigned word, int step) { return short(word) * step; }
 __device__ __forceinline__ int second_of(unsigned word, int step) { return (int(word) >> 16) * step; }
 
-// Adds the gradients of a slot's taps to the bins of its index, unless that is 0. All lanes have the same index.
-template <int kTaps, int kTapBytes>
-__device__ __forceinline__ void bin_slot(unsigned indices, int byte, unsigned bins, const int* own) {
+// Adds the gradients of some of a slot's taps to the bins of its index, unless that is 0. All lanes have the same
+// index.
+__device__ __forceinline__ void bin_slot(unsigned indices, int byte, unsigned bins, const int* own, int first_tap,
+                                         int end_tap) {
   if (!(indices & 0xffu << 8 * byte)) return;
   const unsigned at = __dp4a(indices, unsigned(kBinStride * sizeof(int)) << 8 * byte, bins);
 #pragma unroll
-  for (int tap = 0; tap < kTaps; ++tap)
-    asm volatile("red.shared.add.s32 [%0], %1;" ::"r"(at + tap * kTapBytes), "r"(own[-tap]) : "memory");
+  for (int tap = first_tap; tap < end_tap; ++tap) add_to_shared(at + tap * kTapBytes, own[-tap]);
+}
+
+// A slot is one column to the right of its output, and leaves out the taps whose outputs would lie in another row.
+template <int kPitch>
+__device__ __forceinline__ void bin_short_rows(const unsigned (&quads)[4], uint2 sides, unsigned bins,
+                                               const int* values) {
+#pragma unroll
+  for (int i = 0; i < kRun; ++i)
+    bin_slot(quads[i / 4], i % 4, bins, values + i + 1, (i + 1) % kPitch ? 0 : 1, i % kPitch ? kRowTaps : kRowTaps - 1);
+  if (!(sides.x | sides.y)) return;
+#pragma unroll
+  for (int row = 0; row < kRun / kPitch; ++row) {
+    bin_slot(sides.x, row, bins, values + row * kPitch, 0, 1);
+    bin_slot(sides.y, row, bins, values + (row + 1) * kPitch + 1, kRowTaps - 1, kRowTaps);
+  }
 }
 
 // Returns a value that all lanes hold, so that the compiler knows that they branch alike.
 __device__ __forceinline__ unsigned uniform(unsigned value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // Bins a span for one output and the strands from `first_strand` on. Each warp takes a stretch of the runs.
-template <int kTaps>
+template <int kTaps, int kShortPitch>
 __device__ __forceinline__ void bin_span(const Plan& plan, int outputs, int64_t span, int output, int first_strand) {
-  constexpr int kStrands = kWideTaps / kTaps, kTapBytes = kTableSide * kBinStride * sizeof(int), kEarlier = 2;
+  constexpr int kStrands = kWideTaps / kTaps, kEarlier = 2;
   const int warp = uniform(threadIdx.x / kWarp);
   const int begin = plan.span_runs * warp / kWarps, end = plan.span_runs * (warp + 1) / kWarps;
   const int64_t first_run = span * plan.span_runs + begin;
   const uint4* gradients = plan.gradients + 2 * first_run * outputs + output;
   const uint16_t* steps = plan.steps + first_run * outputs + output;
   const uint4* indices = plan.indices + first_run * plan.strands + first_strand;
+  const uint2* borders = plan.borders + first_run * plan.strands + first_strand;
   const unsigned bins = unsigned(__cvta_generic_to_shared(dynamic_shared<int>() + threadIdx.x % kWarp));
   int values[kEarlier + kRun] = {};
-  if (kTaps > 1 && begin > 0) {
+  if (kTaps > 1 && !kShortPitch && begin > 0) {
     values[kRun] = first_of(gradients[-outputs].w, steps[-outputs]);
     values[kRun + 1] = second_of(gradients[-outputs].w, steps[-outputs]);
   }
@@ -216,6 +262,12 @@ __device__ __forceinline__ void bin_span(const Plan& plan, int outputs, int64_t 
     uint4 strands[kStrands];
 #pragma unroll
     for (int i = 0; i < kStrands; ++i) strands[i] = first_strand + i < plan.strands ? __ldg(indices + i) : uint4{};
+    uint2 sides[kStrands];
+    if constexpr (kShortPitch > 0) {
+#pragma unroll
+      for (int i = 0; i < kStrands; ++i) sides[i] = first_strand + i < plan.strands ? __ldg(borders + i) : uint2{};
+      borders += plan.strands;
+    }
     const unsigned words[kRun / 2] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
     values[0] = values[kRun];
     values[1] = values[kRun + 1];
@@ -225,9 +277,13 @@ __device__ __forceinline__ void bin_span(const Plan& plan, int outputs, int64_t 
 #pragma unroll
     for (int strand = 0; strand < kStrands; ++strand) {
       const unsigned quads[4] = {strands[strand].x, strands[strand].y, strands[strand].z, strands[strand].w};
+      const unsigned own_bins = bins + strand * kTaps * kTapBytes;
+      if constexpr (kShortPitch > 0) {
+        bin_short_rows<kShortPitch>(quads, sides[strand], own_bins, values + kEarlier);
+      } else {
 #pragma unroll
-      for (int i = 0; i < kRun; ++i)
-        bin_slot<kTaps, kTapBytes>(quads[i / 4], i % 4, bins + strand * kTaps * kTapBytes, values + kEarlier + i);
+        for (int i = 0; i < kRun; ++i) bin_slot(quads[i / 4], i % 4, own_bins, values + kEarlier + i, 0, kTaps);
+      }
     }
   }
 }
@@ -262,17 +318,16 @@ __global__ void sort_owners(Geometry shape, Plan plan, GradientOperands in) {
   int place = 0;
 #pragma unroll 16
   for (int other : keys) place += other < key;
-  plan.owners[int64_t(blockIdx.x) * kOwners + place] = {uint8_t(column), uint8_t(threadIdx.x),
-                                                        exists ? (share + (1 << (kEarlyShift - 1))) >> kEarlyShift : 0,
-                                                        plan.sums[at]};
+  plan.owners[int64_t(blockIdx.x) * kOwners + place] = {
+      uint8_t(column), uint8_t(threadIdx.x), exists ? ldexpf(float(share), -plan.shift) : 0.f, plan.sums[at]};
 }
 
 // Moves the bins of the warp's owners into the totals, and leaves them at 0. A lane takes every 32nd row.
 __device__ __forceinline__ void empty_bins(const Plan& plan, const Owner* owners, int skipped) {
   constexpr int kLaneRows = kTableSide / kWarp, kWarpOwners = kOwners / kWarps;
-  const int lane = threadIdx.x % kWarp, shift = plan.shift - kEarlyShift;
+  const int lane = threadIdx.x % kWarp;
   owners += threadIdx.x / kWarp * kWarpOwners;
-  int64_t merged[kLaneRows] = {};
+  float merged[kLaneRows] = {};
 #pragma unroll 2
   for (int i = 0; i < kWarpOwners; ++i) {
     const Owner owner = owners[i];
@@ -288,20 +343,20 @@ __device__ __forceinline__ void empty_bins(const Plan& plan, const Owner* owners
     others = warp_total(others);
     if (lane == 0) values[0] += owner.sum - others;
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) merged[row] += int64_t(values[row]) * owner.share;
+    for (int row = 0; row < kLaneRows; ++row) merged[row] = __fmaf_rn(float(values[row]), owner.share, merged[row]);
     if (i + 1 < kWarpOwners && owners[i + 1].column == owner.column) continue;
     unsigned long long* totals = plan.totals + (blockIdx.x % plan.copies * plan.columns + owner.column) * plan.rows;
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      if (merged[row])
+      if (merged[row] != 0.f)
         atomicAdd(totals + ((row * kWarp + lane) ^ skipped),
-                  static_cast<unsigned long long>((merged[row] + (int64_t(1) << (shift - 1))) >> shift));
+                  static_cast<unsigned long long>(__float2ll_rn(merged[row])));
       merged[row] = 0;
     }
   }
 }
 
-template <int kTaps>
+template <int kTaps, int kShortPitch>
 __global__ void __launch_bounds__(kBlock, 1) bin_strands(Plan plan, int outputs) {
   constexpr int kOwnerWords = kOwners * sizeof(Owner) / sizeof(int);
   __shared__ Owner owners[kOwners];
@@ -313,8 +368,8 @@ __global__ void __launch_bounds__(kBlock, 1) bin_strands(Plan plan, int outputs)
     const int* owner_words = reinterpret_cast<const int*>(plan.owners + int64_t(number) * kOwners);
     const int owner_word = __ldg(owner_words + lesser<int>(threadIdx.x, kOwnerWords - 1));
     __syncthreads();
-    bin_span<kTaps>(plan, outputs, job.span, lesser<int>(job.first_output + threadIdx.x % kWarp, outputs - 1),
-                    job.first_strand);
+    bin_span<kTaps, kShortPitch>(plan, outputs, job.span,
+                                 lesser<int>(job.first_output + threadIdx.x % kWarp, outputs - 1), job.first_strand);
     if (threadIdx.x < kOwnerWords) reinterpret_cast<int*>(owners)[threadIdx.x] = owner_word;
     __syncthreads();
     empty_bins(plan, owners, skipped);
@@ -345,7 +400,11 @@ int skipping_gradient(const Device& device, const Geometry& shape, const Gradien
   AMNN_TRY(launch_items(device, line_up_gradients, plan.runs() * shape.outputs, shape, plan, in));
   AMNN_TRY(launch_items(device, line_up_indices, plan.runs() * (plan.strands / 4), shape, plan, in.x));
   AMNN_TRY(launch_early(device, sort_owners, plan.jobs, kOwners, 0, shape, plan, in));
-  const auto kernel = plan.taps == kRowTaps ? bin_strands<kRowTaps> : bin_strands<1>;
+  const auto kernel = plan.taps == 1         ? bin_strands<1, 0>
+                      : !plan.has_short_rows ? bin_strands<kRowTaps, 0>
+                      : plan.pitch == 4      ? bin_strands<kRowTaps, 4>
+                      : plan.pitch == 8      ? bin_strands<kRowTaps, 8>
+                                             : bin_strands<kRowTaps, 16>;
   AMNN_TRY(launch_early(device, kernel, lesser<int64_t>(plan.jobs, device.multiprocessors), kBlock,
                         bin_bytes(kWideTaps, kTableSide), plan, shape.outputs));
   return finish_binning(device, plan, table, x_grid, out);

@@ -1,4 +1,4 @@
-// Lookups in any table without bank conflicts, for slab_conv.cu and kernel_scales_conv.cu.
+// Lookups in any table without bank conflicts, for slab_conv.cu, wide_slab.cu and kernel_scales_conv.cu.
 //
 // A step adds four terms to each of 16 outputs. A block expands its 64 weights into a slab in shared memory: line a
 // holds T[a, w] for [4 terms][16 outputs], 128 bytes. A lane then reads 8 products with one 16-byte load. Neighbouring
@@ -26,6 +26,56 @@ struct Sums {
     }
   }
   __device__ __forceinline__ unsigned at(int i) const { return i % 2 ? odd[i / 2] : both[i / 2] - (odd[i / 2] << 16); }
+};
+
+// Packs one item of the weights, [group][tile of outputs][step][4 channels][2 halves], which is half a tile's outputs
+// at one channel. A step is four channels at one tap, and taps change fastest. What is missing becomes index 0.
+template <typename Word>
+__device__ __forceinline__ void pack_weights(const Geometry& shape, int steps, const uint8_t* w, int64_t item,
+                                             Word* out) {
+  constexpr int kHalf = sizeof(Word);
+  const int channels = shape.group_channels(), outputs = shape.group_outputs(), tiles = ceil_div(outputs, 2 * kHalf);
+  const int64_t tile = item / 8 / steps;
+  const int step = int(item / 8 % steps), channel = step / shape.taps() * kStepTerms + int(item % 8) / 2;
+  const int first = (int(tile % tiles) * 2 + int(item % 2)) * kHalf;
+  const int64_t output = tile / tiles * outputs + first;
+  uint8_t weights[kHalf];
+  load(w + output * shape.depth() + int64_t(step % shape.taps()) * channels + channel, shape.depth(),
+       channel < channels ? outputs - first : 0, weights);
+  store(reinterpret_cast<uint8_t*>(out + item), 1, kHalf, weights);
+}
+
+// Walks over the steps of a thread's pixels, in one group's activations that lie as [quad of channels][input pixel].
+template <typename Word, int kPixels>
+class StepWalk {
+ public:
+  __device__ __forceinline__ StepWalk(const Geometry& shape, const Word* x, int64_t first_pixel, int step)
+      : shape_(shape), tap_h_(step % shape.taps() / shape.kernel_w), tap_w_(step % shape.kernel_w) {
+    const int64_t last_pixel = shape.out_pixels() - 1, corner = shape.corner(lesser(first_pixel, last_pixel));
+    x_ = x + step / shape.taps() * shape.in_pixels() + corner + shape.tap_offset(step % shape.taps());
+#pragma unroll
+    for (int p = 0; p < kPixels; ++p)
+      apart_[p] = unsigned(shape.corner(lesser(first_pixel + p * kSlabBlock, last_pixel)) - corner);
+  }
+
+  // Loads a step, and moves on to the next.
+  __device__ __forceinline__ void load(Word (&words)[kPixels]) {
+#pragma unroll
+    for (int p = 0; p < kPixels; ++p) words[p] = __ldg(x_ + apart_[p]);
+    x_ += shape_.dilation_w;
+    if (++tap_w_ < shape_.kernel_w) return;
+    tap_w_ = 0;
+    x_ += int64_t(shape_.dilation_h) * shape_.width - shape_.kernel_w * shape_.dilation_w;
+    if (++tap_h_ < shape_.kernel_h) return;
+    tap_h_ = 0;
+    x_ += shape_.in_pixels() - int64_t(shape_.kernel_h * shape_.dilation_h) * shape_.width;
+  }
+
+ private:
+  const Geometry& shape_;
+  const Word* x_;
+  int tap_h_, tap_w_;
+  unsigned apart_[kPixels];
 };
 
 // One thread's view of the slabs. The table lies behind them in shared memory, if it fits.

@@ -63,23 +63,14 @@ struct Packed {
 __global__ void pack(Geometry shape, Plan plan, Table table, const Grid* x_grid, const uint8_t* x, const uint8_t* w,
                      Packed packed) {
   await_earlier_kernels();
-  const int channels = shape.group_channels(), outputs = shape.group_outputs();
+  const int channels = shape.group_channels();
   int64_t item = item_index();
   if (item < kTableEntries) {
     packed.table[item] = stored_entry(table, x_grid, int(item) % kTableSide, int(item) / kTableSide);
     return;
   }
   item -= kTableEntries;
-  if (item < packed.w_words) {
-    const int64_t tile = item / 8 / plan.steps;
-    const int step = int(item / 8 % plan.steps), channel = step / shape.taps() * kStepTerms + int(item % 8) / 2;
-    const int first = int(tile % plan.output_tiles) * kTileOutputs + int(item % 2) * 8;
-    const int64_t output = tile / plan.output_tiles * outputs + first;
-    uint8_t weights[8];
-    load(w + output * shape.depth() + int64_t(step % shape.taps()) * channels + channel, shape.depth(),
-         channel < channels ? outputs - first : 0, weights);
-    return store(reinterpret_cast<uint8_t*>(packed.w + item), 1, 8, weights);
-  }
+  if (item < packed.w_words) return pack_weights(shape, plan.steps, w, item, packed.w);
   item -= packed.w_words;
   const int64_t pixels = shape.in_pixels(), slice = item / pixels, pixel = item - slice * pixels;
   const int slices = ceil_div(plan.quads, 4), group = int(slice / slices), quad = int(slice % slices) * 4;
@@ -107,27 +98,12 @@ __global__ void __launch_bounds__(kSlabBlock, 1) slab_sums(Geometry shape, Plan 
     const int begin = part * plan.part_steps, end = lesser(plan.steps, begin + plan.part_steps);
     const bool reads = first_pixel - threadIdx.x % kWarp < pixels;
 
-    // The step that is loaded next, relative to this thread's first pixel.
-    const int64_t corner = shape.corner(lesser(first_pixel, pixels - 1));
-    const uint32_t* x = packed.x + (int64_t(group) * plan.quads + begin / taps) * shape.in_pixels() + corner +
-                        shape.tap_offset(begin % taps);
-    int tap_h = begin % taps / shape.kernel_w, tap_w = begin % taps % shape.kernel_w;
-    unsigned apart[kPixels], next[kPixels];
-#pragma unroll
-    for (int p = 0; p < kPixels; ++p)
-      apart[p] = unsigned(shape.corner(lesser(first_pixel + p * kSlabBlock, pixels - 1)) - corner);
-    const auto load_step = [&] {
-#pragma unroll
-      for (int p = 0; p < kPixels; ++p) next[p] = __ldg(x + apart[p]);
-      x += shape.dilation_w;
-      if (++tap_w < shape.kernel_w) return;
-      tap_w = 0, x += int64_t(shape.dilation_h) * shape.width - shape.kernel_w * shape.dilation_w;
-      if (++tap_h < shape.kernel_h) return;
-      tap_h = 0, x += shape.in_pixels() - int64_t(shape.kernel_h * shape.dilation_h) * shape.width;
-    };
+    StepWalk<uint32_t, kPixels> walk(shape, packed.x + int64_t(group) * plan.quads * shape.in_pixels(), first_pixel,
+                                     begin);
+    unsigned next[kPixels];
     const uint2* w = packed.w + int64_t(tile) * plan.steps * 8 + slabs.fill_column;
 
-    load_step();
+    walk.load(next);
     const uint2 first_weights = __ldg(w + int64_t(begin) * 8);
     uint2 weights = __ldg(w + int64_t(lesser(begin + 1, end - 1)) * 8);
     __syncthreads();
@@ -139,7 +115,7 @@ __global__ void __launch_bounds__(kSlabBlock, 1) slab_sums(Geometry shape, Plan 
       for (int p = 0; p < kPixels; ++p) indices[p] = slabs.rotated(next[p]);
       __syncthreads();
       if (step + 1 < end) {
-        load_step();
+        walk.load(next);
         slabs.fill(weights, step + 1);
         weights = __ldg(w + int64_t(lesser(step + 2, end - 1)) * 8);
       }

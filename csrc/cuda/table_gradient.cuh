@@ -26,7 +26,6 @@ struct GradientOperands {
 // The norms and the totals of the fixed point that numerics.h describes.
 struct Binning {
   static constexpr int kChunkPixels = 256;  // of one partial norm
-  static constexpr int kLeastShift = 9;     // so that skipping_gradient.cu can drop 8 of these bits early
 
   int rows, columns, copies, shift;
   int span, span_chunks;  // the pixels and the chunks of a span
@@ -42,7 +41,7 @@ struct Binning {
     span = span_pixels;
     span_chunks = int(ceil_div<int64_t>(lesser<int64_t>(span, shape.out_pixels()), kChunkPixels));
     spans = ceil_div<int64_t>(shape.out_pixels(), span);
-    shift = greater(total_shift(spans * shape.depth() * shape.outputs), kLeastShift);
+    shift = total_shift(spans * shape.depth() * shape.outputs);
     chunk_norms = workspace.take<double>(spans * span_chunks * shape.outputs);
     norms = workspace.take<double>(spans * shape.outputs);
     totals = workspace.take<unsigned long long>(total_count() + 1);

@@ -1,5 +1,5 @@
 // A block's int8 matrix product on tensor cores: rows that the threads make in registers, times columns that stream
-// from global memory. The factored product and the gradient over planes both use it.
+// from global memory. The factored product, attention and the gradient over planes all use it.
 //
 // Each warp has 16 rows, and four neighbouring lanes share two of them, 8 apart. A tile of columns is 32 deep, as
 // [column / 8][2 halves][column % 8][16 bytes]. Up to four tiles make a stage, and stages pass through a ring in shared
@@ -10,6 +10,7 @@
 namespace amnn {
 
 constexpr int kCoreBlock = 512, kCoreWarps = kCoreBlock / kWarp, kCoreRows = 16 * kCoreWarps;
+constexpr int kGroupThreads = 4 * kWarp, kGroupRows = 64;  // of a warpgroup
 constexpr int kTileDepth = 32, kStageTiles = 4;
 constexpr int kShortRing = 2, kLongRing = 3, kMostStages = 1 << kLongRing;  // a ring has 2^slot_bits slots
 constexpr int kBarrierBytes = 2 * kMostStages * sizeof(uint64_t);           // at the start of a ring's memory
@@ -67,13 +68,27 @@ class Ring {
   __device__ __forceinline__ void multiply(Fragment (&rows)[kStageTiles], int (&sums)[kColumns / 2]) {
     await_barrier(barrier(kFilled, slot(next_)), round(next_));
     multiply_tiles<kColumns, kTiles>(rows, memory_ + slot(next_) * stage_bytes(kColumns), sums);
-    if (threadIdx.x % kWarp == 0) arrive(barrier(kEmptied, slot(next_)));
-    if (next_ % kCoreWarps == warp_) fill(next_ + ahead());
-    ++next_;
+    release();
+  }
+
+  // Lets some stages pass. The four warps of a warpgroup all skip the same ones.
+  __device__ __forceinline__ void skip(int stages) {
+#pragma unroll 1
+    for (int i = 0; i < stages; ++i) {
+      await_barrier(barrier(kFilled, slot(next_)), round(next_));
+      __syncwarp();
+      release();
+    }
   }
 
  private:
   enum Event { kFilled, kEmptied };
+
+  __device__ __forceinline__ void release() {
+    if (threadIdx.x % kWarp == 0) arrive(barrier(kEmptied, slot(next_)));
+    if (next_ % kCoreWarps == warp_) fill(next_ + ahead());
+    ++next_;
+  }
 
   __device__ __forceinline__ unsigned barrier(Event event, int slot) const {
     return memory_ - kBarrierBytes + (event * kMostStages + slot) * sizeof(uint64_t);

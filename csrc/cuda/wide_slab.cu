@@ -1,10 +1,12 @@
 // The int64 sums of a table in which each row is 32-bit integers times a power of two, as those of float formats are.
 //
 // It follows slab.cuh with entries twice as wide: a line holds [4 terms][8 outputs], and a lane reads 4 products with
-// one load. It multiplies each by its row's power as it adds it. A block takes 2048 pixels, 8 outputs and a part of the
-// depth. A group's channels are a multiple of 4.
+// one load. A block takes 2048 pixels, 8 outputs and a part of the depth. A group's channels are a multiple of 4.
 //
-// Shared memory bandwidth and the wide multiplications both bound the speed, at 32 products per clock.
+// A multiplication into 64 bits is slow, so each sum is two words. One holds its lowest 32 bits. The other adds up the
+// entries without their lowest bits, which in a part that is short enough leaves it less than 2^32 below the sum.
+//
+// Shared memory bandwidth and the integer units both bound the speed, at 32 products per clock.
 #include "slab.cuh"
 
 namespace amnn {
@@ -15,20 +17,24 @@ constexpr int kOutputs = 8, kPixels = 4, kTilePixels = kSlabBlock * kPixels;
 struct Plan {
   int quads, steps, output_tiles;  // per group
   int parts, part_steps;
+  int dropped_bits;  // of each entry, in the upper word of a sum
   int64_t pixel_tiles;
   int* table;       // [weight index][activation index]
   uint8_t* shifts;  // of each row
-  uint2* x;         // [group][quad][input pixel]: four channels' indices, and their shifts
+  uint2* x;         // [group][quad][input pixel]: four channels' indices, and the bits that their short entries drop
   uint32_t* w;      // [group][output tile][step][4 channels][2 halves], four outputs each
 
-  Plan(const Device& device, const Geometry& shape, Workspace& workspace)
+  Plan(const Device& device, const Geometry& shape, int entry_bits, Workspace& workspace)
       : quads(shape.group_channels() / kStepTerms),
         steps(quads * shape.taps()),
         output_tiles(ceil_div(shape.group_outputs(), kOutputs)),
         pixel_tiles(ceil_div<int64_t>(shape.out_pixels(), kTilePixels)) {
     constexpr int kMostParts = 16, kStoringSteps = 8;  // the second take as long as a block's start and its end
+    const int part_bits = (64 - entry_bits) / 2;       // so that neither word can overflow
+    const int fewest = ceil_div(steps, (1 << part_bits) / kStepTerms);
+    dropped_bits = 32 - part_bits;
     int64_t least = INT64_MAX;
-    for (int count = 1; count <= lesser(steps, kMostParts); ++count) {
+    for (int count = fewest; count <= lesser(steps, fewest + kMostParts); ++count) {
       const int64_t waves = ceil_div<int64_t>(tiles(shape) * count, device.multiprocessors);
       const int64_t time = waves * (ceil_div(steps, count) + kStoringSteps);
       if (time < least) least = time, part_steps = ceil_div(steps, count);
@@ -60,16 +66,7 @@ __global__ void shorten_rows(Plan plan, const double* entries, int rows, int col
 __global__ void pack(Geometry shape, Plan plan, const uint8_t* x, const uint8_t* w) {
   await_earlier_kernels();
   int64_t item = item_index();
-  if (item < plan.w_count(shape)) {
-    const int64_t tile = item / 8 / plan.steps;
-    const int step = int(item / 8 % plan.steps), channel = step / shape.taps() * kStepTerms + int(item % 8) / 2;
-    const int first = int(tile % plan.output_tiles) * kOutputs + int(item % 2) * 4;
-    const int64_t output = tile / plan.output_tiles * shape.group_outputs() + first;
-    uint8_t weights[4];
-    load(w + output * shape.depth() + int64_t(step % shape.taps()) * shape.group_channels() + channel, shape.depth(),
-         shape.group_outputs() - first, weights);
-    return store(reinterpret_cast<uint8_t*>(plan.w + item), 1, 4, weights);
-  }
+  if (item < plan.w_count(shape)) return pack_weights(shape, plan.steps, w, item, plan.w);
   item -= plan.w_count(shape);
   if (item >= plan.x_count(shape)) return;
   const int64_t quad = item / shape.in_pixels(), pixel = item - quad * shape.in_pixels();
@@ -77,7 +74,8 @@ __global__ void pack(Geometry shape, Plan plan, const uint8_t* x, const uint8_t*
   load(x + pixel * shape.channels + quad * kStepTerms, 1, kStepTerms, indices);
   uint2 words{};
 #pragma unroll
-  for (int i = 0; i < kStepTerms; ++i) words.x |= indices[i] << 8 * i, words.y |= plan.shifts[indices[i]] << 8 * i;
+  for (int i = 0; i < kStepTerms; ++i)
+    words.x |= indices[i] << 8 * i, words.y |= (plan.dropped_bits - plan.shifts[indices[i]]) << 8 * i;
   plan.x[item] = words;
 }
 
@@ -93,7 +91,7 @@ __device__ __forceinline__ void fill(const uint4 (&found)[4], int column, int st
 
 __global__ void __launch_bounds__(kSlabBlock, 1) wide_slab_sums(Geometry shape, Plan plan, int64_t* out) {
   await_earlier_kernels();
-  const int taps = shape.taps(), tiles = plan.output_tiles * shape.groups;
+  const int tiles = plan.output_tiles * shape.groups;
   const int tile = blockIdx.x % tiles, group = tile / plan.output_tiles;
   const int64_t pixels = shape.out_pixels();
   const int64_t first_pixel = blockIdx.x / tiles % plan.pixel_tiles * kTilePixels + threadIdx.x;
@@ -101,22 +99,10 @@ __global__ void __launch_bounds__(kSlabBlock, 1) wide_slab_sums(Geometry shape, 
   const int end = lesser(plan.steps, begin + plan.part_steps);
   const int column = (threadIdx.x + threadIdx.x / 64) % 8, half = threadIdx.x % 2, turn = threadIdx.x / 2 % 4;
 
-  const uint2* x = plan.x + int64_t(group) * plan.quads * shape.in_pixels();
+  StepWalk<uint2, kPixels> walk(shape, plan.x + int64_t(group) * plan.quads * shape.in_pixels(), first_pixel, begin);
   const uint32_t* w = plan.w + int64_t(tile) * plan.steps * 8 + column;
-  unsigned corners[kPixels];
-#pragma unroll
-  for (int p = 0; p < kPixels; ++p)
-    corners[p] = unsigned(shape.corner(lesser(first_pixel + p * kSlabBlock, pixels - 1)));
   uint2 next[kPixels];
   uint4 found[4];
-  int quad = begin / taps, tap_h = begin % taps / shape.kernel_w, tap_w = begin % shape.kernel_w;
-  const auto load_indices = [&] {
-    const uint2* own = x + quad * shape.in_pixels() + tap_h * shape.dilation_h * shape.width + tap_w * shape.dilation_w;
-#pragma unroll
-    for (int p = 0; p < kPixels; ++p) next[p] = __ldg(own + corners[p]);
-    if (++tap_w == shape.kernel_w) tap_w = 0, ++tap_h;
-    if (tap_h == shape.kernel_h) tap_h = 0, ++quad;
-  };
   const auto load_entries = [&](unsigned weights) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -124,11 +110,12 @@ __global__ void __launch_bounds__(kSlabBlock, 1) wide_slab_sums(Geometry shape, 
           __ldg(reinterpret_cast<const uint4*>(plan.table + (weights >> 8 * i & 255) * kTableSide) + threadIdx.x % 64);
   };
 
-  load_indices();
+  walk.load(next);
   load_entries(__ldg(w + int64_t(begin) * 8));
   unsigned weights = __ldg(w + int64_t(lesser(begin + 1, end - 1)) * 8);
   fill(found, column, begin);
-  int64_t sums[kPixels][2][4] = {};
+  unsigned lows[kPixels][2][4] = {};
+  int highs[kPixels][2][4] = {};
   for (int step = begin; step < end; ++step) {
     __syncthreads();
     load_entries(weights);
@@ -141,20 +128,23 @@ __global__ void __launch_bounds__(kSlabBlock, 1) wide_slab_sums(Geometry shape, 
     for (int term = 0; term < kStepTerms; ++term) {
       if (term == kStepTerms / 2) {  // the entries have arrived by now, and their registers then serve the indices
         fill(found, column, step + 1);
-        if (step + 1 < end) load_indices();
+        if (step + 1 < end) walk.load(next);
       }
       const unsigned place = step % 2 * 128 + half * 16 + (turn + term) % 4 * 32;
 #pragma unroll
       for (int p = 0; p < kPixels; ++p) {
         const unsigned at = __byte_perm(rotated[p].x, place, 0x5504 + 16 * term);
-        const int power = __funnelshift_l(0, 1, rotated[p].y >> 8 * term);
+        const unsigned dropped = __byte_perm(rotated[p].y, 0, 0x4440 + term);
+        const unsigned power = 1u << plan.dropped_bits >> dropped;
 #pragma unroll
         for (int side = 0; side < 2; ++side) {
           const int4 entries = *reinterpret_cast<const int4*>(dynamic_shared<char>() + (at ^ 16 * side));
           const int own[4] = {entries.x, entries.y, entries.z, entries.w};
 #pragma unroll
-          for (int i = 0; i < 4; ++i)
-            asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(sums[p][side][i]) : "r"(own[i]), "r"(power));
+          for (int i = 0; i < 4; ++i) {
+            lows[p][side][i] += own[i] * power;
+            highs[p][side][i] += own[i] >> dropped;
+          }
         }
       }
     }
@@ -168,26 +158,32 @@ __global__ void __launch_bounds__(kSlabBlock, 1) wide_slab_sums(Geometry shape, 
       const int output = tile % plan.output_tiles * kOutputs + (side ^ half) * 4;
       const int count = pixel < pixels ? shape.group_outputs() - output : 0;
       int64_t* own = out + pixel * shape.outputs + group * shape.group_outputs() + output;
-      if (plan.parts == 1) store(own, 1, count, sums[p][side]);
+      int64_t sums[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int64_t below = int64_t(highs[p][side][i]) << plan.dropped_bits;
+        sums[i] = below + (lows[p][side][i] - unsigned(below));
+      }
+      if (plan.parts == 1) store(own, 1, count, sums);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        if (plan.parts > 1 && i < count) atomicAdd(reinterpret_cast<unsigned long long*>(own + i), sums[p][side][i]);
+        if (plan.parts > 1 && i < count) atomicAdd(reinterpret_cast<unsigned long long*>(own + i), sums[i]);
     }
 }
 
 }  // namespace
 
-AMNN_EXPORT int64_t wide_slab_bytes(const Device& device, const Geometry& shape) {
+AMNN_EXPORT int64_t wide_slab_bytes(const Device& device, const Geometry& shape, int entry_bits) {
   Workspace workspace{};
-  Plan(device, shape, workspace);
+  Plan(device, shape, entry_bits, workspace);
   return workspace.bytes;
 }
 
-// `entries` is float64 [rows][columns], and `out` is NHWC.
+// `entries` is float64 [rows][columns], whole numbers of 33 to 48 bits with their sign, and `out` is NHWC.
 AMNN_EXPORT int wide_slab(const Device& device, const Geometry& shape, const uint8_t* x, const uint8_t* w,
-                          const double* entries, int rows, int columns, int64_t* out, char* memory) {
+                          const double* entries, int rows, int columns, int entry_bits, int64_t* out, char* memory) {
   Workspace workspace{memory};
-  const Plan plan(device, shape, workspace);
+  const Plan plan(device, shape, entry_bits, workspace);
   AMNN_TRY(use_device(device));
   if (plan.parts > 1)
     AMNN_TRY(cudaMemsetAsync(out, 0, shape.out_pixels() * shape.outputs * sizeof(int64_t), device.stream));

@@ -57,6 +57,7 @@ def options_for(masking, length, keys, dtype, device):
         (lambda: truncated(8, 8), torch.bfloat16, (70, 70, 128, 80), None),
         (lambda: truncated(8, 3, signed=True), torch.float16, (1, 130, 24, 7), (0.0, 0.6)),
         (lambda: exact((6, 4)), torch.float32, (33, 65, 10, 64), (-0.2, 0.9)),
+        (lambda: exact(8), torch.float32, (100, 70, 72, 130), None),
     ],
 )
 def test_the_kernel_gives_the_bits_of_separate_products(gpu, monkeypatch, masking, multiplier, dtype, sizes, bounds):
@@ -77,6 +78,16 @@ def test_the_kernel_gives_the_bits_of_separate_products(gpu, monkeypatch, maskin
     grad = torch.randn_like(found)
     for own, other in zip(*(torch.autograd.grad(out, operands, grad) for out in (found, wanted)), strict=True):
         assert (own - other).float().norm() <= (1e-4 if dtype == torch.float32 else 2e-2) * (other.float().norm() + 1)
+
+
+def test_each_product_may_have_a_table_of_its_own(gpu):
+    block = amnn.convert(Block(), truncated(8, 5), quant=amnn.QuantConfig(ranges="token")).to(gpu).eval()
+    block.am_mix.multiplier = truncated(7, 3, signed=True)
+    operands = torch.randn(3, 1, 2, 300, 32, device=gpu)
+    with mock.patch.object(general, "attend", side_effect=AssertionError):
+        found = block(*operands, is_causal=True)
+    block.am_scores.kernel = block.am_mix.kernel = "reference"
+    assert torch.equal(found, block(*operands, is_causal=True))
 
 
 def test_a_cache_gives_the_last_token_what_the_whole_sequence_does(gpu):

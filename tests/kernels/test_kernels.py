@@ -12,6 +12,7 @@ from amnn.kernels.choice import Machine, Work, choose_kernel
 from amnn.kernels.factorization import factorize
 from amnn.kernels.settings import NO_FACTORS
 from amnn.multipliers import exact, truncated
+from amnn.multipliers.tables import operand_codes
 from tests.cases import EDGES, Shape, generated_shapes, random_multiplier
 
 HOPPER = Machine("cuda", True, 132, 232448)
@@ -25,20 +26,33 @@ def low_rank(rank):
 def multipliers():
     masked = Multiplier.from_function(lambda x, w: (x & ~3) * w + 3 * (w & 7) + 1)
     narrow = [random_multiplier((4, 4), output_bits=8), random_multiplier((8, 2), (True, False))]
-    return [truncated(), exact(), truncated(8, 3, True), masked, low_rank(3), Multiplier(np.zeros((256, 256))), *narrow]
+    mixed = [truncated(8, 3, (False, True)), truncated(8, 4, (True, False))]
+    return [
+        truncated(),
+        exact(),
+        truncated(8, 3, True),
+        *mixed,
+        masked,
+        low_rank(3),
+        Multiplier(np.zeros((256, 256))),
+        *narrow,
+    ]
 
 
 def test_factors_reproduce_the_table():
     for m in [*multipliers(), truncated((6, 5), 4, (False, True))]:
-        planes, (_, widths) = factorize(m.table, m.table_format.x_lowest, m.table_format.w_lowest)
+        planes, (_, widths, (x_centre, w_centre)) = factorize(m.table, m.table_format.x_lowest, m.table_format.w_lowest)
         u, v = planes.long().transpose(1, 2).flatten(2)[..., : sum(widths)]
         levels = torch.tensor([24, 16, 8, 0]).repeat_interleave(torch.tensor(widths))
         assert planes.dtype == torch.int8
-        assert torch.equal(((u << levels) @ v.T)[: 1 << m.bits[0], : 1 << m.bits[1]], m.table)
+        x, w = operand_codes(m.bits, m.signed)
+        left_out = x * w - (x - x_centre) * (w - w_centre)
+        assert torch.equal(((u << levels) @ v.T)[: 1 << m.bits[0], : 1 << m.bits[1]] + left_out, m.table)
 
 
 def test_widths():
-    assert [m.factor_layout.planes for m in (truncated(), exact(signed=True), exact(7))] == [7, 1, 1]
+    tables = truncated(), truncated(8, 4), exact(), exact(signed=True), exact(7), exact(8, (False, True))
+    assert [m.factor_layout.planes for m in tables] == [7, 5, 1, 1, 1, 1]
     assert random_multiplier().factor_layout == NO_FACTORS
 
 

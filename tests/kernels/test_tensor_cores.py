@@ -1,13 +1,14 @@
 """The GPU's factored product, its gradient over planes and its kernels for dense activations."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 
 import amnn
 from amnn import AMConv2d, LearnedCircuit, LearnedMultiplier, QuantConfig
-from amnn.functional import table_gradient
+from amnn.functional import narrow_weights, table_gradient
 from amnn.kernels.backends import forced_backend
 from amnn.multipliers import exact, truncated
 from tests.cases import EDGES, Shape, random_multiplier, relative_error
@@ -82,6 +83,8 @@ LARGE_LAYERS = [
     Shape(20, 8, 32, (15, 16), stride=(2, 2)),
     Shape(1100, 28, 24, (1, 1), (1, 1), padding=(0, 0)),  # a linear layer
     Shape(2, 4, 32, (190, 200)),  # several spans
+    *(Shape(53, 4, 24, (7, width)) for width in (3, 4, 7, 8, 16)),  # short rows
+    Shape(53, 4, 24, (7, 6), padding=(0, 0)),  # whose borders hold no padding
 ]
 
 
@@ -119,6 +122,32 @@ def test_a_layer_learns_its_table_over_planes(gpu, kind, scheme, ranges, tf32):
             plain(x).backward(grad)
         found, expected = (torch.cat([p.grad.flatten() for p in own.multiplier.parameters()]) for own in (conv, plain))
         assert relative_error(found, expected) < (1e-3 if tf32 else 1e-4), shape
+
+
+@pytest.mark.parametrize(
+    ("bits", "quant"),
+    [((8, 2), QuantConfig(ranges="token")), ((6, 3), QuantConfig(scheme=(None, "table"), granularity="tensor"))],
+)
+def test_a_layer_with_narrow_weights_learns_its_table_through_a_convolution(gpu, monkeypatch, bits, quant):
+    monkeypatch.setattr(narrow_weights, "_FEWEST_PRODUCTS", 1)
+    for shape in (Shape(9, 60, 48, (12, 11)), Shape(5, 7, 80, (6, 9), (2, 3), padding=(1, 0), dilation=(2, 1))):
+        conv = layer_of(shape, LearnedMultiplier(truncated(bits, 2)), gpu, quant=quant)
+        x = input_of(shape, gpu).relu()
+        amnn.calibrate(conv.eval(), [x])
+        grad = torch.randn_like(conv(x)) * (2 * torch.randn_like(conv(x))).exp() * 1e-9
+        grad -= grad.mean((0, 2, 3), keepdim=True)  # as a BatchNorm leaves it, so that large terms cancel
+
+        def gradient(grad, conv=conv, x=x):
+            return torch.autograd.grad(conv(x), [*conv.multiplier.parameters()], grad)[0]
+
+        by_column = mock.patch.object(narrow_weights, "_by_column", wraps=narrow_weights._by_column)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=True), by_column as convolution:
+            found = gradient(grad)
+            assert convolution.called and torch.equal(found, gradient(grad))
+            assert gradient(grad.index_fill(1, torch.tensor(3, device=gpu), torch.inf)).isnan().all()
+            assert not gradient(0 * grad).any()
+        with forced_backend("reference"):
+            assert relative_error(found, gradient(grad)) < 1e-3, shape
 
 
 def test_a_gradient_that_is_not_finite_reaches_a_narrow_table(gpu):

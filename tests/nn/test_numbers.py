@@ -109,6 +109,58 @@ def test_wide_tables_give_the_same_bits_on_their_fast_kernels(device, kind):
         assert torch.equal(found, conv(x, residual=residual))
 
 
+@pytest.mark.parametrize("block", [32, 20, 80])
+@pytest.mark.parametrize("name", ["float4_e2m1fn", "float6_e3m2fn", E4M3])
+def test_blocks_give_the_bits_and_the_gradients_of_the_reference(device, name, block):
+    options = {"multiplier": copy.deepcopy(multiplier_for(name)), "quant": QuantConfig(block=block)}
+    for channels, groups, mode, layout in (
+        (96, 1, "zeros", torch.channels_last),
+        (90, 2, "reflect", torch.contiguous_format),
+    ):
+        conv = amnn.AMConv2d(channels, 70, (2, 3), (1, 2), 1, groups=groups, padding_mode=mode, **options).to(device)
+        x = torch.randn(3, channels, 9, 17, device=device).pow(5).contiguous(memory_format=layout)
+        x[0, :40] *= 1e-38
+        x[1, 30:] = 0
+        assert conv.kernel_for(x) == ("factored" if device == "cuda" else "wide")
+
+        def results(conv=conv, x=x):
+            leaf = x.clone().requires_grad_()
+            out = conv(leaf)
+            return out, *torch.autograd.grad(out, [leaf, conv.weight], out.detach().cos())
+
+        out, *grads = results()
+        with forced_backend("reference"):
+            wanted, *wanted_grads = results()
+        assert torch.equal(out, wanted)
+        assert max(map(relative_error, grads, wanted_grads)) < 1e-5
+        x[2, 5, 3, 3] = torch.inf
+        assert conv(x).isnan().all()
+
+
+@pytest.mark.parametrize("name", ["float4_e2m1fn", E4M3])
+def test_masked_attention_in_blocks_gives_the_bits_of_the_reference(device, name):
+    operands = torch.randn(3, 1, 3, 70, 40, device=device)
+    options = {"is_causal": True, "multiplier": multiplier_for(name), "quant": QuantConfig(block=32)}
+    found = amnn.functional.scaled_dot_product_attention(*operands, **options)
+    with forced_backend("reference"):
+        assert torch.equal(found, amnn.functional.scaled_dot_product_attention(*operands, **options))
+
+
+def test_the_longest_sums_of_the_widest_entries_stay_exact(device):
+    entries = exact(numbers=E4M3).values.nan_to_num(0)
+    noise = 1 + torch.randint(8, entries.shape, generator=torch.Generator().manual_seed(0)) / 64
+    noise[1] /= 32  # so the smallest products need five more places
+    layer = amnn.AMLinear(1100, 9, multiplier=amnn.Multiplier(entries * noise, numbers=E4M3)).to(device)
+    assert layer.multiplier.output_bits == 48
+    layer.weight.data[:2] = torch.tensor([[1.0], [-1.0]])
+    x = torch.randn(1030, 1100, device=device).clamp(-1, 1)
+    x[0] = 1
+    found = layer(x)
+    assert layer.kernel_for(x) == ("wide slab" if device == "cuda" else "slab")
+    layer.kernel = "reference"
+    assert torch.equal(found[:40], layer.eval()(x[:40]))
+
+
 @pytest.mark.parametrize("ranges", ["moving", "learned", "token"])
 @pytest.mark.parametrize("numbers", ["float4_e2m1fn", E4M3, "levels"])
 def test_the_kernels_round_and_differentiate_as_the_reference_does(backend_device, numbers, ranges):

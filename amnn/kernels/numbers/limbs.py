@@ -38,7 +38,7 @@ def _has_usable_factors(settings: Settings) -> bool:
 
 def limb_kernel(product: Product, settings: Settings, backend: Any) -> str:
     """Returns the name of the kernel that makes the limbs."""
-    if settings.table.high > settings.table.low:  # only a table of up to 16 bits has such limits
+    if settings.table.is_narrow:
         return choose(product, backend).kernel
     slices = ceil(settings.datapath.entry_bits / _SLICE_BITS)
     work = product.work
@@ -80,13 +80,13 @@ def _by_slices(x: Tensor, w: Tensor, entries: Tensor, settings: Settings) -> lis
     return limbs
 
 
-def _by_wide_slab(x: Tensor, w: Tensor, entries: Tensor, product: Product) -> Limb:
+def _by_wide_slab(x: Tensor, w: Tensor, entries: Tensor, product: Product, entry_bits: int) -> Limb:
     backend = backend_for(x.device)
     shape = product.record().shape
     out = torch.empty(product.out_shape, dtype=torch.int64, device=x.device, memory_format=torch.channels_last)
-    workspace = x.new_empty(backend.ask("wide_slab_bytes", shape))
+    workspace = x.new_empty(backend.ask("wide_slab_bytes", shape, entry_bits))
     entries = entries.contiguous()
-    operands = x.data_ptr(), w.data_ptr(), entries.data_ptr(), *entries.shape
+    operands = x.data_ptr(), w.data_ptr(), entries.data_ptr(), *entries.shape, entry_bits
     backend.run("wide_slab", shape, *operands, out.data_ptr(), workspace.data_ptr())
     return Limb(out, 0)
 
@@ -102,7 +102,9 @@ def limbs_of(x: Tensor, w: Tensor, entries: Tensor, planes: Tensor | None, setti
     if kernel == "factored" and _has_usable_factors(settings):  # or else a narrow operand becomes one-hot
         assert planes is not None
         return _by_levels(x, w, planes, settings)
-    return [_by_wide_slab(x, w, entries, product)] if kernel == "wide slab" else _by_slices(x, w, entries, settings)
+    if kernel == "wide slab":
+        return [_by_wide_slab(x, w, entries, product, settings.datapath.entry_bits)]
+    return _by_slices(x, w, entries, settings)
 
 
 def joined(limbs: list[Limb]) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from amnn.kernels import reference
-from amnn.kernels.backends import backend_for
+from amnn.kernels.backends import backend_for, runs_gpu_kernels
 from amnn.kernels.geometry import Padding, is_channels_last, memory_format
 from amnn.kernels.native_backend import CpuBackend
 from amnn.kernels.plans.saved import Blocks, Operand
@@ -154,6 +154,6 @@ def stairs_gradient(packed: Tensor, values: Tensor, scales: Tensor, grad: Tensor
     knots = Stairs(*packed).knots.contiguous()
     positions = values.float() / scales
     pulls = grad.float() * scales
-    has_kernel = is_plain(positions, pulls) and pulls.is_cuda and backend_for(pulls.device) is not reference
+    has_kernel = is_plain(positions, pulls) and runs_gpu_kernels(pulls)
     for_knots = -(_shared_on_gpu if has_kernel else _shared_among_knots)(knots, positions, pulls)
     return F.pad(for_knots[None], (0, 0, 2, 2))  # the knots are the middle row

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from amnn.kernels import reference
 from amnn.kernels.backends import backend_for
 from amnn.kernels.native_backend import address
+from amnn.kernels.numbers.block_sums import run_block_kernel, suits_block_kernel
 from amnn.kernels.numbers.limbs import joined, limbs_of
 from amnn.kernels.numbers.wide_factors import MOST_ENTRY_BITS
 from amnn.kernels.plans.saved import Operand
@@ -96,5 +97,9 @@ def entry_sums(
         x_blocks, w_blocks = (None if operand.blocks is None else operand.blocks.scales for operand in (x, w))
         tensors = x.indices, w.indices, mask, table, x_blocks, w_blocks, out
         sizes = structs.DTYPES[table.dtype], *table.shape, settings.datapath.block
-        backend.run("wide_sums", structs.WideProduct(product.record().shape, *map(address, tensors), *sizes))
+        record = structs.WideProduct(product.record().shape, *map(address, tensors), *sizes)
+        if planes is not None and suits_block_kernel(product.work, settings, backend.machine):
+            run_block_kernel(backend, record, planes, settings)
+        else:
+            backend.run("wide_sums", record)
     return out.permute(0, 3, 1, 2)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from amnn.kernels.native_backend import NativeBackend
-from amnn.kernels.settings import CodeFormat
+from amnn.kernels.settings import CodeFormat, FactorLayout
 from amnn.native import structs
 
 MASKED_BELOW = -1e4  # an additive mask at or below this masks a tap
@@ -24,14 +24,14 @@ class FactoredTable(NamedTuple):
     planes: Tensor
     bounds: Tensor  # of its rows, once they have been divided by their scales
     check: Tensor
-    widths: tuple[int, ...]
+    layout: FactorLayout
     x_codes: CodeFormat
     w_codes: CodeFormat
 
     def record(self) -> Any:
         """Returns the struct for native code."""
         addresses = self.planes.data_ptr(), self.bounds.data_ptr(), self.check.data_ptr()
-        return structs.FactoredTable(*addresses, self.widths, self.x_codes, self.w_codes)
+        return structs.FactoredTable(*addresses, self.layout.widths, self.layout.centres, self.x_codes, self.w_codes)
 
 
 def unit_bounds(codes: CodeFormat) -> tuple[float, float]:

@@ -6,6 +6,7 @@ from torch import Tensor
 from amnn.kernels import masked, reference, token_scales
 from amnn.kernels.backends import backend_for
 from amnn.kernels.numbers import stairs, sums
+from amnn.kernels.numbers.block_sums import suits_block_kernel
 from amnn.kernels.numbers.limbs import limb_kernel
 from amnn.kernels.plans.plan import Output, Plan, Started, Wanted
 from amnn.kernels.plans.saved import Operand
@@ -16,11 +17,6 @@ from amnn.kernels.sliced.sums import tap_kernel, tap_sums
 
 class LevelPlan(Plan):
     """Rounds both operands by their formats' thresholds, adds up entries, and scales the sums."""
-
-    @property
-    def has_narrow_entries(self) -> bool:
-        """Whether the kernels for integer tables take its table as it is."""
-        return self.settings.table.high > self.settings.table.low  # a wider table has no such limits
 
     @property
     def runs_in_limbs(self) -> bool:
@@ -35,6 +31,8 @@ class LevelPlan(Plan):
         backend = backend_for(device)
         if self.runs_in_limbs:
             return limb_kernel(self.product, settings, backend)
+        if suits_block_kernel(self.product.work, settings, backend.machine):
+            return "factored"
         return "reference" if backend is reference or settings.kernel == "reference" else "wide"
 
     def quantize(self, inputs: Inputs, motion: Motion | None, saved: Tensor) -> None:
@@ -74,7 +72,7 @@ class LevelPlan(Plan):
         x_factor = x_grid[SCALE] * self.entry_unit + x_grid[ZERO_VALUE]
         w_factors = w_grids[..., SCALE] + w_grids[..., ZERO_VALUE]
         values = self._sums(x, w, inputs).float()
-        if self.has_narrow_entries:
+        if self.settings.table.is_narrow:
             values.mul_(x_factor * w_factors)
         else:  # the product of the two factors could be too small for float32
             values.mul_(x_factor).mul_(w_factors)

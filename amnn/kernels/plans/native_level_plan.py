@@ -44,9 +44,10 @@ class NativeLevelPlan(NativePlan, LevelPlan):
 
     def forward(self, inputs: Inputs, motion: Motion | None, output: Output, saved: Tensor) -> Tensor:
         if inputs.active is None and self.product.x.images and self.settings.kernel != "reference":
-            if self.has_narrow_entries and self.is_one_native_call:
+            is_narrow = self.settings.table.is_narrow
+            if is_narrow and self.is_one_native_call:
                 return self.multiply(inputs, motion, output, saved)
-            if not self.has_narrow_entries and self.runs_in_limbs and saved.is_cuda:
+            if not is_narrow and self.runs_in_limbs and saved.is_cuda:
                 return self._multiply_in_limbs(inputs, motion, output, saved)
         return super().forward(inputs, motion, output, saved)
 

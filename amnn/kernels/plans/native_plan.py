@@ -38,7 +38,7 @@ class NativePlan(Plan):
     @property
     def is_one_native_call(self) -> bool:
         """Whether the forward pass of a call without a mask is `multiply` on the kernels."""
-        has_more_steps = self.settings.datapath.tap or self.skips_inexact_zero
+        has_more_steps = self.settings.datapath.tap or self.settings.datapath.block or self.skips_inexact_zero
         return not has_more_steps and self.product.x.images > 0 and self.choice.kernel != "reference"
 
     def _run_forward(

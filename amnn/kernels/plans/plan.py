@@ -216,8 +216,8 @@ class Plan:
             if grad.numel():
                 options = settings.geometry, bool(settings.table.skip_zeros), x.grids, w.grids
                 reference.table_gradient(x.indices, w.indices, grad, *options, table_grad)
-            if columns is not None:  # what would only move the columns' constants
-                table_grad -= columns.levers[: len(table_grad), None] * table_grad.sum(0)
+            if columns is not None:
+                table_grad = columns.centred(table_grad)
         return Started(x_values, w_values, table_grad)
 
     def finish_backward(self, saved: Tensor, x: Unfinished, w: Unfinished) -> tuple[Tensor | None, Tensor | None]:

@@ -59,6 +59,10 @@ class Columns(NamedTuple):
     half: Tensor
     choices: Tensor
 
+    def centred(self, table_grad: Tensor) -> Tensor:
+        """Returns a table's gradient without what would only move the columns' constants."""
+        return table_grad - self.levers[: len(table_grad), None] * table_grad.sum(0)
+
 
 _COLUMN_TYPES = {"at_zero": torch.int32, "choices": torch.uint8}
 _COLUMN_FIELDS = [
@@ -118,8 +122,9 @@ class OperandLayout:
 
     def record(self) -> Any:
         counts = self.grid_images, self.grid_channels, self._rows or 0, self._row_groups
-        places = self._indices, self._clipped, self._grids, self._scales, self._levels
-        return structs.Operand(*self.shape, self.padding, self.codes, *counts, *places)
+        blocks = self._block, self._blocks_shape[3]
+        places = self._indices, self._clipped, self._grids, self._scales, self._levels, self._blocks
+        return structs.Operand(*self.shape, self.padding, self.codes, *counts, *blocks, *places)
 
     def scales(self, saved: Tensor) -> Tensor | None:
         if self._rows is None:
