@@ -63,6 +63,7 @@ class _OwnWeightWatcher(Watcher):
     """Sends the first convolution or `F.linear` on a weight of the layer's shape through the layer's table."""
 
     kind = "own_weight"
+    names = frozenset(_STAND_INS)
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -71,7 +72,7 @@ class _OwnWeightWatcher(Watcher):
         self.is_inside_product = False
 
     def intercept(self, name: str, args: Any, kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
-        if self.is_inside_product or name not in _STAND_INS:
+        if self.is_inside_product:
             return call()
         layer_class, stand_in = _STAND_INS[name]
         is_own_kind = isinstance(self.module, layer_class)
@@ -120,6 +121,7 @@ class _BorrowedWeightWatcher(Watcher):
     """Sends a product with the weight of a layer inside the module through that layer's table."""
 
     kind = "borrowed_weights"
+    names = frozenset([*_STAND_INS, "matmul", "__matmul__"])
 
     def _owner(self, weight: Tensor, layer_class: type) -> Any:
         for layer in self.module.modules():
@@ -134,7 +136,7 @@ class _BorrowedWeightWatcher(Watcher):
             if layer is not None:
                 self.watch_recomputations()
                 return stand_in(layer, *args, **kwargs)
-        elif name in ("matmul", "__matmul__") and len(args) == 2 and not kwargs and args[1].dim() == 2:
+        elif len(args) == 2 and not kwargs and args[1].dim() == 2:
             weight = base_of(args[1])
             is_transposed = args[1].shape == weight.shape[::-1] and args[1].stride() == weight.stride()[::-1]
             if is_transposed and (layer := self._owner(weight, AMLinear)) is not None:

@@ -33,6 +33,8 @@ class Watcher(TorchFunctionMode):
     """Watches one call of one module."""
 
     kind: str  # its attribute of `active`
+    names: frozenset[str]  # of the functions that it intercepts
+    sees_everything = False  # whether it intercepts all others too
 
     def __init__(self, module: Any) -> None:
         super().__init__()
@@ -81,9 +83,10 @@ class Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(active, self.kind) is not self:
+        name = getattr(func, "__name__", "")
+        if (name not in self.names and not self.sees_everything) or getattr(active, self.kind) is not self:
             return func(*args, **kwargs)
-        return self.intercept(getattr(func, "__name__", ""), args, kwargs, lambda: func(*args, **kwargs))
+        return self.intercept(name, args, kwargs, lambda: func(*args, **kwargs))
 
 
 class Watched(nn.Module):

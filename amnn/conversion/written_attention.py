@@ -94,6 +94,7 @@ def _is_outer_product(equation: str | None, a: Tensor) -> bool:
 
 class _AttentionWatcher(Watcher):
     kind = "attention"
+    names = frozenset(["scaled_dot_product_attention", "softmax", *_PRODUCTS, *_MASKINGS])
     takes_layers_whole = True  # it sees a layer's product as one function of its input, and not each step inside
 
     def __init__(self, module: Any, may_be_masked: bool = False, starts_with_mix: bool = False) -> None:
@@ -128,8 +129,7 @@ class _AttentionWatcher(Watcher):
         enable_gqa: bool = False,
     ) -> Tensor:
         self.watch_recomputations()
-        options = attn_mask, dropout_p, is_causal, scale, enable_gqa
-        return own_copy(attention_output(query, key, value, self.products, *options))
+        return attention_output(query, key, value, self.products, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
     def _softmax(self, scores: Tensor, probabilities: Tensor) -> Tensor:
         self.watch_recomputations()
@@ -139,6 +139,7 @@ class _AttentionWatcher(Watcher):
             is_masked = scores <= MASKED_BELOW / 2
             probabilities = probabilities.clamp(min=_LEAST_PROBABILITY).masked_fill(is_masked, 0)
         self.probabilities.append(probabilities)
+        self.sees_everything = True  # to follow what is made of them
         return probabilities
 
     def _mix(self, equation: str | None, a: Tensor, b: Tensor) -> Tensor | None:

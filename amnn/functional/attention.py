@@ -246,11 +246,15 @@ def attention_output(
     causal: bool = False,
     scale: float | None = None,
     has_grouped_heads: bool = False,
+    is_for_model: bool = True,
 ) -> Tensor:
     """Returns what `attend` does, without the probabilities.
 
     It runs in one kernel where it can, and otherwise in strips. Either way the forward pass leaves out the keys that
     causality hides, and without gradients its memory is linear in the length.
+
+    A result for a model's own code is no view. It is contiguous, or has its heads side by side as the query does,
+    which is what torch's fused attention gives.
     """
     operands = query, key, value
     tables = _kernel_tables(products, operands, dropout)
@@ -259,10 +263,13 @@ def attention_output(
         if suits_kernel(*operands, plain_mask, has_grouped_heads):
             _check_mask(plain_mask, (*query.shape[:-1], key.shape[-2]))
             scale = query.shape[-1] ** -0.5 if scale is None else scale
-            return kernel_attention(operands, tables, plain_mask, diagonal, scale, autocast_dtype(value) or value.dtype)
+            out = kernel_attention(operands, tables, plain_mask, diagonal, scale, autocast_dtype(value) or value.dtype)
+            is_like_query = query.dim() == 4 and query.stride(1) < query.stride(2)
+            return own_copy(out) if is_for_model and not is_like_query else out
     if has_grouped_heads:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    return _in_strips(query, key, value, products, mask, dropout, causal, scale)
+    out = _in_strips(query, key, value, products, mask, dropout, causal, scale)
+    return own_copy(out) if is_for_model else out
 
 
 def exact_product(rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:

@@ -76,7 +76,6 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, mask, softmaxes = ctx.saved_tensors
         batch, heads, length, _ = query.shape
-        grad = grad.transpose(1, 2)
         height = max(_SCORES_AT_ONCE // (batch * heads * key.shape[2]), _LEAST_STRIP)
         with torch.autocast("cuda", enabled=False):
             if length <= height:
@@ -123,7 +122,7 @@ def kernel_attention(
     scale: float,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Returns the output for a query, a key and a value that suit the kernel. It is not contiguous."""
+    """Returns the output for a query, a key and a value that suit the kernel. Its heads lie side by side."""
     if operands[0].dim() == 3:
         return kernel_attention([x[None] for x in operands], tables, mask, diagonal, scale, dtype)[0]
     query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in operands)
@@ -131,4 +130,6 @@ def kernel_attention(
     if mask is not None:
         mask = mask.expand(*query.shape[:3], keys)
     plan = AttentionPlan(backend_for(query.device), tables, scale, keys if diagonal is None else diagonal, dtype)
-    return _Attention.apply(plan, query, key, value, mask).transpose(1, 2)
+    if not torch.is_grad_enabled():
+        return plan.forward(query, key, value, mask)[0]
+    return _Attention.apply(plan, query, key, value, mask)

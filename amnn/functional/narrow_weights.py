@@ -39,7 +39,7 @@ def suits_narrow_weights(plan: Plan) -> bool:
 
 
 def _one_hot(w: Tensor, column_count: int) -> Tensor:
-    """Returns whether each OHWI weight index is each column, as [channel, column, kernel row, kernel column, output]."""
+    """Returns whether each OHWI weight index is each of the columns, as [I, column, H, W, O]."""
     column_numbers = torch.arange(column_count, dtype=torch.uint8, device=w.device)[:, None, None, None]
     return (w.permute(3, 1, 2, 0).contiguous()[:, None] == column_numbers).half()
 

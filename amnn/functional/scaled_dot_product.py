@@ -12,7 +12,6 @@ from amnn.functional.attention import (
     as_matrices,
     attention_output,
     exact_product,
-    own_copy,
     value_scales,
 )
 from amnn.functional.attention_kernel import factored_table
@@ -148,4 +147,4 @@ def scaled_dot_product_attention(
         _TableProduct(multiplier, quant, bounds[0], bounds[1], is_mix=False),
         _TableProduct(multiplier, quant, bounds[2], bounds[3], is_mix=True),
     ]
-    return own_copy(attention_output(query, key, value, products, attn_mask, dropout_p, is_causal, scale, enable_gqa))
+    return attention_output(query, key, value, products, attn_mask, dropout_p, is_causal, scale, enable_gqa)

@@ -59,6 +59,11 @@ def _with_divided_rows(call: Observed) -> Observed:
     return call._replace(x=divided(call.x, scales), settings=call.settings._replace(rows="none"), scales=scales)
 
 
+def is_watched_whole() -> bool:
+    """Returns whether a watcher is running that wants to see a layer as one function of its input."""
+    return getattr(innermost_function_mode(), "takes_layers_whole", False)
+
+
 ProductHook = Callable[["ApproximateLayer", Observed, Tensor], Tensor | None]
 
 
@@ -349,7 +354,7 @@ class ApproximateLayer(nn.Module):
         active: Tensor | None = None,
     ) -> Tensor:
         """Returns the convolution of an NCHW input with an OIHW weight."""
-        if getattr(innermost_function_mode(), "takes_layers_whole", False):
+        if is_watched_whole():
             return handle_torch_function(lambda x: self.product(x, weight, bias, residual, sliding, active), (), x)
         given_x = x
         sliding = sliding or self.sliding()

@@ -56,15 +56,16 @@ class AMProduct(ApproximateLayer):
 
     def factored_table(self, device: torch.device) -> FactoredTable | None:
         """Returns its table as attention's one kernel takes it, or None if that kernel is not for this product."""
-        bounds = self.activation_range.bounds
-        extras = self.equalizer, self.correction, self.weight_range.clipping, self._estimator
+        slots: Any = self._modules  # several times as fast as attributes
+        bounds = slots["activation_range"].bounds
+        extras = self.equalizer, self.correction, slots["weight_range"].clipping, self._estimator
         if self.is_bypassed or self.quant.ranges != "token" or any(extra is not None for extra in extras):
             return None
         if self._datapath != PLAIN_DATAPATH or self.arithmetic_version == EARLIER_ARITHMETIC:
             return None
         if bounds.device != device or bounds.dtype != torch.float32:  # the product itself then says what is wrong
             return None
-        return factored_table(self.multiplier, self.quant, bounds)
+        return factored_table(slots["multiplier"], self.quant, bounds)
 
     def forward(self, rows: Tensor, columns: Tensor, active: Tensor | None) -> Tensor:
         if rows.numel() == 0 or columns.numel() == 0 or (self.is_bypassed and not self._hooks):
@@ -199,7 +200,7 @@ class AMMultiheadAttention(AttentionBlock, nn.MultiheadAttention):
         elif need_weights:
             out, weights = attend(q, k, v, products, *options)
         else:
-            out = attention_output(q, k, v, products, *options)
+            out = attention_output(q, k, v, products, *options, is_for_model=False)
         out = self.out_proj(out.transpose(1, 2).flatten(2))
         out = out[0] if not batched else out if self.batch_first else out.transpose(0, 1)
         if weights is None:

@@ -3,12 +3,13 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function
 
 from amnn.adders.adder import Adder
 from amnn.functional.estimators import Gradient
 from amnn.functional.product import kernel_of
 from amnn.multipliers.base import BaseMultiplier
-from amnn.nn.approximate import ApproximateLayer
+from amnn.nn.approximate import ApproximateLayer, is_watched_whole
 from amnn.quantization.config import QuantConfig
 
 
@@ -144,8 +145,11 @@ class AMLinear(WeightedLayer, nn.Linear):
         return input.reshape(-1, self.in_features, 1, 1)
 
     def linear_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = self.product(self.as_image(input), weight[:, :, None, None], bias)
-        return out.reshape(*input.shape[:-1], weight.shape[0])
+        if is_watched_whole():
+            return handle_torch_function(lambda x: self.linear_forward(x, weight, bias), (), input)
+        outputs, features = weight.shape
+        out = self.product(self.as_image(input), weight.view(outputs, features, 1, 1), bias)
+        return out.reshape(*input.shape[:-1], outputs)
 
     def forward(self, input: Tensor) -> Tensor:
         return self.linear_forward(input, self.weight, self.bias)

@@ -100,7 +100,7 @@ class ActivationRange(Quantizer):
                 "the activation range is unknown: call amnn.calibrate(model, batches), "
                 "or run a batch in training mode, before evaluating"
             )
-        return Range(x, self.bounds, self.stretch)
+        return Range(x, self._buffers["bounds"], self._parameters["stretch"])
 
     def range_of(self, values: Tensor, settings: Settings, quant: QuantConfig, is_sharded: bool = False) -> Range:
         """Returns the range, which in training moves first.

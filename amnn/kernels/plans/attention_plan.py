@@ -89,9 +89,11 @@ class AttentionPlan(NamedTuple):
         return workspace
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Returns the output as [batch, query, head, feature], and the peak and the total of each query's softmax."""
+        """Returns the output, whose heads lie side by side, and the peak and the total of each query's softmax."""
         batch, heads, length, _ = query.shape
-        out = query.new_empty(batch, length, heads, value.shape[3], dtype=self.dtype)
+        width = value.shape[3]
+        strides = length * heads * width, width, heads * width, 1
+        out = query.new_empty_strided((batch, heads, length, width), strides, dtype=self.dtype)
         softmaxes = query.new_empty(batch, heads, length, 2, dtype=torch.float32)
         call = self._record(query, key, value, mask, softmaxes)
         call.out = out.data_ptr()
