@@ -1,7 +1,7 @@
 """This module binds a plan to the autograd node of csrc/node, which takes most of Python's time out of a usual call.
 
 A usual call has a fixed table of integer operands, straight-through gradients, and dense operands of types that the
-kernels read. Any other call takes the general way of product.py, which gives the same bits.
+kernels read. Any other call takes the general way of product.py, which gives the same results.
 """
 
 import ctypes

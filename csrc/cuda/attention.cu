@@ -110,12 +110,6 @@ __device__ __forceinline__ StageRing start_block(const Job& job, const Share& sh
   return ring;
 }
 
-// Returns the address of the lane's replica of a pack, among those that start at `place`.
-__device__ __forceinline__ unsigned pack_address(const Job& job, int place, int pack) {
-  const int word = pack * kTableSide * job.replicas + (threadIdx.x & (job.replicas - 1));
-  return shared_address(dynamic_shared<char>()) + place + word * sizeof(uint32_t);
-}
-
 // A thread's two rows. Those past the last repeat it.
 template <bool kHasMask>
 struct Rows {
@@ -124,7 +118,8 @@ struct Rows {
   int numbers[2];      // of their queries
   unsigned places[2];  // in [batch][head][query]
   QueryTerms terms[2];
-  int group_tiles;  // that the warpgroup sees
+  unsigned first_pack;  // the address of the lane's replica in the queries' first pack
+  int group_tiles;      // that the warpgroup sees
 
   __device__ __forceinline__ Rows(const Job& job, const Share& share) : job(job), share(share) {
 #pragma unroll
@@ -133,7 +128,8 @@ struct Rows {
       places[row] = head(row) * job.call.length + numbers[row];
       terms[row] = job.operands.query_terms[places[row]];
     }
-    const int first = share.first_row + __shfl_sync(kAllLanes, threadIdx.x / kGroupThreads, 0) * kGroupRows;
+    first_pack = uniform(shared_address(dynamic_shared<char>())) + (threadIdx.x & (job.replicas - 1)) * 4;
+    const int first = share.first_row + uniform(threadIdx.x / kGroupThreads) * kGroupRows;
     group_tiles = first < job.rows ? job.seen_tiles(first + kGroupRows) : 0;
   }
 
@@ -179,13 +175,21 @@ struct Rows {
     return !kHasMask || any_in_warpgroup(active);
   }
 
-  __device__ __forceinline__ void add_scores(StageRing& ring, Sums& sums) const {
+  __device__ __forceinline__ const KeyTerms* key_terms(int tile) const {
+    return job.operands.key_terms + (int64_t(share.key_head) * job.operands.key_tiles + tile) * kSide;
+  }
+
+  // Returns the sums of the entries of the queries and a tile's keys, in the unit of the last pack.
+  __device__ __forceinline__ Sums score_sums(StageRing& ring, int tile) const {
+    prefetch(key_terms(tile) + threadIdx.x % kWarp * (kSide / kWarp));
+    Sums sums;
     const Packs& packs = job.operands.score_packs;
     const unsigned chunks = job.operands.chunks;
     uint4 units[2];
 #pragma unroll 1
     for (int pack = 0; pack < packs.count; ++pack) {
       sums.shift(packs.shifts[pack]);
+      const unsigned own_pack = first_pack + pack * kTableSide * 4 * job.replicas;
 #pragma unroll 1
       for (unsigned chunk = 0; chunk < chunks; ++chunk) {
         if (pack == 0 || chunks > 1) {
@@ -194,21 +198,18 @@ struct Rows {
             units[row] = __ldg(job.operands.queries + (int64_t(places[row]) * chunks + chunk) * 4 + threadIdx.x % 4);
         }
         with_plane_count(packs.planes[pack], [&](auto planes) {
-          multiply_step<decltype(planes)::value>(units, pack_address(job, 0, pack), 4 * job.replicas, ring, sums.all);
+          multiply_step<decltype(planes)::value>(units, own_pack, 4 * job.replicas, ring, sums.all);
         });
       }
     }
+    return sums;
   }
 
   // Calls `use(row, column, logit, logarithm)` for each tap. The logit is in base 2, and -inf where the tap is masked.
   template <typename Use>
-  __device__ __forceinline__ void for_logits(StageRing& ring, int tile, unsigned active, Use use) const {
-    const int64_t key_tile = int64_t(share.key_head) * job.operands.key_tiles + tile;
-    const KeyTerms* keys = job.operands.key_terms + key_tile * kSide;
-    prefetch(keys + threadIdx.x % kWarp * (kSide / kWarp));
-    Sums sums;
-    add_scores(ring, sums);
-    const int unit = 1 << job.operands.score_packs.last_shift;
+  __device__ __forceinline__ void for_logits(Sums sums, int tile, unsigned active, Use use) const {
+    const KeyTerms* keys = key_terms(tile);
+    const int unit = job.operands.score_packs.unit;
     const auto finish = [&](auto is_whole) {
       Tile added = {};
       if (kHasMask && !job.call.mask.is_boolean) {
@@ -242,8 +243,9 @@ struct ShareGrid {
   float most_steps;  // from the index of 0 to the last
 
   __device__ __forceinline__ explicit ShareGrid(const Job& job)
-      : steps(job.operands.grids[0].scale),
-        most_steps(float(job.call.mix.x_codes.highest - job.call.mix.x_codes.lowest) - job.operands.grids[0].zero) {}
+      : steps(job.operands.grids->probabilities.scale),
+        most_steps(float(job.call.mix.x_codes.highest - job.call.mix.x_codes.lowest) -
+                   job.operands.grids->probabilities.zero) {}
 
   // Returns a word whose lowest byte is the index less that of 0.
   __device__ __forceinline__ uint32_t clamped_steps(float share) const {
@@ -252,16 +254,20 @@ struct ShareGrid {
   __device__ __forceinline__ float rounded_steps(float share) const { return steps.of(share) + kRounder - kRounder; }
 };
 
+// Returns the place among the active taps' bits of a word in one half of a step.
+__device__ __forceinline__ int first_tap(int half, int word) {
+  return word % 2 * kLaneColumns + half * 8 + word / 2 * 4;
+}
+
 // Returns one half of a step as a `Fragment` with a byte of 1 for each active tap.
 __device__ __forceinline__ void spread_bits(unsigned active, int half, Fragment& out) {
 #pragma unroll
-  for (int word = 0; word < 4; ++word)
-    out[word] = (active >> (word % 2 * kLaneColumns + half * 8 + word / 2 * 4) & 15) * 0x00204081u & kEachByte;
+  for (int word = 0; word < 4; ++word) out[word] = (active >> first_tap(half, word) & 15) * 0x00204081u & kEachByte;
 }
 
 // Adds a tile's products of probabilities and values to `mixed`, less `x_zero` times the active values' indices.
-__device__ __forceinline__ void mix_tile(const Job& job, const Fragment (&indices)[2], unsigned active, int x_zero,
-                                         StageRing& ring, Sums& mixed) {
+__device__ __forceinline__ void mix_tile(const Job& job, unsigned first_pack, const Fragment (&indices)[2],
+                                         unsigned active, int x_zero, StageRing& ring, Sums& mixed) {
   const Packs& packs = job.operands.mix_packs;
   const bool is_whole = __all_sync(kAllLanes, active == ~0u);
   Fragment rows[kStageTiles];
@@ -269,23 +275,22 @@ __device__ __forceinline__ void mix_tile(const Job& job, const Fragment (&indice
 #pragma unroll 1
   for (int pack = 0; pack < packs.count; ++pack) {
     entries.shift(packs.shifts[pack]);
+    const unsigned own_pack = first_pack + pack * kTableSide * 4 * job.replicas;
     with_plane_count(packs.planes[pack], [&](auto planes) {
       constexpr int kPlanes = decltype(planes)::value;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        look_up<kPlanes>(indices[half], pack_address(job, job.mix_packs, pack), 4 * job.replicas, rows);
-        if (!is_whole) {
-          Fragment ones;
-          spread_bits(active, half, ones);
-          keep_taps<kPlanes>(ones, rows);
-        }
+        const auto is_active = [&](int word, int byte) { return active >> (first_tap(half, word) + byte) & 1; };
+        if (is_whole)
+          look_up<kPlanes>(indices[half], own_pack, 4 * job.replicas, rows);
+        else
+          look_up<kPlanes>(indices[half], own_pack, 4 * job.replicas, rows, is_active);
         ring.multiply<kPlanes>(rows, entries.all);
       }
     });
   }
-  const int unit = 1 << packs.last_shift;
 #pragma unroll
-  for (int i = 0; i < kSide / 2; ++i) mixed.all[i] += entries.all[i] * unit;
+  for (int i = 0; i < kSide / 2; ++i) mixed.all[i] += entries.all[i] * packs.unit;
   if (x_zero == 0) return ring.skip(1);
   Sums values;
   spread_bits(active, 0, rows[0]);
@@ -310,7 +315,7 @@ __device__ __forceinline__ void find_outputs(const Job& job) {
       ring.skip(operands.key_stages());
       continue;
     }
-    rows.for_logits(ring, tile, active, [&](int row, int, float logit, float logarithm) {
+    rows.for_logits(rows.score_sums(ring, tile), tile, active, [&](int row, int, float logit, float logarithm) {
       peaks[row] = fmaxf(peaks[row], logit + logarithm);
     });
   }
@@ -321,7 +326,8 @@ __device__ __forceinline__ void find_outputs(const Job& job) {
   }
 
   const ShareGrid grid(job);
-  const int zero = int(operands.grids[0].zero), x_zero = zero + call.mix.x_codes.lowest - call.mix.centres.x;
+  const int zero = int(operands.grids->probabilities.zero),
+            x_zero = zero + call.mix.x_codes.lowest - call.mix.centres.x;
   double totals[2] = {};
   unsigned windows[2] = {}, depths = 0;  // the last has a half for each row
   Sums mixed;
@@ -331,7 +337,7 @@ __device__ __forceinline__ void find_outputs(const Job& job) {
       continue;
     }
     Fragment indices[2] = {};
-    rows.for_logits(ring, tile, active, [&](int row, int column, float logit, float logarithm) {
+    rows.for_logits(rows.score_sums(ring, tile), tile, active, [&](int row, int column, float logit, float logarithm) {
       totals[row] += power_of_two(logit - peaks[row]);
       uint32_t& word = indices[column / 8][column / 4 % 2 * 2 + row];
       word = __byte_perm(word, grid.clamped_steps(power_of_two(logit + logarithm - peaks[row])), 0x4321);
@@ -342,12 +348,12 @@ __device__ __forceinline__ void find_outputs(const Job& job) {
       indices[i / 4][i % 4] += zero * kEachByte;
     }
     depths += __popc(active & 0xffff) + (__popc(active >> 16) << 16);
-    mix_tile(job, indices, active, x_zero, ring, mixed);
+    mix_tile(job, rows.first_pack + job.mix_packs, indices, active, x_zero, ring, mixed);
   }
 
-  const Grid value_grid = operands.grids[1];
-  const float product =
-      operands.grids[0].scale * value_grid.scale + operands.grids[0].zero_value + *call.mix.check * 0.f;
+  const Grid value_grid = operands.grids->values;
+  const float product = operands.grids->probabilities.scale * value_grid.scale +
+                        operands.grids->probabilities.zero_value + *call.mix.check * 0.f;
   const int w_lowest = call.mix.w_codes.lowest - call.mix.centres.w, first_feature = rows.first_column(share.chunk);
   depths = warp_sum(depths, 4);
 #pragma unroll
@@ -358,7 +364,8 @@ __device__ __forceinline__ void find_outputs(const Job& job) {
     if (!rows.exists(row)) continue;
     float out[kLaneColumns];
 #pragma unroll
-    for (int i = 0; i < kLaneColumns; ++i) out[i] = product * float(mixed.at(row, i) - offset) / total;
+    for (int i = 0; i < kLaneColumns; ++i) out[i] = product * float(mixed.at(row, i) - offset);
+    Quotient(total).divide(out);
     const int64_t position = int64_t(rows.head(row) / call.heads) * call.length + rows.numbers[row];
     const int64_t at = (position * call.heads + rows.head(row) % call.heads) * call.value_width + first_feature;
     store_floats(call.out, call.out_dtype, at, 1, call.value_width - first_feature, out);
@@ -386,18 +393,18 @@ __device__ __forceinline__ void find_score_gradients(const Job& job) {
   for (int walk = 0; walk < 2; ++walk) {
     for (int tile = 0; tile < job.operands.key_tiles; ++tile) {
       const int first_column = rows.first_column(tile);
-      const auto count = [&](int row) { return rows.exists(row) ? pitch - first_column : 0; };
+      const auto exists = [&](int row) { return rows.exists(row) && first_column < pitch; };
       const auto place = [&](int row) { return int64_t(rows.places[row]) * pitch + first_column; };
       Tile values = {};
       if (unsigned active; rows.sees(tile, active)) {
 #pragma unroll
-        for (int row = 0; row < 2; ++row) {
-          if (count(row) > kSide)
-            prefetch(static_cast<char*>(call.gradients.scores) + (place(row) + kSide) * value_bytes);
-          if (count(row) > 0)
-            load_floats(call.gradients.scores, call.out_dtype, place(row), 1, count(row), values[row]);
-        }
-        rows.for_logits(ring, tile, active, [&](int row, int column, float logit, float logarithm) {
+        for (int row = 0; row < 2; ++row)
+          if (exists(row)) prefetch(static_cast<char*>(call.gradients.scores) + place(row) * value_bytes);
+        const Sums sums = rows.score_sums(ring, tile);
+#pragma unroll
+        for (int row = 0; row < 2; ++row)
+          if (exists(row)) load_floats(call.gradients.scores, call.out_dtype, place(row), 1, kLaneColumns, values[row]);
+        rows.for_logits(sums, tile, active, [&](int row, int column, float logit, float logarithm) {
           const float probability = power_of_two(logit - peaks[row]) * inverse_totals[row];
           const float steps = grid.rounded_steps(power_of_two(logit + logarithm - peaks[row]));
           const float gradient = steps > grid.most_steps ? 0.f : values[row][column];
@@ -415,7 +422,7 @@ __device__ __forceinline__ void find_score_gradients(const Job& job) {
       void* out = walk == 0 ? call.gradients.probabilities : call.gradients.scores;
 #pragma unroll
       for (int row = 0; row < 2; ++row)
-        if (count(row) > 0) store_floats(out, call.out_dtype, place(row), 1, count(row), values[row]);
+        if (exists(row)) store_floats(out, call.out_dtype, place(row), 1, kLaneColumns, values[row]);
       __syncwarp();
     }
 #pragma unroll

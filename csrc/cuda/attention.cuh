@@ -75,13 +75,18 @@ struct alignas(16) KeyTerms {
   float logarithm;
 };
 
+// The grids that all positions share, once they have been divided by their scales.
+struct FixedGrids {
+  Grid queries, probabilities, values;
+};
+
 struct QuantizedOperands {
   int query_tiles, key_tiles, chunks, value_chunks;
   Packs score_packs, mix_packs;
-  uint4* queries;                 // [head][position][chunk][unit]
-  QueryTerms* query_terms;        // [head][position]
-  KeyTerms* key_terms;            // [head][tile][column of a lane][lane]
-  Grid* grids;                    // of the probabilities and of the values
+  uint4* queries;           // [head][position][chunk][unit]
+  QueryTerms* query_terms;  // [head][position]
+  KeyTerms* key_terms;      // [head][tile][column of a lane][lane]
+  FixedGrids* grids;
   char *keys, *values = nullptr;  // the backward pass needs no planes of the values
 
   QuantizedOperands(const Attention& call, Workspace& workspace)
@@ -95,7 +100,7 @@ struct QuantizedOperands {
     queries = workspace.take<uint4>(all_queries * chunks * kStepUnits);
     query_terms = workspace.take<QueryTerms>(all_queries);
     key_terms = workspace.take<KeyTerms>(all_key_tiles(call) * kSide);
-    grids = workspace.take<Grid>(2);
+    grids = workspace.take<FixedGrids>(1);
     keys = workspace.take<char>(all_key_tiles(call) * key_stages() * stage_bytes(kSide));
     if (call.out)
       values = workspace.take<char>(all_key_tiles(call) * value_chunks * value_stages() * stage_bytes(kSide));

@@ -1,7 +1,7 @@
 // Quantizes attention's operands, in the layout of attention.cuh.
 //
-// A block takes a tile of 64 positions, and four lanes share a position. They read it twice: for its extremes, and then
-// from the cache. Writing the planes bounds the speed.
+// A block takes a tile of 64 positions, and four lanes share a position. They keep its first chunk while they find its
+// extremes, and read any others twice. The instructions for each value bound the speed.
 #include "attention.cuh"
 #include "rounding.cuh"
 
@@ -52,17 +52,22 @@ struct Position {
       prefetch(static_cast<const char*>(operand.data) + (start + first_feature(0)) * value_bytes);
   }
 
-  // Returns how many of them exist. The others read as 0, which no range minds.
-  __device__ __forceinline__ int read(int chunk, Features& values) const {
+  // Features that do not exist read as 0, which no range minds.
+  __device__ __forceinline__ void read(int chunk, Features& values) const {
     const int count = width - first_feature(chunk);
-    load_floats(operand.data, operand.dtype, start + first_feature(chunk), 1, count, values);
-    return count;
+    if (count > 0) {
+      load_floats(operand.data, operand.dtype, start + first_feature(chunk), 1, count, values);
+    } else {
+#pragma unroll
+      for (float& value : values) value = 0.f;
+    }
   }
 
-  __device__ __forceinline__ Extremes extremes(int chunks) const {
+  // It leaves the first chunk in `values`.
+  __device__ __forceinline__ Extremes extremes(int chunks, Features& values) const {
     Extremes found;
-    for (int chunk = 0; chunk < chunks; ++chunk) {
-      Features values;
+#pragma unroll 1
+    for (int chunk = chunks - 1; chunk >= 0; --chunk) {
       read(chunk, values);
 #pragma unroll
       for (float value : values) found.add(value);
@@ -87,12 +92,14 @@ __device__ __forceinline__ uint32_t existing_bytes(int count, int first) {
   return __funnelshift_lc(0x01010101u, 0, 8 * greater(count - first, 0));
 }
 
-// Quantizes a chunk of a position that is divided by `scale`. Returns the sum of the indices that exist.
+// Quantizes a chunk of a position that is divided by `scale`. Returns the sum of the indices that exist. `values`
+// comes with the first chunk.
 template <bool kIsScaled>
 __device__ __forceinline__ int quantize_chunk(const Position& position, int chunk, float scale, const Grid& grid,
-                                              const CodeFormat& codes, const Worth& worth, Indices& indices) {
-  Features values;
-  const int count = position.read(chunk, values);
+                                              const CodeFormat& codes, const Worth& worth, Features& values,
+                                              Indices& indices) {
+  if (chunk > 0) position.read(chunk, values);
+  const int count = position.width - Position::first_feature(chunk);
   if (kIsScaled) Quotient(scale).divide(values);
   const uint32_t clipped = EvenRounding(grid, codes).round(values, indices);
   unsigned sum = 0;
@@ -137,23 +144,25 @@ __device__ __forceinline__ void write_planes(const Indices& indices, int count, 
 #pragma unroll
     for (int i = 0; i < kLaneColumns; ++i)
       found[i / 4][i % 4] = i < count ? shared[indices[i / 4] >> i % 4 * 8 & 255] : 0;
-    store_planes<kSide>(found, packs.planes[pack], out);
+    store_planes(found, packs.planes[pack], kSide, out);
   }
 }
 
 __device__ __forceinline__ void quantize_queries(const Attention& call, const QuantizedOperands& out, int64_t tile) {
   const FactoredTable& table = call.scores;
   const Position position(call.query, tile, out.query_tiles, call.heads, call.length, call.width);
-  const Grid grid = grid_of(table.bounds[0], table.bounds[1], table.x_codes);
+  const Grid grid = out.grids->queries;
+  Features values;
   float scale;
-  StoreScale{&scale}(0, position.extremes(out.chunks));
+  StoreScale{&scale}(0, position.extremes(out.chunks, values));
   const int64_t head = position.head, place = head * call.length + position.number;
   const Worth worth{call.gradients.queries, call.gradients.is_kept, call.out_dtype, call.length, call.width, head};
   const bool exists = position.number < call.length;
   int sum = 0;
+#pragma unroll 1
   for (int chunk = 0; chunk < out.chunks; ++chunk) {
     Indices indices;
-    sum += quantize_chunk<true>(position, chunk, scale, grid, table.x_codes, worth, indices);
+    sum += quantize_chunk<true>(position, chunk, scale, grid, table.x_codes, worth, values, indices);
     // Each unit gets one word, so that the features meet those of the keys.
     uint32_t* words = reinterpret_cast<uint32_t*>(out.queries + (place * out.chunks + chunk) * kStepUnits);
     if (exists) store(words + threadIdx.x % kLanes, kLanes, kStepUnits, indices);
@@ -170,12 +179,14 @@ __device__ __forceinline__ KeyTerms quantize_keys(const Attention& call, const Q
   const Position position(call.key, tile, out.key_tiles, call.key_heads, call.keys, call.width);
   position.expect();
   fetch_packs(out.score_packs, packs);
-  const Grid grid = grid_of(position.extremes(out.chunks), table.w_codes);
+  Features values;
+  const Grid grid = grid_of(position.extremes(out.chunks, values), table.w_codes);
   const Worth worth{call.gradients.keys, nullptr, call.out_dtype, padded_keys(call), call.width, position.head};
   int sum = 0;
+#pragma unroll 1
   for (int chunk = 0; chunk < out.chunks; ++chunk) {
     Indices indices;
-    sum += quantize_chunk<false>(position, chunk, 1.f, grid, table.w_codes, worth, indices);
+    sum += quantize_chunk<false>(position, chunk, 1.f, grid, table.w_codes, worth, values, indices);
     write_planes(indices, call.width - Position::first_feature(chunk), out.score_packs, packs,
                  out.key_stage(tile, 2 * chunk), 2 * out.chunks);
   }
@@ -183,8 +194,7 @@ __device__ __forceinline__ KeyTerms quantize_keys(const Attention& call, const Q
   Table lowest{};
   lowest.x_lowest = table.x_codes.lowest - table.centres.x;
   lowest.w_lowest = table.w_codes.lowest - table.centres.w;
-  const Grid x_grid = grid_of(table.bounds[0], table.bounds[1], table.x_codes);
-  const Terms<int> terms(lowest, x_grid, grid, call.width, warp_sum(sum, kLanes), nullptr);
+  const Terms<int> terms(lowest, out.grids->queries, grid, call.width, warp_sum(sum, kLanes), nullptr);
   return {terms.product + grid.zero_value, terms.zero, terms.shift};
 }
 
@@ -193,21 +203,19 @@ __device__ __forceinline__ void quantize_values(const Attention& call, const Qua
   __shared__ uint32_t by_feature[kSide][kSide / 4 + 1];
   const FactoredTable& table = call.mix;
   if (out.values && table.planes != call.scores.planes) fetch_packs(out.mix_packs, packs);
-  const Extremes extremes = position.extremes(out.value_chunks);
+  Features values;
+  const Extremes extremes = position.extremes(out.value_chunks, values);
   const float largest = fmaxf(-extremes.low, extremes.high);
   const float scale = largest > 0.f && extremes.poison == 0.f ? largest : 1.f;
   terms.logarithm = log2f(scale);
   terms.product += extremes.poison;
-  const Grid grid = grid_of(call.value_low, call.value_high, table.w_codes);
-  if (tile == 0 && threadIdx.x == 0) {
-    out.grids[0] = grid_of(table.bounds[0], table.bounds[1], table.x_codes);
-    out.grids[1] = grid;
-  }
+  const Grid grid = out.grids->values;
   const Worth worth{call.gradients.values, nullptr, call.out_dtype, padded_keys(call), call.value_width, position.head};
   const int row = threadIdx.x / kLanes, quarter = threadIdx.x % kLanes;
+#pragma unroll 1
   for (int chunk = 0; chunk < out.value_chunks; ++chunk) {
     Indices indices;
-    quantize_chunk<true>(position, chunk, scale, grid, table.w_codes, worth, indices);
+    quantize_chunk<true>(position, chunk, scale, grid, table.w_codes, worth, values, indices);
     if (!out.values) continue;
     __syncthreads();
 #pragma unroll
@@ -224,6 +232,13 @@ __device__ __forceinline__ void quantize_values(const Attention& call, const Qua
     char* last_stage = out.value_stage(tile, chunk, out.value_stages() - 1);
     store(reinterpret_cast<uint32_t*>(last_stage + quarter / 2 * tile_bytes(kSide) + own_place()), 1, 4, centred);
   }
+}
+
+__global__ void fit_fixed_grids(const __grid_constant__ Attention call, FixedGrids* out) {
+  await_earlier_kernels();
+  *out = {grid_of(call.scores.bounds[0], call.scores.bounds[1], call.scores.x_codes),
+          grid_of(call.mix.bounds[0], call.mix.bounds[1], call.mix.x_codes),
+          grid_of(call.value_low, call.value_high, call.mix.w_codes)};
 }
 
 __global__ void __launch_bounds__(kThreads, 4)
@@ -243,6 +258,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 }  // namespace
 
 int quantize_attention(const Device& device, const Attention& call, const QuantizedOperands& out) {
+  AMNN_TRY(launch_early(device, fit_fixed_grids, 1, 1, 0, call, out.grids));
   const int64_t tiles = out.all_key_tiles(call) + out.all_query_tiles(call);
   return launch_early(device, quantize_tiles, tiles, kThreads, 0, call, out);
 }

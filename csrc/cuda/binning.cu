@@ -48,8 +48,9 @@ __global__ void sum_span_norms(Geometry shape, Binning binning, GradientOperands
 
 __global__ void to_float(Binning binning, Table table, const Grid* x_grid, float* out) {
   await_earlier_kernels();
-  const int item = int(item_index()), entries = binning.rows * binning.columns, row = item % binning.rows;
+  const int item = int(item_index()), entries = binning.rows * binning.columns;
   if (item >= entries) return;
+  const int row = item % binning.rows ^ (binning.skipped ? *binning.skipped : 0);
   unsigned long long total = 0;
   for (int copy = 0; copy < binning.copies; ++copy) total += binning.totals[copy * entries + item];
   out[row * binning.columns + item / binning.rows] =

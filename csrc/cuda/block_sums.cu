@@ -80,7 +80,7 @@ __global__ void expand_blocks(const __grid_constant__ Job job) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         found[lane][i] = 8 * lane + i < count ? job.packs.word(true, pack, indices[lane][i]) : 0;
-    store_planes<kColumns>(found, job.packs.planes[pack], out);
+    store_planes(found, job.packs.planes[pack], kColumns, out);
   }
 }
 
@@ -166,8 +166,12 @@ __global__ void __launch_bounds__(kCoreBlock, 1) sum_blocks(const __grid_constan
           with_plane_count(packs.planes[pack], [&](auto planes) {
             constexpr int kPlanes = decltype(planes)::value;
             Fragment rows[kStageTiles];
-            look_up<kPlanes>(indices, first_pack + pack * kTableSide * stride, stride, rows);
-            if (product.active) keep_taps<kPlanes>(kept, rows);
+            const unsigned own_pack = first_pack + pack * kTableSide * stride;
+            if (product.active)
+              look_up<kPlanes>(indices, own_pack, stride, rows,
+                               [&](int word, int byte) { return kept[word] >> 8 * byte & 1; });
+            else
+              look_up<kPlanes>(indices, own_pack, stride, rows);
             ring.template multiply<kPlanes>(rows, sums.all);
           });
         }
@@ -176,7 +180,7 @@ __global__ void __launch_bounds__(kCoreBlock, 1) sum_blocks(const __grid_constan
       for (int row = 0; row < 2; ++row)
 #pragma unroll
         for (int i = 0; i < kLaneColumns; ++i) {
-          const Part part = (higher_levels[sums.place_of(row, i)] + sums.at(row, i)) << packs.last_shift;
+          const Part part = (higher_levels[sums.place_of(row, i)] + sums.at(row, i)) * packs.unit;
           totals[row][i] += float(part) * (row_scales[row] * column_scales.at[i]);
         }
     };

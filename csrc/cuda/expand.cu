@@ -1,6 +1,6 @@
 // Prepares the operands of factored_conv.cu, in the layout of factored.cuh.
 //
-// A thread takes 16 weights, looks up four planes at a time, and transposes them. Writing the features bounds the
+// A thread takes 16 weights, and looks up four planes at a time. Writing the features bounds the
 // speed.
 #include "factored.cuh"
 
@@ -59,13 +59,11 @@ __device__ __forceinline__ void expand_item(const Geometry& shape, const Factore
   const int output = int(items.output_tiles.split(group)) * plan.columns + output_of_column(column);
   const int part_step = int(items.part_steps.split(part)), outputs = shape.group_outputs(), depth = int(shape.depth());
   int indices[kStepUnits][4];
-  uint32_t present[kStepUnits];
+  const int first_weight = step * kStepDepth + 4 * word, count = output < outputs ? depth - first_weight : 0;
 #pragma unroll
-  for (int unit = 0; unit < kStepUnits; ++unit) {
-    const int first = step * kStepDepth + unit * kUnitBytes + 4 * word, count = output < outputs ? depth - first : 0;
-    load(w + (group * outputs + output) * depth + first, 1, count, indices[unit]);
-    present[unit] = count >= 4 ? ~0u : count > 0 ? (1u << 8 * count) - 1 : 0;
-  }
+  for (int unit = 0; unit < kStepUnits; ++unit)
+    load(w + (group * outputs + output) * depth + first_weight + unit * kUnitBytes, 1, count - unit * kUnitBytes,
+         indices[unit]);
   char* level_start = features + (tile * plan.parts + part) * plan.part_stages() * stage_bytes(plan.columns) +
                       word / 2 * stage_bytes(plan.columns) + place_in_tile(column, word);
 #pragma unroll 1
@@ -73,18 +71,12 @@ __device__ __forceinline__ void expand_item(const Geometry& shape, const Factore
     const int width = plan.widths[level], step_bytes = 2 * packs_of(width) * stage_bytes(plan.columns);
     char* out = level_start + int64_t(part_step) * step_bytes;
     for (int first = 0; first < width; first += kPackPlanes, planes += kTableSide) {
-      uint32_t words[kStepUnits][kPackPlanes];
+      uint32_t found[kStepUnits][4];
 #pragma unroll
-      for (int unit = 0; unit < kStepUnits; ++unit) {
+      for (int unit = 0; unit < kStepUnits; ++unit)
 #pragma unroll
-        for (int i = 0; i < 4; ++i) words[unit][i] = planes[indices[unit][i]];
-        transpose_bytes(words[unit]);
-      }
-#pragma unroll
-      for (int i = 0; i < kPackPlanes; ++i)
-        if (first + i < width)
-          *reinterpret_cast<uint4*>(out + i * tile_bytes(plan.columns)) = make_uint4(
-              words[0][i] & present[0], words[1][i] & present[1], words[2][i] & present[2], words[3][i] & present[3]);
+        for (int i = 0; i < 4; ++i) found[unit][i] = unit * kUnitBytes + i < count ? planes[indices[unit][i]] : 0;
+      store_planes(found, lesser(width - first, kPackPlanes), plan.columns, out);
       out += 2 * stage_bytes(plan.columns);
     }
     level_start += int64_t(plan.part_steps) * step_bytes;

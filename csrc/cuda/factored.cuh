@@ -2,7 +2,7 @@
 //
 // Planes are looked up in packs of up to four of one level. The depth, [tap][channel], is cut into steps and these into
 // equal parts. The weights' features lie in the order of their use, as stages of tensor_cores.cuh:
-// [group][tile of outputs][part][level][step][pack][2 halves of the step][plane].
+// [group][tile of outputs][part][level][step][pack][2 halves of the step][tile].
 #pragma once
 #include "lookups.cuh"
 #include "product.cuh"
@@ -20,6 +20,7 @@ struct FactoredPlan {
   int widths[kLevels], packs;
   int columns, output_tiles;  // outputs in a tile, and tiles in a group
   int parts, part_steps;
+  int tile_rows;             // the pixels of a tile
   int pixel_tiles, repeats;  // a block takes `repeats` tiles of pixels, one after the other
   int replicas, slot_bits;   // copies of the activations' planes in shared memory, and the ring's size
   bool unfolds;              // whether a tap's channels are no whole units, so that windows are copied out first

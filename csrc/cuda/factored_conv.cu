@@ -1,11 +1,14 @@
 // The table convolution for a table in int8 factors, on tensor cores, from indices to finished output.
 //
-// A block takes 256 pixels and up to 128 outputs. Each thread loads the activations' indices of its two pixels, looks
-// their planes up in shared memory, and holds them in registers as its rows of the product. Lanes have copies of the
-// planes in banks of their own. Levels run from the highest down, and the sums are multiplied by 256 between them.
-// A layer with too few tiles splits its depth, and leaves the rest to finish.cu.
+// A block takes 192 or 256 pixels at a time and up to 128 outputs. Each thread loads the activations' indices of its
+// two pixels, looks their planes up in shared memory, and holds them in registers as its rows of the product. Lanes
+// have copies of the planes in banks of their own. Levels run from the highest down, and the sums are multiplied by 256
+// between them. A layer with too few tiles splits its depth, and leaves the rest to finish.cu.
 //
 // The tensor cores bound the speed; with few outputs or planes, the lookups do.
+#include <array>
+#include <map>
+
 #include "epilogue.cuh"
 #include "factored.cuh"
 
@@ -41,17 +44,17 @@ double estimated_clocks(const Device& device, const Geometry& shape, const Facto
   int planes = 0;
   for (int width : plan.widths) planes += width;
   const double step = 2 * greater(2.2 * plan.columns * planes, 1.2 * plan.columns * planes + 330 * plan.packs);
-  const double block = 3000 + plan.repeats * (plan.part_steps * step + 1000 + 24 * plan.columns);
+  const double tile = (plan.part_steps * step + 1000 + 24 * plan.columns) * (plan.tile_rows < kCoreRows ? 0.8 : 1);
+  const double block = 3000 + plan.repeats * tile;
   const double finish = 4000 + double(plan.parts) * shape.out_pixels() * shape.outputs / 400;
   return ceil_div<int64_t>(block_count(plan, shape), device.multiprocessors) * block + (plan.parts > 1 ? finish : 0);
 }
 
-FactoredPlan make_plan(const Device& device, const Product& product) {
+FactoredPlan fastest_plan(const Device& device, const Product& product) {
   const Geometry& shape = product.shape;
   FactoredPlan plan{}, best{};
   for (int level = 0; level < kLevels; ++level) plan.packs += packs_of(plan.widths[level] = product.widths[level]);
   plan.unfolds = shape.group_channels() % kUnitBytes != 0;
-  plan.pixel_tiles = int(ceil_div<int64_t>(shape.out_pixels(), kCoreRows));
   const int steps = int(ceil_div<int64_t>(shape.depth(), kStepDepth));
   double least = INFINITY;
   for (plan.columns = kMostColumns; plan.columns >= kFewestColumns; plan.columns /= 2)
@@ -60,13 +63,30 @@ FactoredPlan make_plan(const Device& device, const Product& product) {
       plan.part_steps = ceil_div(steps, parts), plan.parts = ceil_div(steps, plan.part_steps);
       const int64_t streams = int64_t(shape.groups) * plan.output_tiles * plan.parts;
       if (!fit_shared_memory(device, product.table.rows, plan)) continue;
-      for (int waves = 1; waves <= 4; ++waves) {
-        const int blocks = int(greater<int64_t>(waves * device.multiprocessors / streams, 1));
-        plan.repeats = greater(ceil_div(plan.pixel_tiles, blocks), 1);
-        if (const double clocks = estimated_clocks(device, shape, plan); clocks < least) least = clocks, best = plan;
-      }
+      for (plan.tile_rows = kCoreRows; plan.tile_rows >= kCoreRows - kGroupRows; plan.tile_rows -= kGroupRows)
+        for (int waves = 1; waves <= 4; ++waves) {
+          const int blocks = int(greater<int64_t>(waves * device.multiprocessors / streams, 1));
+          plan.pixel_tiles = int(ceil_div<int64_t>(shape.out_pixels(), plan.tile_rows));
+          plan.repeats = greater(ceil_div(plan.pixel_tiles, blocks), 1);
+          if (const double clocks = estimated_clocks(device, shape, plan); clocks < least) least = clocks, best = plan;
+        }
     }
   return best;
+}
+
+// The search takes as long as several launches, so each thread remembers its results.
+FactoredPlan make_plan(const Device& device, const Product& product) {
+  constexpr size_t kMostPlans = 4096;
+  const Geometry& shape = product.shape;
+  const int* widths = product.widths;
+  const std::array<int64_t, 12> key{
+      shape.out_pixels(), shape.outputs, shape.channels, shape.groups, shape.taps(),           product.table.rows,
+      widths[0],          widths[1],     widths[2],      widths[3],    device.multiprocessors, device.shared_bytes};
+  thread_local std::map<std::array<int64_t, 12>, FactoredPlan> plans;
+  if (plans.size() >= kMostPlans) plans.clear();
+  const auto [entry, is_new] = plans.try_emplace(key);
+  if (is_new) entry->second = fastest_plan(device, product);
+  return entry->second;
 }
 
 // Whether the kernel stops at the integer sums. Its own last step has 32 bits for the zero-point terms.
@@ -217,13 +237,13 @@ __global__ void __launch_bounds__(kCoreBlock, 1) factored_sums(const __grid_cons
     char* ring_memory = dynamic_shared<char>() + job.plane_bytes;
     int* offsets = reinterpret_cast<int*>(ring_memory + ring_bytes(kColumns, plan.slot_bits));
     uint8_t* stage_planes = reinterpret_cast<uint8_t*>(offsets + (plan.part_steps + 1) * kStepUnits);
-    for (int i = threadIdx.x; i < (plan.part_steps + 1) * kStepUnits; i += kCoreBlock) {
+    for (int i = threadIdx.x; i < (plan.part_steps + 1) * kStepUnits; i += blockDim.x) {
       const int unit = part * plan.part_steps * kStepUnits + i, tap = unit / walk.tap_units;
       const bool is_used = unit < walk.window_units && i < plan.part_steps * kStepUnits;
       offsets[i] =
           is_used ? tap / walk.kernel_w * walk.tap_row + tap % walk.kernel_w * walk.tap + unit % walk.tap_units : -1;
     }
-    for (int i = threadIdx.x; i < plan.part_stages(); i += kCoreBlock) stage_planes[i] = planes_of_stage(plan, i);
+    for (int i = threadIdx.x; i < plan.part_stages(); i += blockDim.x) stage_planes[i] = planes_of_stage(plan, i);
     const auto source = [&job, stream, stage_planes](unsigned number) {
       const unsigned stage = job.stages.narrow_split(number);
       return Copy{job.memory.w_features + (stream * job.stages.value + stage) * stage_bytes(kColumns),
@@ -233,7 +253,7 @@ __global__ void __launch_bounds__(kCoreBlock, 1) factored_sums(const __grid_cons
 
     const int row_bits = __ffs(job.table.rows) - 1, quad_bits = __ffs(plan.replicas / 4) - 1;
 #pragma unroll 8
-    for (int i = threadIdx.x; i < plan.packs << (row_bits + quad_bits); i += kCoreBlock) {
+    for (int i = threadIdx.x; i < plan.packs << (row_bits + quad_bits); i += blockDim.x) {
       const int entry = i >> quad_bits;
       const uint32_t word = job.memory.x_planes[(entry >> row_bits) * kTableSide + (entry & (job.table.rows - 1))];
       dynamic_shared<uint4>()[i] = make_uint4(word, word, word, word);
@@ -256,7 +276,7 @@ __global__ void __launch_bounds__(kCoreBlock, 1) factored_sums(const __grid_cons
 
     const unsigned stride = plan.replicas * 4;
     for (int repeat = 0; repeat < tiles; ++repeat) {
-      const unsigned first_pixel = (first_tile + repeat) * kCoreRows + first_own_row();
+      const unsigned first_pixel = (first_tile + repeat) * plan.tile_rows + first_own_row();
       unsigned corners[2];
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
@@ -377,7 +397,8 @@ int factored_conv(const Device& device, const Product& product, const Lookups& i
                       : plan.columns == 32 ? factored_sums<32>
                                            : factored_sums<16>;
   const int shared_bytes = job.plane_bytes + ring_bytes(plan.columns, plan.slot_bits) + list_bytes(plan);
-  AMNN_TRY(launch_early(device, kernel, block_count(plan, shape), kCoreBlock, shared_bytes, job));
+  AMNN_TRY(launch_early(device, kernel, block_count(plan, shape), plan.tile_rows / kGroupRows * kGroupThreads,
+                        shared_bytes, job));
   return memory.partial.sums ? finish(device, shape, in.table, epilogue, memory.partial) : 0;
 }
 

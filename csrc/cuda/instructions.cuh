@@ -35,10 +35,6 @@ __device__ __forceinline__ bool any_in_warpgroup(bool own) {
   return any;
 }
 
-__device__ __forceinline__ void prefetch(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 // It equals exp2f wherever the result is no subnormal number, and is 0 there.
 __device__ __forceinline__ float power_of_two(float exponent) {
   float power;
@@ -110,21 +106,27 @@ __device__ __forceinline__ void pin(T (&values)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
-// It waits for its own result, since the block's other three warpgroups keep the tensor cores busy meanwhile.
+// Starts the products. Until `await_products`, the rows and the sums must be left alone.
 template <int kColumns, int kTiles>
-__device__ __forceinline__ void multiply_tiles(Fragment (&rows)[kStageTiles], unsigned tiles,
+__device__ __forceinline__ void start_products(Fragment (&rows)[kStageTiles], unsigned tiles,
                                                int (&sums)[kColumns / 2]) {
   // A descriptor counts in 16 bytes: the address, the distance to the second half, and that to the next 8 columns.
   constexpr uint64_t kStrides = uint64_t(128 / 16) << 16 | uint64_t(256 / 16) << 32;
-  const unsigned first = tiles / 16 & 0x3fff;
+  const uint64_t first = kStrides + (tiles / 16 & 0x3fff);
 #pragma unroll
   for (int i = 0; i < kTiles; ++i) pin(rows[i]);
   pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (int i = 0; i < kTiles; ++i) multiply_tile(rows[i], kStrides + (first + i * tile_bytes(kColumns) / 16), sums);
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin(sums);
+  for (int i = 0; i < kTiles; ++i) multiply_tile(rows[i], first + i * tile_bytes(kColumns) / 16, sums);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for the products of all but the last kLeft starts.
+template <int kLeft, int kSums>
+__device__ __forceinline__ void await_products(int (&sums)[kSums]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeft) : "memory");
+  if constexpr (kLeft == 0) pin(sums);
 }
 
 #else
@@ -139,8 +141,11 @@ __device__ __forceinline__ void start_copy(Copy copy, unsigned to, unsigned barr
   __syncwarp();
 }
 
+template <int kLeft, int kSums>
+__device__ __forceinline__ void await_products(int (&)[kSums]) {}
+
 template <int kColumns, int kTiles>
-__device__ __forceinline__ void multiply_tiles(Fragment (&rows)[kStageTiles], unsigned tiles,
+__device__ __forceinline__ void start_products(Fragment (&rows)[kStageTiles], unsigned tiles,
                                                int (&sums)[kColumns / 2]) {
 #pragma unroll
   for (int i = 0; i < kTiles; ++i)

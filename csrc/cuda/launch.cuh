@@ -88,6 +88,11 @@ __device__ __forceinline__ T* dynamic_shared() {
   return reinterpret_cast<T*>(shared_memory);
 }
 
+// Starts to bring a line of global memory into the cache.
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // Divides by a number that the host knows, with a multiplication wherever the operands are below 2^31.
 struct Divisor {
   int64_t value;
@@ -208,6 +213,14 @@ __device__ __forceinline__ void transpose_bytes(uint32_t (&words)[4]) {
   const uint32_t high[2] = {__byte_perm(words[0], words[1], 0x7362), __byte_perm(words[2], words[3], 0x7362)};
   words[0] = __byte_perm(low[0], low[1], 0x5410), words[1] = __byte_perm(low[0], low[1], 0x7632);
   words[2] = __byte_perm(high[0], high[1], 0x5410), words[3] = __byte_perm(high[0], high[1], 0x7632);
+}
+
+// Returns a value that all lanes hold. The compiler then keeps it in a register that they share.
+__device__ __forceinline__ unsigned uniform(unsigned value) { return __shfl_sync(kAllLanes, value, 0); }
+
+template <typename T>
+__device__ __forceinline__ T* uniform(T* address) {
+  return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(address), 0));
 }
 
 // Reduces over aligned groups of `lanes` lanes, a power of two. Every lane gets the result.

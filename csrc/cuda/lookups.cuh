@@ -16,25 +16,26 @@ AMNN_INLINE int packs_of(int planes) { return unsigned(planes + kPackPlanes - 1)
 struct Packs {
   const uint32_t* words;
   int count = 0;
-  int last_shift = 0;                              // the bits by which the sums move up after the last pack
-  uint8_t planes[kMostPacks], shifts[kMostPacks];  // the second has those bits before each pack
+  int unit;                                        // what the sums are worth after the last pack
+  uint8_t planes[kMostPacks], shifts[kMostPacks];  // the second has the bits by which the sums move up before it
   uint8_t first_planes[2][kMostPacks];             // in `words`, for the activation and for the weight
 
   // `words` is [operand][plane / 4][256] or, with `is_by_level`, one such array for each level.
   Packs(const uint32_t* words, const int* widths, int levels, bool is_by_level) : words(words) {
-    int all_planes = 0, first = 0;
+    int all_planes = 0, first = 0, shift = 0;
     for (int level = 0; level < levels; ++level) all_planes += widths[level];
     for (int level = 0; level < levels; ++level) {
       const int width = widths[level], operand_planes = packs_of(is_by_level ? width : all_planes) * kPackPlanes;
-      if (count) last_shift += 8;
-      for (int plane = 0; plane < width; plane += kPackPlanes, ++count, last_shift = 0) {
+      if (count) shift += 8;
+      for (int plane = 0; plane < width; plane += kPackPlanes, ++count, shift = 0) {
         planes[count] = uint8_t(lesser(width - plane, kPackPlanes));
-        shifts[count] = uint8_t(last_shift);
+        shifts[count] = uint8_t(shift);
         first_planes[0][count] = uint8_t(first + plane);
         first_planes[1][count] = uint8_t(first + plane + operand_planes);
       }
       first += is_by_level ? 2 * operand_planes : width;
     }
+    unit = 1 << shift;
   }
 
   __device__ __forceinline__ uint32_t word(bool is_weight, int pack, int index) const {
@@ -68,28 +69,41 @@ __device__ __forceinline__ void with_plane_count(int planes, Body body) {
     body(std::integral_constant<int, 1>{});
 }
 
-// Makes a tile of each plane. `pack` is the address of the lane's replica of index 0, and `stride` leads to the next.
+// Closes the gaps between the kPlanes bytes that four indices have in a pack, which leaves them in the first kPlanes
+// words. Each of those goes into a tile of its own. Both operands do the same, so the bytes' order does not matter.
 template <int kPlanes>
+__device__ __forceinline__ void close_gaps(uint32_t (&found)[4]) {
+  if constexpr (kPlanes == 3) {
+#pragma unroll
+    for (int i = 0; i < 3; ++i) found[i] = __byte_perm(found[i], found[3], 0x4210 + (i << 12));
+  } else if constexpr (kPlanes < 3) {
+    found[0] = __byte_perm(found[0], found[2], 0x5140);
+    found[1] = __byte_perm(found[1], found[3], 0x5140);
+    if constexpr (kPlanes == 1) found[0] = __byte_perm(found[0], found[1], 0x5140);
+  }
+}
+
+struct EveryTap {
+  __device__ __forceinline__ bool operator()(int, int) const { return true; }
+};
+
+// Makes a tile for each plane. `pack` is the address of the lane's replica of index 0, and `stride` leads to the next.
+// A tap is left out unless `counts(word, byte)` holds.
+template <int kPlanes, typename Counts = EveryTap>
 __device__ __forceinline__ void look_up(const Fragment& indices, unsigned pack, unsigned stride,
-                                        Fragment (&rows)[kStageTiles]) {
+                                        Fragment (&rows)[kStageTiles], Counts counts = {}) {
 #pragma unroll
   for (int word = 0; word < 4; ++word) {
     uint32_t found[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) found[i] = shared_word(__dp4a(indices[word], stride << (8 * i), pack));
-    transpose_bytes(found);
+    for (int i = 0; i < 4; ++i) {
+      found[i] = shared_word(__dp4a(indices[word], stride << (8 * i), pack));
+      if (!counts(word, i)) found[i] = 0;
+    }
+    close_gaps<kPlanes>(found);
 #pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) rows[plane][word] = found[plane];
+    for (int tile = 0; tile < kPlanes; ++tile) rows[tile][word] = found[tile];
   }
-}
-
-// Leaves taps out of the first kPlanes tiles. `kept` has a byte of 1 for each tap that counts, and of 0 for the others.
-template <int kPlanes>
-__device__ __forceinline__ void keep_taps(const Fragment& kept, Fragment (&rows)[kStageTiles]) {
-#pragma unroll
-  for (int plane = 0; plane < kPlanes; ++plane)
-#pragma unroll
-    for (int word = 0; word < 4; ++word) rows[plane][word] &= kept[word] * 255;
 }
 
 // Adds the products of one pack for a step, which is two stages. `units` are those of the thread's two rows.
@@ -104,15 +118,16 @@ __device__ __forceinline__ void multiply_step(const uint4 (&units)[2], unsigned 
 }
 
 // Writes 16 bytes of a column into each tile of a stage. `found` has a pack's word for each of the 16 indices.
-template <int kColumns>
-__device__ __forceinline__ void store_planes(uint32_t (&found)[4][4], int planes, char* out) {
+__device__ __forceinline__ void store_planes(uint32_t (&found)[4][4], int planes, int columns, char* out) {
+  with_plane_count(planes, [&](auto count) {
+    constexpr int kPlanes = decltype(count)::value;
 #pragma unroll
-  for (auto& square : found) transpose_bytes(square);
+    for (auto& quad : found) close_gaps<kPlanes>(quad);
 #pragma unroll
-  for (int i = 0; i < kPackPlanes; ++i)
-    if (i < planes)
-      *reinterpret_cast<uint4*>(out + i * tile_bytes(kColumns)) =
-          make_uint4(found[0][i], found[1][i], found[2][i], found[3][i]);
+    for (int tile = 0; tile < kPlanes; ++tile)
+      *reinterpret_cast<uint4*>(out + tile * tile_bytes(columns)) =
+          make_uint4(found[0][tile], found[1][tile], found[2][tile], found[3][tile]);
+  });
 }
 
 // A thread's share of a product whose columns are in the order of `column_of`, which makes them neighbours.

@@ -42,13 +42,13 @@ struct Plan : Binning {
   int taps, pitch, span_rows, span_runs;
   int strands, strand_tiles, output_tiles;
   int64_t jobs;
+  unsigned row_bytes[4];  // of the bins, in each byte of a word; as constants they would be loaded for every slot
   Divisor by_pitch, by_span_runs, by_height, by_outputs, by_quads, by_strand_tiles, by_output_tiles;
   uint4* indices;    // [run][strand]
   uint2* borders;    // of short rows, [run][strand]: a byte for each row, on the left and on the right
   uint4* gradients;  // [run][half][output]
   uint16_t* steps;   // [run][output]
   int* sums;         // of the gradients, [span][output]
-  int* skipped;      // the index
   Owner* owners;     // [job][place]
 
   Plan(const Device& device, const Geometry& shape, const Table& table, Workspace& workspace) : Binning(table) {
@@ -62,6 +62,7 @@ struct Plan : Binning {
     span_runs = ceil_div(span_rows * pitch, kRun);
     lay_out(shape, span_rows * shape.out_w, workspace);
     jobs = spans * output_tiles * strand_tiles;
+    for (int byte = 0; byte < 4; ++byte) row_bytes[byte] = unsigned(kBinStride * sizeof(int)) << 8 * byte;
     by_pitch = pitch;
     by_span_runs = span_runs;
     by_height = shape.out_h;
@@ -207,36 +208,41 @@ __device__ __forceinline__ void add_to_shared(unsigned address, int value) {
   asm volatile("red.shared.add.s32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
+// It takes no branch, which an `if` around `atomicAdd` would.
+__device__ __forceinline__ void add_unless_zero(unsigned long long* total, float value) {
+  asm volatile("{ .reg .pred p; setp.neu.f32 p, %2, 0f00000000; @p red.global.add.u64 [%0], %1; }" ::"l"(total),
+               "l"(__float2ll_rn(value)), "f"(value)
+               : "memory");
+}
+
 __device__ __forceinline__ int first_of(unsigned word, int step) { return short(word) * step; }
 __device__ __forceinline__ int second_of(unsigned word, int step) { return (int(word) >> 16) * step; }
 
 // Adds the gradients of some of a slot's taps to the bins of its index, unless that is 0. All lanes have the same
 // index.
-__device__ __forceinline__ void bin_slot(unsigned indices, int byte, unsigned bins, const int* own, int first_tap,
-                                         int end_tap) {
+__device__ __forceinline__ void bin_slot(const Plan& plan, unsigned indices, int byte, unsigned bins, const int* own,
+                                         int first_tap, int end_tap) {
   if (!(indices & 0xffu << 8 * byte)) return;
-  const unsigned at = __dp4a(indices, unsigned(kBinStride * sizeof(int)) << 8 * byte, bins);
+  const unsigned at = __dp4a(indices, plan.row_bytes[byte], bins);
 #pragma unroll
   for (int tap = first_tap; tap < end_tap; ++tap) add_to_shared(at + tap * kTapBytes, own[-tap]);
 }
 
 // A slot is one column to the right of its output, and leaves out the taps whose outputs would lie in another row.
 template <int kPitch>
-__device__ __forceinline__ void bin_short_rows(const unsigned (&quads)[4], uint2 sides, unsigned bins,
+__device__ __forceinline__ void bin_short_rows(const Plan& plan, const unsigned (&quads)[4], uint2 sides, unsigned bins,
                                                const int* values) {
 #pragma unroll
   for (int i = 0; i < kRun; ++i)
-    bin_slot(quads[i / 4], i % 4, bins, values + i + 1, (i + 1) % kPitch ? 0 : 1, i % kPitch ? kRowTaps : kRowTaps - 1);
+    bin_slot(plan, quads[i / 4], i % 4, bins, values + i + 1, (i + 1) % kPitch ? 0 : 1,
+             i % kPitch ? kRowTaps : kRowTaps - 1);
   if (!(sides.x | sides.y)) return;
 #pragma unroll
   for (int row = 0; row < kRun / kPitch; ++row) {
-    bin_slot(sides.x, row, bins, values + row * kPitch, 0, 1);
-    bin_slot(sides.y, row, bins, values + (row + 1) * kPitch + 1, kRowTaps - 1, kRowTaps);
+    bin_slot(plan, sides.x, row, bins, values + row * kPitch, 0, 1);
+    bin_slot(plan, sides.y, row, bins, values + (row + 1) * kPitch + 1, kRowTaps - 1, kRowTaps);
   }
 }
-
-// Returns a value that all lanes hold, so that the compiler knows that they branch alike.
-__device__ __forceinline__ unsigned uniform(unsigned value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // Bins a span for one output and the strands from `first_strand` on. Each warp takes a stretch of the runs.
 template <int kTaps, int kShortPitch>
@@ -279,10 +285,10 @@ __device__ __forceinline__ void bin_span(const Plan& plan, int outputs, int64_t 
       const unsigned quads[4] = {strands[strand].x, strands[strand].y, strands[strand].z, strands[strand].w};
       const unsigned own_bins = bins + strand * kTaps * kTapBytes;
       if constexpr (kShortPitch > 0) {
-        bin_short_rows<kShortPitch>(quads, sides[strand], own_bins, values + kEarlier);
+        bin_short_rows<kShortPitch>(plan, quads, sides[strand], own_bins, values + kEarlier);
       } else {
 #pragma unroll
-        for (int i = 0; i < kRun; ++i) bin_slot(quads[i / 4], i % 4, own_bins, values + kEarlier + i, 0, kTaps);
+        for (int i = 0; i < kRun; ++i) bin_slot(plan, quads[i / 4], i % 4, own_bins, values + kEarlier + i, 0, kTaps);
       }
     }
   }
@@ -301,7 +307,8 @@ struct Job {
 
 // A block takes a job, and a thread an owner.
 __global__ void sort_owners(Geometry shape, Plan plan, GradientOperands in) {
-  __shared__ int keys[kOwners];
+  constexpr int kColumnBits = 8;
+  __shared__ unsigned lanes_with_bit[kWideTaps][kColumnBits];
   await_earlier_kernels();
   const Job job(plan, blockIdx.x);
   const int own_output = job.first_output + threadIdx.x % kWarp, output = lesser(own_output, shape.outputs - 1);
@@ -309,21 +316,34 @@ __global__ void sort_owners(Geometry shape, Plan plan, GradientOperands in) {
   const int strand = lesser(own_strand, plan.strands - 1), channel = strand % shape.channels;
   const int tap = strand / shape.channels * plan.taps + bin % plan.taps;
   const int column = in.w[output * shape.depth() + tap * shape.channels + channel] & (plan.columns - 1);
-  const int key = keys[threadIdx.x] = column * kTableSide + threadIdx.x;
+#pragma unroll
+  for (int bit = 0; bit < kColumnBits; ++bit) {
+    const unsigned lanes = __ballot_sync(kAllLanes, column >> bit & 1);
+    if (threadIdx.x % kWarp == 0) lanes_with_bit[bin][bit] = lanes;
+  }
   const int64_t at = int64_t(job.span) * shape.outputs + output;
   const int share =
       column_share(plan.norms[at], in.w_grids.data ? in.w_grids.at(output, channel).scale : 1.f, *plan.bound);
   const bool exists = own_output == output && own_strand == strand;
   __syncthreads();
   int place = 0;
-#pragma unroll 16
-  for (int other : keys) place += other < key;
+#pragma unroll
+  for (int other = 0; other < kWideTaps; ++other) {
+    // It compares with all of a warp's columns at once, from the lowest bit up. Equal ones keep their order.
+    unsigned earlier = other == bin ? (1u << threadIdx.x % kWarp) - 1 : other < bin ? ~0u : 0;
+#pragma unroll
+    for (int bit = 0; bit < kColumnBits; ++bit) {
+      const unsigned own = -(column >> bit & 1), others = lanes_with_bit[other][bit];
+      earlier = (own & ~others) | (earlier & ~(own ^ others));
+    }
+    place += __popc(earlier);
+  }
   plan.owners[int64_t(blockIdx.x) * kOwners + place] = {
       uint8_t(column), uint8_t(threadIdx.x), exists ? ldexpf(float(share), -plan.shift) : 0.f, plan.sums[at]};
 }
 
 // Moves the bins of the warp's owners into the totals, and leaves them at 0. A lane takes every 32nd row.
-__device__ __forceinline__ void empty_bins(const Plan& plan, const Owner* owners, int skipped) {
+__device__ __forceinline__ void empty_bins(const Plan& plan, const Owner* owners) {
   constexpr int kLaneRows = kTableSide / kWarp, kWarpOwners = kOwners / kWarps;
   const int lane = threadIdx.x % kWarp;
   owners += threadIdx.x / kWarp * kWarpOwners;
@@ -335,9 +355,7 @@ __device__ __forceinline__ void empty_bins(const Plan& plan, const Owner* owners
     int values[kLaneRows], others = 0;
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      int& bin = bins[row * kWarp * kBinStride];
-      values[row] = bin;
-      bin = 0;
+      values[row] = atomicExch(bins + row * kWarp * kBinStride, 0);
       others += values[row];
     }
     others = warp_total(others);
@@ -345,12 +363,11 @@ __device__ __forceinline__ void empty_bins(const Plan& plan, const Owner* owners
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) merged[row] = __fmaf_rn(float(values[row]), owner.share, merged[row]);
     if (i + 1 < kWarpOwners && owners[i + 1].column == owner.column) continue;
-    unsigned long long* totals = plan.totals + (blockIdx.x % plan.copies * plan.columns + owner.column) * plan.rows;
+    unsigned long long* totals =
+        plan.totals + (blockIdx.x % plan.copies * plan.columns + owner.column) * plan.rows + lane;
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      if (merged[row] != 0.f)
-        atomicAdd(totals + ((row * kWarp + lane) ^ skipped),
-                  static_cast<unsigned long long>(__float2ll_rn(merged[row])));
+      add_unless_zero(totals + row * kWarp, merged[row]);
       merged[row] = 0;
     }
   }
@@ -362,7 +379,6 @@ __global__ void __launch_bounds__(kBlock, 1) bin_strands(Plan plan, int outputs)
   __shared__ Owner owners[kOwners];
   for (int i = threadIdx.x; i < kWideTaps * kTableSide * kBinStride / 4; i += kBlock) dynamic_shared<int4>()[i] = {};
   await_earlier_kernels();
-  const int skipped = *plan.skipped;
   for (unsigned number = blockIdx.x; number < plan.jobs; number += gridDim.x) {
     const Job job(plan, number);
     const int* owner_words = reinterpret_cast<const int*>(plan.owners + int64_t(number) * kOwners);
@@ -372,7 +388,7 @@ __global__ void __launch_bounds__(kBlock, 1) bin_strands(Plan plan, int outputs)
                                  lesser<int>(job.first_output + threadIdx.x % kWarp, outputs - 1), job.first_strand);
     if (threadIdx.x < kOwnerWords) reinterpret_cast<int*>(owners)[threadIdx.x] = owner_word;
     __syncthreads();
-    empty_bins(plan, owners, skipped);
+    empty_bins(plan, owners);
   }
 }
 

@@ -49,33 +49,37 @@ __device__ __forceinline__ void pack_weights(const Geometry& shape, int steps, c
 template <typename Word, int kPixels>
 class StepWalk {
  public:
+  // `first_pixel` is the block's.
   __device__ __forceinline__ StepWalk(const Geometry& shape, const Word* x, int64_t first_pixel, int step)
-      : shape_(shape), tap_h_(step % shape.taps() / shape.kernel_w), tap_w_(step % shape.kernel_w) {
-    const int64_t last_pixel = shape.out_pixels() - 1, corner = shape.corner(lesser(first_pixel, last_pixel));
-    x_ = x + step / shape.taps() * shape.in_pixels() + corner + shape.tap_offset(step % shape.taps());
+      : shape_(shape), tap_h_(uniform(step % shape.taps() / shape.kernel_w)), tap_w_(uniform(step % shape.kernel_w)) {
+    const int64_t corner = shape.corner(first_pixel);
+    x_ = uniform(x + step / shape.taps() * shape.in_pixels() + corner);
+    tap_offset_ = uniform(unsigned(shape.tap_offset(step % shape.taps())));
 #pragma unroll
     for (int p = 0; p < kPixels; ++p)
-      apart_[p] = unsigned(shape.corner(lesser(first_pixel + p * kSlabBlock, last_pixel)) - corner);
+      apart_[p] =
+          unsigned(shape.corner(lesser(first_pixel + p * kSlabBlock + threadIdx.x, shape.out_pixels() - 1)) - corner);
   }
 
-  // Loads a step, and moves on to the next.
+  // Loads the step, and moves on to the next.
   __device__ __forceinline__ void load(Word (&words)[kPixels]) {
 #pragma unroll
-    for (int p = 0; p < kPixels; ++p) words[p] = __ldg(x_ + apart_[p]);
-    x_ += shape_.dilation_w;
+    for (int p = 0; p < kPixels; ++p) words[p] = __ldg(x_ + (tap_offset_ + apart_[p]));
+    tap_offset_ += shape_.dilation_w;
     if (++tap_w_ < shape_.kernel_w) return;
     tap_w_ = 0;
-    x_ += int64_t(shape_.dilation_h) * shape_.width - shape_.kernel_w * shape_.dilation_w;
-    if (++tap_h_ < shape_.kernel_h) return;
-    tap_h_ = 0;
-    x_ += shape_.in_pixels() - int64_t(shape_.kernel_h * shape_.dilation_h) * shape_.width;
+    if (++tap_h_ == shape_.kernel_h) {
+      tap_h_ = 0;
+      x_ += shape_.in_pixels();
+    }
+    tap_offset_ = tap_h_ * shape_.dilation_h * shape_.width;
   }
 
  private:
   const Geometry& shape_;
   const Word* x_;
   int tap_h_, tap_w_;
-  unsigned apart_[kPixels];
+  unsigned tap_offset_, apart_[kPixels];
 };
 
 // One thread's view of the slabs. The table lies behind them in shared memory, if it fits.

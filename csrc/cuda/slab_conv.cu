@@ -98,8 +98,8 @@ __global__ void __launch_bounds__(kSlabBlock, 1) slab_sums(Geometry shape, Plan 
     const int begin = part * plan.part_steps, end = lesser(plan.steps, begin + plan.part_steps);
     const bool reads = first_pixel - threadIdx.x % kWarp < pixels;
 
-    StepWalk<uint32_t, kPixels> walk(shape, packed.x + int64_t(group) * plan.quads * shape.in_pixels(), first_pixel,
-                                     begin);
+    StepWalk<uint32_t, kPixels> walk(shape, packed.x + int64_t(group) * plan.quads * shape.in_pixels(),
+                                     first_pixel - threadIdx.x, begin);
     unsigned next[kPixels];
     const uint2* w = packed.w + int64_t(tile) * plan.steps * 8 + slabs.fill_column;
 

@@ -33,6 +33,7 @@ struct Binning {
   double *chunk_norms, *norms;  // [span][chunk][output] and [span][output]
   unsigned long long* totals;   // [copy][column][row], then the bound: zeroed together
   double* bound;
+  int* skipped = nullptr;  // if there is such an index, the totals' rows are stored XOR that
 
   explicit Binning(const Table& table)
       : rows(table.rows), columns(table.columns), copies(lesser(64, 4 * kTableEntries / (rows * columns))) {}

@@ -43,33 +43,38 @@ using Fragment = uint32_t[4];
 
 namespace amnn {
 
-// The warps take turns in starting the copies, half a ring ahead of their use.
-template <int kColumns, typename Source>
+// The first warps take turns in starting the copies, half a ring ahead of their use. With kOverlaps, a warp makes the
+// rows of a stage while the stage before it is still being multiplied, which needs the registers for both. The compiler
+// allows that only in a loop that holds no other.
+template <int kColumns, typename Source, bool kOverlaps = false>
 class Ring {
  public:
   // `source(n)` is the `Copy` of the stage n. The block synchronizes, and waits for earlier kernels.
   __device__ __forceinline__ Ring(char* memory, int slot_bits, int stages, Source source)
-      : memory_(shared_address(memory) + kBarrierBytes),
-        warp_(__shfl_sync(kAllLanes, threadIdx.x / kWarp, 0)),
+      : memory_(uniform(shared_address(memory) + kBarrierBytes)),
+        warp_(uniform(threadIdx.x / kWarp)),
         slot_bits_(slot_bits),
         stages_(stages),
         source_(source) {
     if (threadIdx.x < kMostStages) {
       start_barrier(barrier(kFilled, threadIdx.x), kCopyArrivals);
-      start_barrier(barrier(kEmptied, threadIdx.x), kCoreWarps);
+      start_barrier(barrier(kEmptied, threadIdx.x), blockDim.x / kWarp);
     }
     __syncthreads();
     await_earlier_kernels();
     if (warp_ < ahead()) fill(warp_);
   }
 
-  // Adds the products with the first kTiles tiles of the next stage.
+  // Adds the products with the first kTiles tiles of the next stage. With kOverlaps, the sums are ready after `finish`.
   template <int kTiles>
   __device__ __forceinline__ void multiply(Fragment (&rows)[kStageTiles], int (&sums)[kColumns / 2]) {
     await_barrier(barrier(kFilled, slot(next_)), round(next_));
-    multiply_tiles<kColumns, kTiles>(rows, memory_ + slot(next_) * stage_bytes(kColumns), sums);
-    release();
+    start_products<kColumns, kTiles>(rows, memory_ + slot(next_) * stage_bytes(kColumns), sums);
+    await_products<kOverlaps>(sums);
+    advance();
   }
+
+  __device__ __forceinline__ void finish(int (&sums)[kColumns / 2]) { await_products<0>(sums); }
 
   // Lets some stages pass. The four warps of a warpgroup all skip the same ones.
   __device__ __forceinline__ void skip(int stages) {
@@ -77,16 +82,18 @@ class Ring {
     for (int i = 0; i < stages; ++i) {
       await_barrier(barrier(kFilled, slot(next_)), round(next_));
       __syncwarp();
-      release();
+      advance();
     }
   }
 
  private:
   enum Event { kFilled, kEmptied };
+  static constexpr unsigned kCopyingWarps = 8;
 
-  __device__ __forceinline__ void release() {
-    if (threadIdx.x % kWarp == 0) arrive(barrier(kEmptied, slot(next_)));
-    if (next_ % kCoreWarps == warp_) fill(next_ + ahead());
+  // Gives the last finished stage's slot back.
+  __device__ __forceinline__ void advance() {
+    if (threadIdx.x % kWarp == 0 && next_ >= kOverlaps) arrive(barrier(kEmptied, slot(next_ - kOverlaps)));
+    if (next_ % kCopyingWarps == warp_) fill(next_ + ahead());
     ++next_;
   }
 

@@ -95,12 +95,13 @@ __global__ void __launch_bounds__(kSlabBlock, 1) wide_slab_sums(Geometry shape, 
   const int tile = blockIdx.x % tiles, group = tile / plan.output_tiles;
   const int64_t pixels = shape.out_pixels();
   const int64_t first_pixel = blockIdx.x / tiles % plan.pixel_tiles * kTilePixels + threadIdx.x;
-  const int begin = int(blockIdx.x / tiles / plan.pixel_tiles) * plan.part_steps;
+  const int begin = uniform(int(blockIdx.x / tiles / plan.pixel_tiles) * plan.part_steps);
   const int end = lesser(plan.steps, begin + plan.part_steps);
   const int column = (threadIdx.x + threadIdx.x / 64) % 8, half = threadIdx.x % 2, turn = threadIdx.x / 2 % 4;
 
-  StepWalk<uint2, kPixels> walk(shape, plan.x + int64_t(group) * plan.quads * shape.in_pixels(), first_pixel, begin);
-  const uint32_t* w = plan.w + int64_t(tile) * plan.steps * 8 + column;
+  StepWalk<uint2, kPixels> walk(shape, plan.x + int64_t(group) * plan.quads * shape.in_pixels(),
+                                first_pixel - threadIdx.x, begin);
+  const uint32_t* w = uniform(plan.w + int64_t(tile) * plan.steps * 8);
   uint2 next[kPixels];
   uint4 found[4];
   const auto load_entries = [&](unsigned weights) {
@@ -111,15 +112,17 @@ __global__ void __launch_bounds__(kSlabBlock, 1) wide_slab_sums(Geometry shape, 
   };
 
   walk.load(next);
-  load_entries(__ldg(w + int64_t(begin) * 8));
-  unsigned weights = __ldg(w + int64_t(lesser(begin + 1, end - 1)) * 8);
+  load_entries(__ldg(w + int64_t(begin) * 8 + column));
+  unsigned weights = __ldg(w + int64_t(lesser(begin + 1, end - 1)) * 8 + column);
   fill(found, column, begin);
   unsigned lows[kPixels][2][4] = {};
   int highs[kPixels][2][4] = {};
   for (int step = begin; step < end; ++step) {
     __syncthreads();
+    if (threadIdx.x < kTableSide)  // the entries are needed halfway through the step, and no registers are free before
+      prefetch(plan.table + (weights >> threadIdx.x / 64 * 8 & 255) * kTableSide + threadIdx.x % 64 / 8 * kWarp);
     load_entries(weights);
-    weights = __ldg(w + int64_t(lesser(step + 2, end - 1)) * 8);
+    weights = __ldg(w + int64_t(lesser(step + 2, end - 1)) * 8 + column);
     uint2 rotated[kPixels];
 #pragma unroll
     for (int p = 0; p < kPixels; ++p)

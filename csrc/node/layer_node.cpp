@@ -1,12 +1,14 @@
 // A layer's usual call as a node of torch's autograd, so that its backward pass runs without Python.
 //
 // This is the only file that includes torch's headers. It allocates tensors and makes the calls of passes.h, as
-// amnn/kernels/plans/native_plan.py does for any call, and so it gives the same bits.
+// amnn/kernels/plans/native_plan.py does for any call, and so it gives the same bits. Only the gradients of a linear
+// layer's float32 operands under autocast are more precise, since they are not rounded to half precision first.
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/mm.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -28,7 +30,7 @@ using Shape = std::array<int64_t, 4>;
 
 // The tensors that get a gradient, in the order in which the node takes them.
 enum Trained { kX, kWeight, kBias, kXStretch, kWStretch, kTrainedCount };
-using Needs = std::array<bool, kTrainedCount>;
+using Flags = std::array<bool, kTrainedCount>;  // one for each of those
 
 constexpr at::ScalarType kFloatTypes[] = {at::kFloat, at::kHalf, at::kBFloat16};  // in the order of `Dtype`
 
@@ -93,8 +95,9 @@ Tensor run_forward(const BoundPlan& plan, Forward call, const Tensor& saved) {
 }
 
 // Returns the gradients of an exact product of the quantized operands, as amnn/functional/float_gradients.py does.
-variable_list float_gradients(const BoundPlan& plan, const Tensor& saved, const Tensor& grad, bool for_x, bool for_w,
-                              bool for_bias) {
+variable_list float_gradients(const BoundPlan& plan, const Tensor& saved, const Tensor& grad, const Flags& needs,
+                              const Flags& are_float32) {
+  const bool for_x = needs[kX] || needs[kXStretch], for_w = needs[kWeight] || needs[kWStretch], for_bias = needs[kBias];
   const Tensor x = new_image(plan, shape_of(plan.layer.x), saved.device());
   const Tensor weight = new_image(plan, shape_of(plan.layer.w), saved.device());
   Backward call{};
@@ -107,8 +110,11 @@ variable_list float_gradients(const BoundPlan& plan, const Tensor& saved, const 
   const Geometry& shape = plan.layer.product.shape;
   if (shape.height == 1 && shape.width == 1 && shape.groups == 1) {
     const Tensor rows = grad.flatten(1);
-    return {for_x ? rows.mm(weight.flatten(1)).view(x.sizes()) : Tensor(),
-            for_w ? rows.t().mm(x.flatten(1)).view(weight.sizes()) : Tensor(),
+    const auto product = [&](const Tensor& left, const Tensor& right, Trained operand) {
+      return are_float32[operand] && plan.dtype != kFloat32 ? at::mm(left, right, at::kFloat) : at::mm(left, right);
+    };
+    return {for_x ? product(rows, weight.flatten(1), kX).view(x.sizes()) : Tensor(),
+            for_w ? product(rows.t(), x.flatten(1), kWeight).view(weight.sizes()) : Tensor(),
             for_bias ? grad.sum({0, 2, 3}) : Tensor()};
   }
   const Padding& padding = plan.layer.x.padding;
@@ -136,7 +142,7 @@ bool must_see_operators(const Tensor& grad, const Tensor& saved) {
 
 // Leaves the backward pass to the operator of this name in amnn/functional/bound.py.
 variable_list general_backward(const BoundPlan& plan, const Tensor& grad, const variable_list& tensors,
-                               const Needs& needs) {
+                               const Flags& needs) {
   torch::jit::Stack stack{grad};
   for (const Tensor& tensor : tensors) stack.emplace_back(tensor.defined() ? Optional(tensor) : std::nullopt);
   stack.emplace_back(needs);
@@ -163,27 +169,27 @@ struct BoundProduct : torch::autograd::Function<BoundProduct> {
     const Tensor saved = new_bytes(plan.saved_bytes, x.device());
     const Tensor out = run_forward(plan, arguments.call, saved);
     const auto is_trained = [](const Optional& tensor) { return tensor && tensor->requires_grad(); };
-    const Needs needs{x.requires_grad(), weight.requires_grad(), is_trained(bias), is_trained(x_stretch),
+    const Flags needs{x.requires_grad(), weight.requires_grad(), is_trained(bias), is_trained(x_stretch),
                       is_trained(w_stretch)};
     const Tensor none;
     context->save_for_backward({saved, needs[kXStretch] ? x : none, needs[kXStretch] ? *x_stretch : none,
                                 needs[kWStretch] ? weight : none, needs[kWStretch] ? *w_stretch : none});
     context->saved_data["plan"] = arguments.plan;
     context->saved_data["needs"] = needs;
+    context->saved_data["are_float32"] = Flags{x.scalar_type() == at::kFloat, weight.scalar_type() == at::kFloat};
     return out;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& output_grads) {
     const BoundPlan& plan = plan_in(context->saved_data["plan"].toTensor());
-    const Needs needs = context->saved_data["needs"].to<Needs>();
+    const Flags needs = context->saved_data["needs"].to<Flags>();
     const variable_list tensors = context->get_saved_variables();
     const Tensor &grad = output_grads[0], &saved = tensors[0];
     variable_list grads;
     if (must_see_operators(grad, saved)) {
       grads = general_backward(plan, grad, tensors, needs);
     } else {
-      grads = float_gradients(plan, saved, grad, needs[kX] || needs[kXStretch], needs[kWeight] || needs[kWStretch],
-                              needs[kBias]);
+      grads = float_gradients(plan, saved, grad, needs, context->saved_data["are_float32"].to<Flags>());
       grads.resize(kTrainedCount);
       const OperandGradient x = operand_gradient(grads[kX], tensors[1], tensors[2], grads[kXStretch]);
       const OperandGradient w = operand_gradient(grads[kWeight], tensors[3], tensors[4], grads[kWStretch]);

@@ -49,6 +49,23 @@ def test_a_usual_call_takes_the_node_and_gives_the_bits_of_the_general_way(devic
     assert all(torch.equal(own, other) for own, other in zip(found, wanted, strict=True))
 
 
+def test_under_autocast_a_linear_layer_gives_its_float32_operands_their_gradients_unrounded(gpu):
+    layer = amnn.AMLinear(64, 24, multiplier=truncated(8, 4), quant=QUANTS[1], device=gpu)
+    x = torch.randn(40, 64, device=gpu, requires_grad=True)
+    grad = torch.randn(40, 24, device=gpu, dtype=torch.bfloat16)
+
+    def gradients():
+        with torch.autocast(gpu, torch.bfloat16):
+            out = layer(x)
+        return torch.autograd.grad(out, [x, layer.weight], grad)
+
+    found = gradients()
+    with mock.patch.object(product, "bound_plan", return_value=None):
+        rounded = gradients()
+    torch.testing.assert_close(found, rounded, rtol=2**-8, atol=1e-5)
+    assert not any(map(torch.equal, found, rounded))
+
+
 def test_a_traced_backward_pass_of_the_node_holds_all_of_its_steps():
     conv = amnn.AMConv2d(4, 6, 3, multiplier=truncated(6, 3), quant=QUANTS[3])
     x = torch.randn(2, 4, 5, 5, requires_grad=True)
