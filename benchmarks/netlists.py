@@ -13,7 +13,7 @@ import torch
 
 import amnn
 from amnn.adders import lower_part_or, wrapping
-from amnn.kernels.backends import backend_for, cpu_backends, forced_backend
+from amnn.kernels.backends import cpu_backends, forced_backend
 from amnn.multipliers import exact, l_mul, truncated
 
 from .measure import Report, graph_milliseconds, milliseconds, require
@@ -44,6 +44,7 @@ def _formats() -> Iterator[tuple[str, dict[str, Any]]]:
         quant = amnn.QuantConfig(block=block)
         prefix = "MX" if block else ""
         yield f"{prefix}FP4", {"multiplier": exact(numbers="float4_e2m1fn"), "quant": quant}
+        yield f"{prefix}FP8", {"multiplier": exact(numbers="float8_e4m3fn"), "quant": quant}
         yield f"{prefix}FP8 L-Mul", {"multiplier": l_mul(), "quant": quant}
 
 
@@ -61,7 +62,7 @@ def _checked_layer(layer: Layer, device: str, options: dict[str, Any]) -> tuple[
 
 def _first_call_seconds(device: str, options: dict[str, Any]) -> float:
     """Returns the time of a first call whose kernel is in no cache, with amnn's own kernels built already."""
-    backend_for(torch.device(device))
+    amnn.AMLinear(8, 4, device=device, multiplier=exact())(torch.rand(4, 8, device=device))
     layer = amnn.AMLinear(8, 4, device=device, **copy.deepcopy(options))
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict("os.environ", AMNN_CACHE_DIR=folder):
         start = time.perf_counter()

@@ -130,7 +130,8 @@ def main() -> None:
             if options.costs:
                 amnn.freeze(model)
                 print(model.get_submodule("layer1.0.conv1.multiplier").extra_repr(), flush=True)
-                frozen_runs.append(protocol.scores(model) | protocol.costs(model))
+                scores = runs[-1] if multiplier.is_fixed else protocol.scores(model)
+                frozen_runs.append(scores | protocol.costs(model))
         by_seed = [round(run["accuracy"], 2) for run in runs]
         print(f"{name}: {summary(runs)}, accuracy by seed {by_seed}", flush=True)
         if frozen_runs:

@@ -119,7 +119,10 @@ def datapath_for(multiplier: BaseMultiplier, adder: Adder | None, block: int | N
         return Datapath(tap=tap)
     sign_bits = 0 if multiplier.is_product_signed else 1
     entry_bits = multiplier.output_bits + sign_bits
-    return Datapath(entry_bits, multiplier.fraction_bits, block or 0, tap, int(multiplier.has_short_rows))
+    x_numbers = multiplier.numbers[0]
+    holds_zero = not x_numbers.has_thresholds and 0 in x_numbers.values[x_numbers.ascending_codes()]
+    flags = int(multiplier.has_short_rows), int(holds_zero)
+    return Datapath(entry_bits, multiplier.fraction_bits, block or 0, tap, *flags)
 
 
 def chained_tap(multiplier: BaseMultiplier, adder: Adder | None) -> Tap | None:

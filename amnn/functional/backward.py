@@ -12,7 +12,7 @@ from amnn.functional.low_rank import LowRank, scaled_gradient
 from amnn.functional.narrow_weights import narrow_table_gradient, suits_narrow_weights
 from amnn.kernels import masked, pairs, token_scales
 from amnn.kernels.geometry import Padding, memory_format
-from amnn.kernels.numbers.stairs import stairs_gradient
+from amnn.kernels.numbers.stairs import stairs_gradients
 from amnn.kernels.plans.plan import Output, Plan, Unfinished, Wanted
 from amnn.kernels.plans.saved import OperandLayout
 from amnn.kernels.plans.traced import TracedPlan
@@ -38,14 +38,15 @@ def _learned_parts(values: Tensor, stretch: Tensor | None, stairs: Tensor | None
     return None if stretch is None and stairs is None else values, stretch, stairs
 
 
-def _stairs_gradient(
-    layout: OperandLayout, saved: Tensor, stairs: Tensor | None, values: Tensor, grad: Any
-) -> Tensor | None:
+def _through_stairs(
+    layout: OperandLayout, saved: Tensor, stairs: Tensor | None, values: Tensor, grad: Any, has_own_knots: bool
+) -> tuple[Any, Tensor | None]:
+    """Returns the gradients of an operand and, if they are learned, of its stairs."""
     if stairs is None:
-        return None
+        return grad, None
     operand = layout.within(saved)
     scales = token_scales.scaled(operand.grids[:, :, None, None, SCALE].expand(values.shape), operand.scales)
-    return stairs_gradient(stairs, values, scales, grad)
+    return stairs_gradients(stairs, values, scales, grad, has_own_knots)
 
 
 def save_for_backward(ctx: Any, call: Call, estimator: Estimator | None, inputs: Inputs, saved: Tensor) -> None:
@@ -203,10 +204,8 @@ def gradients(
     grad_w = grad_w if for_w else None
     if grad_x is not None and not crops and any(pad.sides):
         grad_x = fold_padding(grad_x, pad)
-    stairs = (
-        _stairs_gradient(plan.layout.x, saved, x_stairs, x, grad_x),
-        _stairs_gradient(plan.layout.w, saved, w_stairs, weight, grad_w),
-    )
+    grad_x, grad_x_stairs = _through_stairs(plan.layout.x, saved, x_stairs, x, grad_x, has_own_knots=True)
+    grad_w, grad_w_stairs = _through_stairs(plan.layout.w, saved, w_stairs, weight, grad_w, has_own_knots=False)
     stretches = plan.finish_backward(saved, Unfinished(grad_x, x, x_stretch), Unfinished(grad_w, weight, w_stretch))
     return (
         grad_x,
@@ -215,5 +214,6 @@ def gradients(
         grad if for_residual else None,
         grad_table,
         *stretches,
-        *stairs,
+        grad_x_stairs,
+        grad_w_stairs,
     )

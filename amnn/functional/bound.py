@@ -62,7 +62,7 @@ def bound_plan(call: Call) -> Tensor | None:
     record = structs.BoundPlan(plan.backend.device(), workspace_bytes=plan.forward_bytes)
     record.layer = plan.record
     for name in ("forward", "start_backward", "finish_backward", "error_text"):
-        setattr(record, name, ctypes.cast(getattr(plan.backend.library, name, None), ctypes.c_void_p))
+        setattr(record, name, ctypes.cast(getattr(plan.backend.library, name, 0), ctypes.c_void_p))
     record.saved_bytes = plan.layout.size
     record.weight_bytes = plan.layout.w.end
     record.plane_bytes = plane_bytes(plan.choice)

@@ -13,6 +13,7 @@ from amnn.kernels.settings import SCALE
 from amnn.native.structs import TABLE_SIDE
 
 _MOST_COLUMNS = 8  # with more, binning each product is as fast
+_MOST_COLUMNS_OF_ONE_TAP = 16  # where binning is slower, since no taps share a test
 _MOST_PLANES = 16  # of an activation for which csrc/cuda/plane_gradient.cu is faster
 _FEWEST_PRODUCTS = 1 << 29  # with fewer, starting the kernels takes longer than they save
 _FEWEST_USES = 48  # of an activation, for each column
@@ -32,7 +33,8 @@ def suits_narrow_weights(plan: Plan) -> bool:
     table = plan.settings.table
     work = plan.product.work
     uses = work.outputs * work.taps
-    is_narrow = table.columns <= _MOST_COLUMNS and table.rows > _MOST_PLANES and not (table.by_bits or table.skip_zeros)
+    most_columns = _MOST_COLUMNS_OF_ONE_TAP if work.taps == 1 else _MOST_COLUMNS
+    is_narrow = table.columns <= most_columns and table.rows > _MOST_PLANES and not (table.by_bits or table.skip_zeros)
     is_plain_layer = plan.settings.geometry.stride == (1, 1) and work.groups == 1 and not plan.product.per_kernel
     is_large = uses >= _FEWEST_USES * table.columns and work.pixels * work.channels * uses >= _FEWEST_PRODUCTS
     return is_narrow and is_plain_layer and is_large

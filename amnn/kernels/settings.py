@@ -116,6 +116,7 @@ class Datapath(NamedTuple):
     block: int = 0  # the channels that share a power-of-two scale
     tap: int = 0  # the number of a registered `Tap`, which then gives the sums
     has_short_rows: int = 0  # whether each row of such a table is 32-bit integers times a power of two
+    holds_zero: int = 0  # whether the activation's format takes 0.0 to a level of exactly 0
 
 
 PLAIN_DATAPATH = Datapath()
@@ -143,7 +144,7 @@ class Settings(NamedTuple):
     @property
     def zero_is_exact(self) -> bool:
         """Whether the activation's code of 0.0 is worth exactly 0, which under the offset scheme it is not."""
-        return self.x_codes.rule.zero_is_exact
+        return self.x_codes.rule.zero_is_exact or bool(self.datapath.holds_zero)
 
     @property
     def skips_inexact_zero(self) -> bool:

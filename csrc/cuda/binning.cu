@@ -5,11 +5,12 @@
 namespace amnn {
 namespace {
 
-// A block takes one chunk of 32 outputs.
+// A block takes one chunk of 32 outputs. All blocks together clear the totals.
 __global__ void sum_chunk_norms(Geometry shape, Binning binning, GradientOperands in) {
   constexpr int kSlices = kThreads / kWarp, kSlicePixels = Binning::kChunkPixels / kSlices;
   __shared__ double slices[kSlices][kWarp];
   await_earlier_kernels();
+  for (int64_t i = item_index(); i <= binning.total_count(); i += int64_t(gridDim.x) * kThreads) binning.totals[i] = 0;
   const int tiles = ceil_div(shape.outputs, kWarp), lane = threadIdx.x % kWarp, slice = threadIdx.x / kWarp;
   const int output = blockIdx.x % tiles * kWarp + lane;
   const unsigned chunk = blockIdx.x / tiles;
@@ -41,6 +42,7 @@ __global__ void sum_span_norms(Geometry shape, Binning binning, GradientOperands
   norm = warp_sum(norm);
   if (lane != 0) return;
   binning.norms[item] = norm;
+  if (binning.sums) binning.sums[item] = 0;
   // Non-negative doubles are ordered like their bits.
   const double bound = column_bound(norm, in.w_grids, output, shape.group_channels());
   atomicMax(reinterpret_cast<long long*>(binning.bound), __double_as_longlong(bound));
@@ -60,8 +62,6 @@ __global__ void to_float(Binning binning, Table table, const Grid* x_grid, float
 }  // namespace
 
 int start_binning(const Device& device, const Geometry& shape, const GradientOperands& in, const Binning& binning) {
-  AMNN_TRY(use_device(device));
-  AMNN_TRY(cudaMemsetAsync(binning.totals, 0, (binning.total_count() + 1) * sizeof(int64_t), device.stream));
   const int64_t blocks = binning.spans * binning.span_chunks * ceil_div(shape.outputs, kWarp);
   AMNN_TRY(launch_early(device, sum_chunk_norms, blocks, kThreads, 0, shape, binning, in));
   return launch_items(device, sum_span_norms, binning.spans * shape.outputs * kWarp, shape, binning, in);

@@ -5,9 +5,6 @@
 // output's gradient, scaled to that output's peak within a span of pixels. Each sum then joins the bin of its plane and
 // its weight. All sums are integers, so their order does not matter.
 //
-// The stages of all tiles are laid end to end, and each multiprocessor gets an equal stretch of them. It bins its sums
-// wherever a span or a tile ends.
-//
 // The tensor cores bound the speed, and for layers with few pixels the binning.
 #include "table_gradient.cuh"
 #include "tensor_cores.cuh"
@@ -18,10 +15,8 @@ namespace {
 constexpr int kFewestOutputs = 8;
 constexpr int kStagePixels = kStageTiles * kTileDepth, kStageRuns = kStagePixels / kRun;
 constexpr int kExpectedStages = 3;  // by which the indices are brought into the cache ahead of their loads
-constexpr int kSpan = 8192,
-              kSpanStages = kSpan / kStagePixels;  // one peak then costs two limbs less than 1e-3 of the norm
-constexpr int kPeakPixels = 256;
-constexpr int kFewestStages = 4;        // of a block
+constexpr int kMaxSpan = 8192;      // one peak then costs two limbs less than 1e-3 of the norm
+constexpr int kPeakPixels = 256, kMinSpan = 2 * kPeakPixels;
 constexpr int kTotalEntries = 1 << 15;  // over all copies, at least one of which is kept
 constexpr int kOneHot = -128;           // what a plane holds where it is not 0
 
@@ -36,11 +31,8 @@ int plane_count(const Table& table) {
 struct Plan {
   int planes, plane_pairs, by_bits, rows, columns;
   int limbs, outputs, output_tiles, row_tiles;  // the last three are of a tile, and of a group
-  int copies, unit_bits;
-  int64_t stages, spans;  // of one tile; all counts of stages are even
-  int64_t all_stages;
-  int block_stages;
-  Divisor by_stages, by_row_tiles, by_plane_pairs;
+  int span, copies, unit_bits;
+  int64_t stages, spans;
   char* digits;                // [group][tile of outputs][stage], as stages of tensor_cores.cuh
   uint4* indices;              // [run][tap][channel], with room for the loads that run ahead
   unsigned long long* totals;  // [copy][column][plane]; the next two follow, and are zeroed with them
@@ -59,13 +51,16 @@ struct Plan {
     output_tiles = ceil_div(shape.group_outputs(), outputs);
     row_tiles = int(ceil_div<int64_t>(shape.depth() * 2 * plane_pairs, kCoreRows));
     const int64_t pixels = shape.out_pixels(), tiles = int64_t(shape.groups) * output_tiles;
-    stages = 2 * ceil_div<int64_t>(pixels, 2 * kStagePixels);
-    spans = ceil_div<int64_t>(pixels, kSpan);
-    all_stages = tiles * row_tiles * stages;
-    block_stages = greater(2 * int(ceil_div<int64_t>(all_stages, 2 * device.multiprocessors)), kFewestStages);
-    by_stages = stages;
-    by_row_tiles = row_tiles;
-    by_plane_pairs = plane_pairs;
+    double least = INFINITY;
+    for (int length = kMaxSpan; length >= kMinSpan; length -= kMinSpan) {
+      constexpr int kBinningPixels = 1024;  // that take as long as a block's start and its binning
+      const int64_t waves =
+          ceil_div<int64_t>(tiles * row_tiles * ceil_div<int64_t>(pixels, length), device.multiprocessors);
+      const double time = double(waves) * (lesser<int64_t>(length, pixels) + kBinningPixels);
+      if (time < least) least = time, span = length;
+    }
+    stages = 2 * ceil_div<int64_t>(pixels, 2 * kStagePixels);  // the kernel takes them in pairs
+    spans = ceil_div<int64_t>(pixels, span);
     copies = lesser(32, greater(1, kTotalEntries / bins()));
     // A product adds at most 2^unit_bits to a total.
     unit_bits = lesser(30, 62 - int(ceil(log2(double(pixels) * shape.depth() * shape.outputs + 1))));
@@ -100,7 +95,7 @@ __global__ void find_peaks(Geometry shape, Plan plan, GradientOperands in) {
   for (int i = 1; i < kSlices; ++i) peak = greater(peak, slices[i][lane]);
   double bound = 0;
   if (output < shape.outputs) {
-    atomicMax(reinterpret_cast<int*>(plan.peaks + first / kSpan * shape.outputs + output), peak);
+    atomicMax(reinterpret_cast<int*>(plan.peaks + first / plan.span * shape.outputs + output), peak);
     bound = column_bound(__int_as_float(peak), in.w_grids, output, 1);
   }
   bound = warp_reduce(bound, [](double a, double b) { return greater(a, b); });
@@ -124,7 +119,8 @@ __global__ void split_limbs(Geometry shape, Plan plan, GradientOperands in, Divi
     load_floats(in.grad, in.dtype, pixel * shape.outputs + output, shape.outputs,
                 exists ? int(lesser<int64_t>(4, shape.out_pixels() - pixel)) : 0, values[unit]);
   }
-  const float peak = exists ? plan.peaks[first / kSpan * shape.outputs + output] : 0.f;
+  const float peak =
+      exists ? plan.peaks[unsigned(first / kMinSpan) / (plan.span / kMinSpan) * int64_t(shape.outputs) + output] : 0.f;
   const double gain = peak > 0.f ? plan.limit() / peak : 0;
   // With 128 added to each, the bytes of a number are its limbs from -128 to 127.
   uint32_t limbs[kStepUnits][4];
@@ -166,135 +162,88 @@ __device__ __forceinline__ void add_to_bin(uint2& bin, int64_t value) {
   atomicAdd(&bin.y, unsigned(value >> 32) + (before + low < low));
 }
 
-// Some stages of one tile that lie within one span.
-struct Piece {
-  unsigned tile, row_tile, first_stage;  // the first is of outputs, and counts over the groups
-  int stages;
-};
-
-// What a thread's rows and columns stand for in a piece.
-struct Meaning {
-  int group, outputs, first_output;  // the second counts to the end of the group
-  int own_k, k, first_plane;         // the second stays within the depth
-
-  // Working this out anew after the products leaves them the registers, and `uniform` keeps the compiler from reusing
-  // it.
-  __device__ __forceinline__ Meaning(const Geometry& shape, const Plan& plan, const Piece& piece) {
-    const int tile = uniform(piece.tile), pair = (uniform(piece.row_tile) * kCoreBlock + threadIdx.x) / kStepUnits;
-    group = tile / plan.output_tiles;
-    outputs = shape.group_outputs() - tile % plan.output_tiles * plan.outputs;
-    first_output = (group + 1) * shape.group_outputs() - outputs;
-    own_k = plan.by_plane_pairs.narrow_quotient(pair);
-    k = lesser(own_k, int(shape.depth()) - 1);
-    first_plane = (pair - own_k * plan.plane_pairs) * 2;
-  }
-};
-
-// Adds the sums of a piece to the block's bins, [column][plane]. `shares` is the warp's own.
-template <int kLimbs, int kOutputs, typename Ring>
-__device__ __forceinline__ void bin_piece(const Geometry& shape, const Plan& plan, const GradientOperands& in,
-                                          const Piece& piece, Ring& ring, float* shares, uint2* bins) {
-  const int depth = int(shape.depth()), channels = shape.group_channels(), run_length = shape.taps() * shape.channels;
-  Meaning own(shape, plan, piece);
-  const Plane planes[2] = {plane_at(plan, own.first_plane), plane_at(plan, own.first_plane + 1)};
-  const uint4* runs = uniform(plan.indices + int64_t(piece.first_stage) * kStageRuns * run_length);
-  const unsigned step_length = kStepUnits * run_length;
-  unsigned place = threadIdx.x % kStepUnits * run_length + own.group * channels + own.k / channels * shape.channels +
-                   own.k % channels;
-  uint4 next[2];
-  const auto load_stage = [&] {
-#pragma unroll
-    for (int step = 0; step < 2; ++step, place += step_length) {
-      next[step] = __ldg(runs + place);
-      prefetch(runs + (place + 2 * kExpectedStages * step_length));
-    }
-  };
-  load_stage();
-  __syncwarp();
-#pragma unroll
-  for (int first = 0; first < kOutputs; first += kWarp) {
-    const int column = (first + threadIdx.x % kWarp) % kOutputs;
-    const int output = own.first_output + lesser(column, own.outputs - 1);
-    prefetch(in.w + int64_t(output) * depth + own.k);
-    const double size = double(plan.peaks[int64_t(piece.first_stage / kSpanStages) * shape.outputs + output]) *
-                        (in.w_grids.data ? in.w_grids.at(output, 0).scale : 1.f);
-    shares[column] = size != 0 ? float(size / *plan.bound * (1 << plan.unit_bits) / (kOneHot * plan.limit())) : 0.f;
-  }
-  __syncwarp();
-
-  int sums[kLimbs * kOutputs / 2] = {};
-  const auto multiply_stage = [&] {
-    Fragment rows[kStageTiles];
-#pragma unroll
-    for (int step = 0; step < 2; ++step)
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const uint4 unit = next[step];
-        rows[2 * step][row] = planes[row].of(unit.x), rows[2 * step][2 + row] = planes[row].of(unit.y);
-        rows[2 * step + 1][row] = planes[row].of(unit.z), rows[2 * step + 1][2 + row] = planes[row].of(unit.w);
-      }
-    load_stage();
-    ring.template multiply<kStageTiles>(rows, sums);
-  };
-  // Two stages at a time, so that each has registers of its own.
-#pragma unroll 1
-  for (int left = piece.stages; left > 0; left -= 2) {
-    multiply_stage();
-    multiply_stage();
-  }
-  ring.finish(sums);
-
-  own = Meaning(shape, plan, piece);
-  uint8_t weights[kOutputs / 2];
-#pragma unroll
-  for (int i = 0; i < kOutputs / 2; ++i)
-    weights[i] = in.w[int64_t(own.first_output + lesser(own_column(i), own.outputs - 1)) * depth + own.k];
-#pragma unroll
-  for (int i = 0; i < kOutputs / 2; ++i) {
-    const int plane = own.first_plane + i / 2 % 2;
-    float sum = 0.f;
-#pragma unroll
-    for (int limb = kLimbs - 1; limb >= 0; --limb) sum = sum * 256.f + float(sums[limb * kOutputs / 2 + i]);
-    if (own.own_k < depth && plane < plan.planes && own_column(i) < own.outputs)
-      add_to_bin(bins[(weights[i] & (plan.columns - 1)) * plan.planes + plane],
-                 __float2ll_rn(sum * shares[own_column(i)]));
-  }
-}
-
 template <int kLimbs, int kOutputs>
 __global__ void __launch_bounds__(kCoreBlock, 1)
-    bin_planes(const __grid_constant__ Geometry shape, const __grid_constant__ Plan plan, GradientOperands in,
-               int slot_bits) {
+    bin_planes(Geometry shape, Plan plan, GradientOperands in, int slot_bits) {
   if constexpr (kHasTensorCores) {
     constexpr int kColumns = kLimbs * kOutputs;
-    __shared__ float shares[kCoreWarps][kOutputs];
-    int64_t start = int64_t(blockIdx.x) * plan.block_stages;
-    const int stages = int(lesser<int64_t>(plan.block_stages, plan.all_stages - start));
-    const unsigned first_stage = uniform(unsigned(plan.by_stages.split(start))), first_tile = uniform(unsigned(start));
-    // Returns the place of the block's stage with this number, as a piece without stages.
-    const auto place_of = [&plan, first_stage, first_tile](unsigned number) {
-      unsigned tile = first_stage + number;
-      const unsigned stage = plan.by_stages.narrow_split(tile);
-      tile += first_tile;
-      const unsigned row_tile = plan.by_row_tiles.narrow_split(tile);
-      return Piece{tile, row_tile, stage};
+    __shared__ float shares[kOutputs];
+    const unsigned stream = blockIdx.x / plan.row_tiles, tiles = shape.groups * plan.output_tiles;
+    const int span = stream / tiles, tile = stream % tiles, group = tile / plan.output_tiles;
+    const int outputs = shape.group_outputs() - tile % plan.output_tiles * kOutputs;
+    const int first_output = (group + 1) * shape.group_outputs() - outputs;
+    const int64_t first_stage = int64_t(span) * (plan.span / kStagePixels);
+    const int stages = int(lesser<int64_t>(plan.span / kStagePixels, plan.stages - first_stage));
+    const char* digits = plan.digits + (tile * plan.stages + first_stage) * stage_bytes(kColumns);
+    const auto source = [digits](unsigned stage) {
+      return Copy{digits + stage * stage_bytes(kColumns), stage_bytes(kColumns)};
     };
-    const auto source = [&plan, place_of](unsigned number) {
-      const Piece place = place_of(number);
-      return Copy{plan.digits + (place.tile * plan.stages + place.first_stage) * stage_bytes(kColumns),
-                  stage_bytes(kColumns)};
-    };
-    uint2* bins = reinterpret_cast<uint2*>(dynamic_shared<char>() + ring_bytes(kColumns, slot_bits));
-    for (int i = threadIdx.x; i < plan.bins(); i += kCoreBlock) bins[i] = {};
     Ring<kColumns, decltype(source), true> ring(dynamic_shared<char>(), slot_bits, stages, source);
 
-    for (int done = 0; done < stages;) {
-      Piece piece = place_of(done);
-      const int to_the_end =
-          int(lesser<int64_t>(kSpanStages - piece.first_stage % kSpanStages, plan.stages - piece.first_stage));
-      piece.stages = uniform(lesser(to_the_end, stages - done));
-      bin_piece<kLimbs, kOutputs>(shape, plan, in, piece, ring, shares[uniform(threadIdx.x / kWarp)], bins);
-      done += piece.stages;
+    const int depth = int(shape.depth()), channels = shape.group_channels(), run_length = shape.taps() * shape.channels;
+    const int pair = (blockIdx.x % plan.row_tiles * kCoreBlock + threadIdx.x) / kStepUnits;
+    const int own_k = pair / plan.plane_pairs, k = lesser(own_k, depth - 1), first_plane = pair % plan.plane_pairs * 2;
+    const Plane planes[2] = {plane_at(plan, first_plane), plane_at(plan, first_plane + 1)};
+    const uint4* runs = plan.indices + first_stage * kStageRuns * run_length;
+    const unsigned step_length = kStepUnits * run_length;
+    unsigned place =
+        threadIdx.x % kStepUnits * run_length + group * channels + k / channels * shape.channels + k % channels;
+    uint4 next[2];
+    const auto load_stage = [&] {
+#pragma unroll
+      for (int step = 0; step < 2; ++step, place += step_length) {
+        next[step] = __ldg(runs + place);
+        prefetch(runs + (place + 2 * kExpectedStages * step_length));
+      }
+    };
+    load_stage();
+    if (threadIdx.x < kOutputs) {
+      const int output = first_output + lesser<int>(threadIdx.x, outputs - 1);
+      const double size = double(plan.peaks[int64_t(span) * shape.outputs + output]) *
+                          (in.w_grids.data ? in.w_grids.at(output, 0).scale : 1.f);
+      shares[threadIdx.x] =
+          size != 0 ? float(size / *plan.bound * (1 << plan.unit_bits) / (kOneHot * plan.limit())) : 0.f;
+    }
+
+    int sums[kColumns / 2] = {};
+    const auto multiply_stage = [&] {
+      Fragment rows[kStageTiles];
+#pragma unroll
+      for (int step = 0; step < 2; ++step)
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          const uint4 unit = next[step];
+          rows[2 * step][row] = planes[row].of(unit.x), rows[2 * step][2 + row] = planes[row].of(unit.y);
+          rows[2 * step + 1][row] = planes[row].of(unit.z), rows[2 * step + 1][2 + row] = planes[row].of(unit.w);
+        }
+      load_stage();
+      ring.template multiply<kStageTiles>(rows, sums);
+    };
+#pragma unroll 1
+    for (int stage = 0; stage < stages; stage += 2) {  // so that neighbouring stages have registers of their own
+      multiply_stage();
+      multiply_stage();
+    }
+    ring.finish(sums);
+
+    // The bins, [column][plane], take the ring's place.
+    uint8_t weights[kOutputs / 2];
+#pragma unroll
+    for (int i = 0; i < kOutputs / 2; ++i)
+      weights[i] = in.w[int64_t(first_output + lesser(own_column(i), outputs - 1)) * depth + k];
+    uint2* bins = reinterpret_cast<uint2*>(dynamic_shared<char>() + kBarrierBytes);
+    __syncthreads();
+    for (int i = threadIdx.x; i < plan.bins(); i += kCoreBlock) bins[i] = {};
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kOutputs / 2; ++i) {
+      const int plane = first_plane + i / 2 % 2;
+      float sum = 0.f;
+#pragma unroll
+      for (int limb = kLimbs - 1; limb >= 0; --limb) sum = sum * 256.f + float(sums[limb * kOutputs / 2 + i]);
+      if (own_k < depth && plane < plan.planes && own_column(i) < outputs)
+        add_to_bin(bins[(weights[i] & (plan.columns - 1)) * plan.planes + plane],
+                   __float2ll_rn(sum * shares[own_column(i)]));
     }
     __syncthreads();
     unsigned long long* totals = plan.totals + blockIdx.x % plan.copies * plan.bins();
@@ -330,7 +279,7 @@ __global__ void to_float(Plan plan, Table table, const Grid* x_grid, float* out)
 
 bool has_few_planes(const Geometry& shape, const Table& table, int most_planes) {
   return kHasTensorCores && plane_count(table) <= most_planes && shape.group_outputs() >= kFewestOutputs &&
-         int64_t(shape.taps()) * shape.channels < INT32_MAX / (2 * kSpan / kRun);
+         int64_t(shape.taps()) * shape.channels < INT32_MAX / (2 * kMaxSpan / kRun);
 }
 
 int64_t plane_gradient_bytes(const Device& device, const Geometry& shape, const Table& table, bool coarse) {
@@ -355,10 +304,11 @@ int plane_gradient(const Device& device, const Geometry& shape, const GradientOp
                       : plan.outputs == 64 ? bin_planes<2, 64>
                       : plan.outputs == 32 ? bin_planes<2, 32>
                                            : bin_planes<2, 16>;
-  const int width = plan.limbs * plan.outputs, bin_bytes = plan.bins() * sizeof(int64_t);
-  const int slot_bits = ring_slot_bits(width, device.shared_bytes - kCoreStaticBytes - bin_bytes);
-  AMNN_TRY(launch_early(device, kernel, ceil_div<int64_t>(plan.all_stages, plan.block_stages), kCoreBlock,
-                        ring_bytes(width, slot_bits) + bin_bytes, shape, plan, in, slot_bits));
+  const int width = plan.limbs * plan.outputs,
+            slot_bits = ring_slot_bits(width, device.shared_bytes - kCoreStaticBytes);
+  const int shared_bytes = greater<int>(ring_bytes(width, slot_bits), kBarrierBytes + plan.bins() * sizeof(int64_t));
+  AMNN_TRY(launch_early(device, kernel, plan.spans * shape.groups * plan.output_tiles * plan.row_tiles, kCoreBlock,
+                        shared_bytes, shape, plan, in, slot_bits));
   return launch_items(device, to_float, plan.bins() * kWarp, plan, table, x_grid, out);
 }
 

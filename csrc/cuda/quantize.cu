@@ -3,6 +3,7 @@
 #include <array>
 
 #include "dense.cuh"
+#include "rounding.cuh"
 
 namespace amnn {
 namespace {
@@ -18,25 +19,57 @@ struct Position {
   }
 };
 
+// A format's thresholds in shared memory. The node `n` leads to `2 n` and `2 n + 1`, which spreads each round of the
+// search over the banks.
+struct SearchTree {
+  int thresholds[kTableSide];
+  uint8_t codes[kTableSide];
+};
+
+// The whole block calls this. Other kinds of rounding need no tree.
+template <Rounding kRounding>
+__device__ __forceinline__ const SearchTree* planted_tree(const Stairs& stairs) {
+  if constexpr (kRounding == kByStairs) {
+    __shared__ SearchTree tree;
+    for (int node = threadIdx.x; node < stairs.count; node += blockDim.x) {
+      tree.codes[node] = uint8_t(int(stairs.code(node)));
+      if (node == 0) continue;
+      const int round = 31 - __clz(node), half = stairs.count >> (round + 1);
+      tree.thresholds[node] = in_total_order(stairs.threshold((2 * (node - (1 << round)) + 1) * half - 1));
+    }
+    __syncthreads();
+    return &tree;
+  }
+  return nullptr;
+}
+
 // Returns the indices of an octet that has one grid, and sets a bit of `clipped` for each value that was.
 template <Rounding kRounding>
 __device__ __forceinline__ void round_octet(const float (&values)[kOctet], const Grid& grid, const Coded& codes,
-                                            int (&indices)[kOctet], int& clipped) {
+                                            const SearchTree* tree, int (&indices)[kOctet], int& clipped) {
   clipped = 0;
   if constexpr (kRounding == kByStairs) {  // the searches go side by side, since each read waits for the one before
     const Stairs& stairs = codes.stairs;
-    int keys[kOctet], steps[kOctet] = {};
+    int keys[kOctet], nodes[kOctet];
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
       const float position = Stairs::position_of(values[i], grid);
       keys[i] = in_total_order(position);
+      nodes[i] = 1;
       clipped |= stairs.clips(position) << i;
     }
     for (int half = stairs.count / 2; half; half /= 2)
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) steps[i] = stairs.narrowed(steps[i], half, keys[i]);
+      for (int i = 0; i < kOctet; ++i) nodes[i] = 2 * nodes[i] + (keys[i] > tree->thresholds[nodes[i]]);
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) indices[i] = int(stairs.code(steps[i]));
+    for (int i = 0; i < kOctet; ++i) indices[i] = tree->codes[nodes[i] - stairs.count];
+  } else if constexpr (kRounding == kEvenly) {
+    float spoilt[kOctet];
+    uint32_t words[kOctet / 4];
+    memcpy(spoilt, values, sizeof(spoilt));
+    clipped = EvenRounding(grid, codes.format).round(spoilt, words);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) indices[i] = words[i / 4] >> i % 4 * 8 & 255;
   } else {
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
@@ -82,6 +115,7 @@ __global__ void fit_block_scales(PixelSlices work, Divisor height, Divisor width
 template <Rounding kRounding>
 __global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width, Image x, Coded out) {
   await_earlier_kernels();
+  const SearchTree* tree = planted_tree<kRounding>(out.stairs);
   int64_t padded_pixel;
   int octet;
   if (!work.locate(padded_pixel, octet)) return;
@@ -116,7 +150,7 @@ __global__ void quantize_octets(PixelSlices work, Divisor height, Divisor width,
       bits |= q.clipped() << i;
     }
   } else {
-    round_octet<kRounding>(values, grid_of(0), out, indices, bits);
+    round_octet<kRounding>(values, grid_of(0), out, tree, indices, bits);
   }
   store(out.indices + padded_pixel * x.channels + channel, 1, count, indices);
   if (h >= 0 && w >= 0 && h == at.h - pad.top && w == at.w - pad.left)
@@ -133,6 +167,7 @@ template <Rounding kRounding>
 __global__ void quantize_output(Image w, FitGrid fit, Coded out, ColumnSums* sums) {
   constexpr bool kChoosesColumns = kRounding == kByColumns;
   await_earlier_kernels();
+  const SearchTree* tree = planted_tree<kRounding>(out.stairs);
   const int64_t output = blockIdx.x, depth = w.plane() * w.channels;
   const Extremes e = block_extremes(w.data, w.dtype, output * depth, (output + 1) * depth);
   if (threadIdx.x == 0) fit(output, e);
@@ -146,7 +181,7 @@ __global__ void quantize_output(Image w, FitGrid fit, Coded out, ColumnSums* sum
     float values[kOctet];
     load_floats(w.data, w.dtype, output * depth + first, w.channel_stride(), count, values);
     int indices[kOctet], bits;
-    round_octet<kRounding>(values, grid, out, indices, bits);
+    round_octet<kRounding>(values, grid, out, tree, indices, bits);
 #pragma unroll
     for (int i = 0; i < kOctet; ++i)
       if (kChoosesColumns && i < count) add_column(own, *out.columns, indices[i]);

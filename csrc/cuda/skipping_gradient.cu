@@ -48,7 +48,6 @@ struct Plan : Binning {
   uint2* borders;    // of short rows, [run][strand]: a byte for each row, on the left and on the right
   uint4* gradients;  // [run][half][output]
   uint16_t* steps;   // [run][output]
-  int* sums;         // of the gradients, [span][output]
   Owner* owners;     // [job][place]
 
   Plan(const Device& device, const Geometry& shape, const Table& table, Workspace& workspace) : Binning(table) {
@@ -113,19 +112,21 @@ struct Slot {
   }
 };
 
-// One block finds the index to skip. It also clears the sums.
-__global__ void find_skipped(Geometry shape, Plan plan, const uint8_t* x) {
+// A whole block calls this.
+__device__ __forceinline__ void find_skipped(const Geometry& shape, const Plan& plan, const uint8_t* x) {
+  static_assert(kThreads == kTableSide);
   __shared__ int counts[kTableSide];
-  if (threadIdx.x < kTableSide) counts[threadIdx.x] = 0;
-  await_earlier_kernels();
+  counts[threadIdx.x] = 0;
   __syncthreads();
   constexpr uint64_t kScatter = 2654435761;  // a prime
-  const int index = x[threadIdx.x * kScatter % (shape.in_pixels() * shape.channels)] & (plan.rows - 1);
-  atomicAdd(counts + index, 1);
+#pragma unroll
+  for (int first = 0; first < kSamples; first += kThreads)
+    atomicAdd(counts + (x[(first + threadIdx.x) * kScatter % (shape.in_pixels() * shape.channels)] & (plan.rows - 1)),
+              1);
   __syncthreads();
-  const int most = block_reduce(counts[index] * kTableSide + index, [](int a, int b) { return greater(a, b); });
+  const int key = counts[threadIdx.x] * kTableSide + threadIdx.x;
+  const int most = block_reduce(key, [](int a, int b) { return greater(a, b); });
   if (threadIdx.x == 0) *plan.skipped = most % kTableSide;
-  for (int64_t i = threadIdx.x; i < plan.spans * shape.outputs; i += kSamples) plan.sums[i] = 0;
 }
 
 // A thread takes one run of four strands, which are neighbouring channels.
@@ -167,9 +168,10 @@ __global__ void line_up_indices(Geometry shape, Plan plan, const uint8_t* x) {
   for (int i = 0; i < 4; ++i) plan.borders[run * plan.strands + strand + i] = {left[i], right[i]};
 }
 
-// A thread takes one run of one output.
+// A thread takes one run of one output. The first block also finds the index to skip.
 __global__ void line_up_gradients(Geometry shape, Plan plan, GradientOperands in) {
   await_earlier_kernels();
+  if (blockIdx.x == 0) find_skipped(shape, plan, in.x);
   int64_t run = item_index();
   const int output = int(plan.by_outputs.split(run));
   if (run >= plan.runs()) return;
@@ -412,7 +414,6 @@ int skipping_gradient(const Device& device, const Geometry& shape, const Gradien
   Workspace workspace{memory};
   const Plan plan(device, shape, table, workspace);
   AMNN_TRY(start_binning(device, shape, in, plan));
-  AMNN_TRY(launch_early(device, find_skipped, 1, kSamples, 0, shape, plan, in.x));
   AMNN_TRY(launch_items(device, line_up_gradients, plan.runs() * shape.outputs, shape, plan, in));
   AMNN_TRY(launch_items(device, line_up_indices, plan.runs() * (plan.strands / 4), shape, plan, in.x));
   AMNN_TRY(launch_early(device, sort_owners, plan.jobs, kOwners, 0, shape, plan, in));

@@ -62,10 +62,9 @@ __global__ void fix_gradient(Geometry shape, Plan plan, Operands in) {
     plan.fixed[(first + i) / 4 * shape.outputs + output] = make_int4(fix(i), fix(i + 1), fix(i + 2), fix(i + 3));
 }
 
-constexpr int kUnfoldedTaps = 512;  // that one warp takes of a run of pixels
+// One warp per run of pixels and 32 * kSlices of its taps.
+constexpr int kUnfoldSlices = 8;
 
-// A lane reads as many neighbouring channels as a `Word` has bytes.
-template <typename Word>
 __global__ void unfold_indices(Geometry shape, const uint8_t* indices, int rows, int64_t runs, int64_t run_warps,
                                uint4* out) {
   await_earlier_kernels();
@@ -77,19 +76,15 @@ __global__ void unfold_indices(Geometry shape, const uint8_t* indices, int rows,
 #pragma unroll
   for (int p = 0; p < kRun; ++p) corners[p] = __shfl_sync(kAllLanes, own, p);
   const unsigned mask = (rows - 1) * 0x01010101u;
-  const int64_t first = (warp - run * run_warps) * kUnfoldedTaps, end = lesser(count, first + kUnfoldedTaps);
-  for (int64_t k = first + lane * sizeof(Word); k < end; k += kWarp * sizeof(Word)) {
+  const int64_t first = (warp - run * run_warps) * kUnfoldSlices * kWarp;
+  for (int64_t k = first + lane; k < lesser<int64_t>(count, first + kUnfoldSlices * kWarp); k += kWarp) {
     const int tap = int(k / shape.channels);
     const uint8_t* x = indices + (shape.tap_offset(tap) - tap) * shape.channels + k;
-    uint32_t words[kRun / 4][4];
+    unsigned words[kRun / 4] = {};
 #pragma unroll
-    for (int p = 0; p < kRun; ++p) words[p / 4][p % 4] = __ldg(reinterpret_cast<const Word*>(x + corners[p]));
-#pragma unroll
-    for (auto& square : words) transpose_bytes(square);
-#pragma unroll
-    for (int i = 0; i < int(sizeof(Word)); ++i)
-      out[run * count + k + i] =
-          make_uint4(words[0][i] & mask, words[1][i] & mask, words[2][i] & mask, words[3][i] & mask);
+    for (int p = 0; p < kRun; ++p) words[p / 4] |= unsigned(__ldg(x + corners[p])) << (p % 4 * 8);
+    const auto word = [&](int i) { return words[i] & mask; };
+    out[run * count + k] = make_uint4(word(0), word(1), word(2), word(3));
   }
 }
 
@@ -194,10 +189,8 @@ int bin(const Device& device, const Geometry& shape, const Plan& plan, const Ope
 }  // namespace
 
 int unfold_runs(const Device& device, const Geometry& shape, const uint8_t* x, int rows, int64_t runs, uint4* out) {
-  const int64_t run_warps = ceil_div<int64_t>(int64_t(shape.taps()) * shape.channels, kUnfoldedTaps);
-  const bool has_words = (reinterpret_cast<uintptr_t>(x) | shape.channels) % sizeof(uint32_t) == 0;
-  return launch_items(device, has_words ? unfold_indices<uint32_t> : unfold_indices<uint8_t>, runs * run_warps * kWarp,
-                      shape, x, rows, runs, run_warps, out);
+  const int64_t run_warps = ceil_div<int64_t>(int64_t(shape.taps()) * shape.channels, kUnfoldSlices * kWarp);
+  return launch_items(device, unfold_indices, runs * run_warps * kWarp, shape, x, rows, runs, run_warps, out);
 }
 
 // Enough for any of the ways, at either precision.

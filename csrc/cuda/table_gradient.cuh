@@ -33,6 +33,7 @@ struct Binning {
   double *chunk_norms, *norms;  // [span][chunk][output] and [span][output]
   unsigned long long* totals;   // [copy][column][row], then the bound: zeroed together
   double* bound;
+  int* sums = nullptr;     // of the gradients, [span][output], where an index is skipped
   int* skipped = nullptr;  // if there is such an index, the totals' rows are stored XOR that
 
   explicit Binning(const Table& table)
@@ -52,7 +53,7 @@ struct Binning {
   AMNN_INLINE int total_count() const { return copies * rows * columns; }
 };
 
-// The first clears the totals and finds the norms. The second turns the totals into the gradient.
+// The first clears the totals and the sums, and finds the norms. The second turns the totals into the gradient.
 int start_binning(const Device& device, const Geometry& shape, const GradientOperands& in, const Binning& binning);
 int finish_binning(const Device& device, const Binning& binning, const Table& table, const Grid* x_grid, float* out);
 

@@ -126,11 +126,17 @@ def test_a_layer_learns_its_table_over_planes(gpu, kind, scheme, ranges, tf32):
 
 @pytest.mark.parametrize(
     ("bits", "quant"),
-    [((8, 2), QuantConfig(ranges="token")), ((6, 3), QuantConfig(scheme=(None, "table"), granularity="tensor"))],
+    [
+        ((8, 2), QuantConfig(ranges="token")),
+        ((8, 4), QuantConfig()),
+        ((6, 3), QuantConfig(scheme=(None, "table"), granularity="tensor")),
+    ],
 )
 def test_a_layer_with_narrow_weights_learns_its_table_through_a_convolution(gpu, monkeypatch, bits, quant):
     monkeypatch.setattr(narrow_weights, "_FEWEST_PRODUCTS", 1)
-    for shape in (Shape(9, 60, 48, (12, 11)), Shape(5, 7, 80, (6, 9), (2, 3), padding=(1, 0), dilation=(2, 1))):
+    shapes = [Shape(9, 60, 48, (12, 11)), Shape(5, 7, 80, (6, 9), (2, 3), padding=(1, 0), dilation=(2, 1))]
+    pointwise = Shape(75, 40, 768, (2, 2), (1, 1), padding=(0, 0))
+    for shape in [pointwise] if bits[1] == 4 else [*shapes, pointwise]:
         conv = layer_of(shape, LearnedMultiplier(truncated(bits, 2)), gpu, quant=quant)
         x = input_of(shape, gpu).relu()
         amnn.calibrate(conv.eval(), [x])

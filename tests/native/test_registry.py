@@ -48,7 +48,7 @@ def test_opcheck(device, layout):
         (ops.finish_backward, (saved, x.clone(), x, stretches[0], weight.clone(), None, None, *shapes)),
         (ops.pair_input_gradient, (index, w, grad, lut.table.float(), grids, geometry, [1, 1, 1, 1, 0])),
         (ops.pair_weight_gradient, (index, w, grad, lut.table.float(), geometry)),
-        (ops.table_sums, (index, w, lut.table, None, geometry, list(lut.table_format), 0, [0] * 4, "auto", last)),
+        (ops.table_sums, (index, w, lut.table, None, geometry, list(lut.table_format), [0] * 7, "auto", last)),
         (ops.table_gradient, (index, w, grad, [16, 16], geometry, grids[:1], grids)),
     ]:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}

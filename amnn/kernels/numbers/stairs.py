@@ -17,6 +17,7 @@ from amnn.native.internals import is_plain
 from amnn.native.structs import MAX_PARTS
 
 _LEAST_BLOCK_EXPONENT = -127  # as in the OCP's MX formats
+_ROUNDING_MARGIN = 1e-4  # of a gap, so that the largest value of a range is not clipped, however it was rounded
 _VALUES_PER_PART = 4096  # of the knots' gradient on a GPU
 
 
@@ -34,12 +35,17 @@ class Stairs(NamedTuple):
 
 
 def stairs_of(levels: Tensor, codes: Tensor, knots: Tensor, thresholds: Tensor | None, full_scale: Tensor) -> Tensor:
-    """Returns the tensor of `Stairs`. Without `thresholds`, they lie halfway between the knots."""
+    """Returns the tensor of `Stairs`.
+
+    A value is clipped from half a gap beyond the outer knots on. Learned knots come without `thresholds`, which then
+    lie halfway between them, and they clip where their ramps end.
+    """
     fixed_knots = knots.detach()
+    margin = _ROUNDING_MARGIN if thresholds is None else 0.5
     if thresholds is None:
         thresholds = (fixed_knots[:-1] + fixed_knots[1:]) / 2
-    low = fixed_knots[0] - (fixed_knots[1] - fixed_knots[0]) / 2
-    high = fixed_knots[-1] + (fixed_knots[-1] - fixed_knots[-2]) / 2
+    low = fixed_knots[0] - (fixed_knots[1] - fixed_knots[0]) * margin
+    high = fixed_knots[-1] + (fixed_knots[-1] - fixed_knots[-2]) * margin
     count = len(levels)
 
     def filled(row: Tensor) -> Tensor:
@@ -146,14 +152,26 @@ def _shared_on_gpu(knots: Tensor, positions: Tensor, pulls: Tensor) -> Tensor:
     return F.pad(for_lower, (0, 1)) + F.pad(for_upper, (1, 0))
 
 
-def stairs_gradient(packed: Tensor, values: Tensor, scales: Tensor, grad: Tensor) -> Tensor:
-    """Returns the gradient of a format's tensor, from that of the quantized `values`, which `scales` multiply.
+def _ramp_slopes(stairs: Stairs, positions: Tensor) -> Tensor:
+    """Returns the slope, at each NCHW position, of the line from the level of one knot to that of the next."""
+    slopes = (stairs.levels[stairs.codes.int()].diff() / stairs.knots.diff()).nan_to_num(1)  # the last step repeats
+    gaps = torch.bucketize(positions.permute(0, 2, 3, 1).contiguous(), stairs.knots[1:-1].contiguous(), out_int32=True)
+    return slopes[gaps].permute(0, 3, 1, 2)
 
-    Only the knots get one, which is that of a ramp from each knot to the next. The levels get theirs through the table.
+
+def stairs_gradients(
+    packed: Tensor, values: Tensor, scales: Tensor, grad: Tensor, has_own_knots: bool
+) -> tuple[Tensor, Tensor]:
+    """Returns the gradients of the `values` and of their format's tensor, from that of the quantized values.
+
+    Both are those of a ramp from each knot to the next, before any clipping. Its slope is 1 unless the knots can differ
+    from the levels. Only the knots get a gradient here, and the levels get theirs through the table.
     """
-    knots = Stairs(*packed).knots.contiguous()
+    stairs = Stairs(*packed)
     positions = values.float() / scales
+    if has_own_knots:
+        grad = grad * _ramp_slopes(stairs, positions).to(grad.dtype)
     pulls = grad.float() * scales
-    has_kernel = is_plain(positions, pulls) and runs_gpu_kernels(pulls)
-    for_knots = -(_shared_on_gpu if has_kernel else _shared_among_knots)(knots, positions, pulls)
-    return F.pad(for_knots[None], (0, 0, 2, 2))  # the knots are the middle row
+    shared = _shared_on_gpu if is_plain(positions, pulls) and runs_gpu_kernels(pulls) else _shared_among_knots
+    for_knots = -shared(stairs.knots.contiguous(), positions, pulls)
+    return grad, F.pad(for_knots[None], (0, 0, 2, 2))  # the knots are the middle row

@@ -5,6 +5,8 @@ block scales each block is summed like that. Its sum is rounded to float32, mult
 and added to a float32 total, in the order of block, kernel row and kernel column.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -89,7 +91,7 @@ def entry_sums(
     product = product_of(x.indices, w.indices, settings.geometry, settings.table)
     images, outputs, height, width = product.out_shape
     out = table.new_empty(images, height, width, outputs, dtype=table.dtype if x.blocks is None else torch.float32)
-    backend = reference if settings.kernel == "reference" else backend_for(x.indices.device)
+    backend: Any = reference if settings.kernel == "reference" else backend_for(x.indices.device)
     if out.numel() and backend is reference:
         out.copy_(_reference_sums(x, w, table, active, product).view(out.shape))
     elif out.numel():
