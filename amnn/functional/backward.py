@@ -12,7 +12,7 @@ from amnn.functional.low_rank import LowRank, scaled_gradient
 from amnn.functional.narrow_weights import narrow_table_gradient, suits_narrow_weights
 from amnn.kernels import masked, pairs, token_scales
 from amnn.kernels.geometry import Padding, memory_format
-from amnn.kernels.numbers.stairs import stairs_gradients
+from amnn.kernels.numbers.stairs import Ramp
 from amnn.kernels.plans.plan import Output, Plan, Unfinished, Wanted
 from amnn.kernels.plans.saved import OperandLayout
 from amnn.kernels.plans.traced import TracedPlan
@@ -38,15 +38,20 @@ def _learned_parts(values: Tensor, stretch: Tensor | None, stairs: Tensor | None
     return None if stretch is None and stairs is None else values, stretch, stairs
 
 
-def _through_stairs(
-    layout: OperandLayout, saved: Tensor, stairs: Tensor | None, values: Tensor, grad: Any, has_own_knots: bool
-) -> tuple[Any, Tensor | None]:
-    """Returns the gradients of an operand and, if they are learned, of its stairs."""
+def _ramp_of(
+    layout: OperandLayout, saved: Tensor, stairs: Tensor | None, values: Tensor, has_own_knots: bool
+) -> Ramp | None:
+    """Returns an operand's ramp if its stairs are learned."""
     if stairs is None:
-        return grad, None
+        return None
     operand = layout.within(saved)
     scales = token_scales.scaled(operand.grids[:, :, None, None, SCALE].expand(values.shape), operand.scales)
-    return stairs_gradients(stairs, values, scales, grad, has_own_knots)
+    return Ramp(stairs, values, scales, has_own_knots)
+
+
+def _through(ramp: Ramp | None, grad: Any) -> tuple[Tensor | None, Tensor | None]:
+    """Returns the gradients of an operand and, if they are learned, of its stairs."""
+    return (grad, None) if ramp is None else ramp.gradients(grad)
 
 
 def save_for_backward(ctx: Any, call: Call, estimator: Estimator | None, inputs: Inputs, saved: Tensor) -> None:
@@ -204,9 +209,13 @@ def gradients(
     grad_w = grad_w if for_w else None
     if grad_x is not None and not crops and any(pad.sides):
         grad_x = fold_padding(grad_x, pad)
-    grad_x, grad_x_stairs = _through_stairs(plan.layout.x, saved, x_stairs, x, grad_x, has_own_knots=True)
-    grad_w, grad_w_stairs = _through_stairs(plan.layout.w, saved, w_stairs, weight, grad_w, has_own_knots=False)
+    x_ramp = _ramp_of(plan.layout.x, saved, x_stairs, x, has_own_knots=True)
+    w_ramp = _ramp_of(plan.layout.w, saved, w_stairs, weight, has_own_knots=False)
+    if x_ramp is not None and x_stretch is not None:
+        x = x_ramp.sloped(x)  # a wider range moves a value down its ramp by this much
     stretches = plan.finish_backward(saved, Unfinished(grad_x, x, x_stretch), Unfinished(grad_w, weight, w_stretch))
+    grad_x, grad_x_stairs = _through(x_ramp, grad_x)
+    grad_w, grad_w_stairs = _through(w_ramp, grad_w)
     return (
         grad_x,
         grad_w,

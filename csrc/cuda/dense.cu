@@ -59,7 +59,7 @@ struct OctetScales {
   }
 };
 
-template <typename T, bool kHasScales>
+template <typename T, bool kHasScales, Rounding kRounding>
 __global__ void quantize_dense_octets(Octets octets, const Pack<T, kOctet>* x, Coded out, Divisor group_channels) {
   await_earlier_kernels();
   const unsigned first = blockIdx.x * (kThreads * kItems) + threadIdx.x;
@@ -73,7 +73,9 @@ __global__ void quantize_dense_octets(Octets octets, const Pack<T, kOctet>* x, C
     if (kHasScales)
       scales[n] = OctetScales(at.inside ? out.scales : RowScales{}, group_channels, at.image, at.other_pixel, at.octet);
   }
-  const EvenRounding rounding(*out.grids.data, out.format);
+  const SearchTree* tree = planted_tree<kRounding>(out.stairs);
+  const Grid grid{out.grids.data->scale, out.grids.data->zero, out.grids.data->offset, 0.f};
+  const EvenRounding evenly(grid, out.format);
   float poison = 0.f;
 #pragma unroll
   for (int n = 0; n < kItems; ++n) {
@@ -93,8 +95,15 @@ __global__ void quantize_dense_octets(Octets octets, const Pack<T, kOctet>* x, C
     }
 #pragma unroll
     for (float value : values) poison = __fmaf_rn(value, 0.f, poison);
-    uint32_t words[2];
-    const uint32_t bits = rounding.round(values, words);
+    uint32_t words[2] = {}, bits;
+    if constexpr (kRounding == kByStairs) {
+      int indices[kOctet];
+      bits = round_by_stairs(values, grid, out.stairs, *tree, indices);
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i) words[i / 4] |= uint32_t(indices[i]) << i % 4 * 8;
+    } else {
+      bits = evenly.round(values, words);
+    }
     if (first + n * kThreads < octets.count)
       reinterpret_cast<uint2*>(out.indices)[first + n * kThreads] = {words[0], words[1]};
     if (places[n].inside) out.clipped[places[n].other] = uint8_t(bits);
@@ -217,9 +226,10 @@ int quantize_dense(const Device& device, const Image& x, const Coded& out) {
   const Octets octets(x, out.padding, -1);
   return with_type(x.dtype, [&](auto type) {
     using T = decltype(type);
-    return launch_early(device, out.scales.data ? quantize_dense_octets<T, true> : quantize_dense_octets<T, false>,
-                        octets.blocks(kItems), kThreads, 0, octets, static_cast<const Pack<T, kOctet>*>(x.data), out,
-                        group_channels(out.scales, x));
+    auto kernel = out.scales.data ? quantize_dense_octets<T, true, kEvenly> : quantize_dense_octets<T, false, kEvenly>;
+    if (rounding_of(out) == kByStairs) kernel = quantize_dense_octets<T, false, kByStairs>;
+    return launch_early(device, kernel, octets.blocks(kItems), kThreads, 0, octets,
+                        static_cast<const Pack<T, kOctet>*>(x.data), out, group_channels(out.scales, x));
   });
 }
 

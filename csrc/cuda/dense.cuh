@@ -11,6 +11,7 @@ constexpr int kLongestDenseRow = 8192;  // that one warp takes
 bool is_dense(const Image& image, const Padding& padding);
 
 // All four need one grid for the tensor and no blocks, and only `dequantize_dense` takes stand-ins for the indices.
+// Of them, only `quantize_dense` rounds to a number format, and then without row scales.
 int quantize_dense(const Device& device, const Image& x, const Coded& out);
 // It also finds a scale for each image, which must have no padding.
 int quantize_dense_rows(const Device& device, const Image& x, const Coded& out);

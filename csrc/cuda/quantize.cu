@@ -19,50 +19,13 @@ struct Position {
   }
 };
 
-// A format's thresholds in shared memory. The node `n` leads to `2 n` and `2 n + 1`, which spreads each round of the
-// search over the banks.
-struct SearchTree {
-  int thresholds[kTableSide];
-  uint8_t codes[kTableSide];
-};
-
-// The whole block calls this. Other kinds of rounding need no tree.
-template <Rounding kRounding>
-__device__ __forceinline__ const SearchTree* planted_tree(const Stairs& stairs) {
-  if constexpr (kRounding == kByStairs) {
-    __shared__ SearchTree tree;
-    for (int node = threadIdx.x; node < stairs.count; node += blockDim.x) {
-      tree.codes[node] = uint8_t(int(stairs.code(node)));
-      if (node == 0) continue;
-      const int round = 31 - __clz(node), half = stairs.count >> (round + 1);
-      tree.thresholds[node] = in_total_order(stairs.threshold((2 * (node - (1 << round)) + 1) * half - 1));
-    }
-    __syncthreads();
-    return &tree;
-  }
-  return nullptr;
-}
-
 // Returns the indices of an octet that has one grid, and sets a bit of `clipped` for each value that was.
 template <Rounding kRounding>
 __device__ __forceinline__ void round_octet(const float (&values)[kOctet], const Grid& grid, const Coded& codes,
                                             const SearchTree* tree, int (&indices)[kOctet], int& clipped) {
   clipped = 0;
-  if constexpr (kRounding == kByStairs) {  // the searches go side by side, since each read waits for the one before
-    const Stairs& stairs = codes.stairs;
-    int keys[kOctet], nodes[kOctet];
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      const float position = Stairs::position_of(values[i], grid);
-      keys[i] = in_total_order(position);
-      nodes[i] = 1;
-      clipped |= stairs.clips(position) << i;
-    }
-    for (int half = stairs.count / 2; half; half /= 2)
-#pragma unroll
-      for (int i = 0; i < kOctet; ++i) nodes[i] = 2 * nodes[i] + (keys[i] > tree->thresholds[nodes[i]]);
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) indices[i] = tree->codes[nodes[i] - stairs.count];
+  if constexpr (kRounding == kByStairs) {
+    clipped = round_by_stairs(values, grid, codes.stairs, *tree, indices);
   } else if constexpr (kRounding == kEvenly) {
     float spoilt[kOctet];
     uint32_t words[kOctet / 4];
@@ -330,8 +293,9 @@ bool suits_dense(const Grids& grids, const RowScales& scales, const Image& image
 }
 
 bool is_dense_input(const Image& x, const Coded& out) {
-  return is_dense(x, out.padding) && out.padding.mode == kZeros && rounding_of(out) == kEvenly &&
-         suits_dense(out.grids, out.scales, x);
+  const bool has_plain_stairs = rounding_of(out) == kByStairs && !out.scales.data && !out.blocks.scales;
+  return is_dense(x, out.padding) && out.padding.mode == kZeros && suits_dense(out.grids, out.scales, x) &&
+         (rounding_of(out) == kEvenly || has_plain_stairs);
 }
 
 }  // namespace

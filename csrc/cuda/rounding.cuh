@@ -1,4 +1,4 @@
-// Rounds several values at once, to the indices that `quantize_value` gives, but without a division for each.
+// Rounds several values at once, to the indices that `rounded` gives for each, but faster.
 #pragma once
 #include "launch.cuh"
 
@@ -61,6 +61,52 @@ struct EvenRounding {
     return clipped;
   }
 };
+
+// A format's thresholds in shared memory. The node `n` leads to `2 n` and `2 n + 1`, which spreads each round of the
+// search over the banks.
+struct SearchTree {
+  int thresholds[kTableSide];
+  uint8_t codes[kTableSide];
+};
+
+// The whole block calls this. Other kinds of rounding need no tree.
+template <Rounding kRounding>
+__device__ __forceinline__ const SearchTree* planted_tree(const Stairs& stairs) {
+  if constexpr (kRounding == kByStairs) {
+    __shared__ SearchTree tree;
+    for (int node = threadIdx.x; node < stairs.count; node += blockDim.x) {
+      tree.codes[node] = uint8_t(int(stairs.code(node)));
+      if (node == 0) continue;
+      const int round = 31 - __clz(node), half = stairs.count >> (round + 1);
+      tree.thresholds[node] = in_total_order(stairs.threshold((2 * (node - (1 << round)) + 1) * half - 1));
+    }
+    __syncthreads();
+    return &tree;
+  }
+  return nullptr;
+}
+
+// Finds the values' indices, and returns a bit for each that was clipped. The searches go side by side, since each read
+// waits for the one before.
+template <int N>
+__device__ __forceinline__ uint32_t round_by_stairs(const float (&values)[N], const Grid& grid, const Stairs& stairs,
+                                                    const SearchTree& tree, int (&indices)[N]) {
+  uint32_t clipped = 0;
+  int keys[N], nodes[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float position = Stairs::position_of(values[i], grid);
+    keys[i] = in_total_order(position);
+    nodes[i] = 1;
+    clipped |= uint32_t(stairs.clips(position)) << i;
+  }
+  for (int half = stairs.count / 2; half; half /= 2)
+#pragma unroll
+    for (int i = 0; i < N; ++i) nodes[i] = 2 * nodes[i] + (keys[i] > tree.thresholds[nodes[i]]);
+#pragma unroll
+  for (int i = 0; i < N; ++i) indices[i] = tree.codes[nodes[i] - stairs.count];
+  return clipped;
+}
 
 // Returns one index of a word, less the grid's zero. In the lowest bits of 2^23 a byte is a float already.
 __device__ __forceinline__ float centred_index(uint32_t indices, int byte, const Grid& grid) {

@@ -10,11 +10,10 @@ from amnn.circuits import yosys
 from amnn.cli import lut
 from amnn.multipliers import cost, exact, inverting, mitchell, truncated
 from tests.cases import small_model
+from tests.hardware.libraries import CELLS, liberty
 
 pytest.importorskip("pyosys")
 pytestmark = pytest.mark.filterwarnings("ignore:the cell library has no plain flip-flop")
-
-CELLS = {"INV": (1, "A", "!A"), "BUF": (2, "A", "A"), "NAND": (2, "AB", "!(A&B)"), "NOR": (2, "AB", "!(A|B)")}
 
 
 def test_cost_and_its_weighting_by_products():
@@ -45,30 +44,6 @@ def test_a_library_without_units_still_gives_an_area(tmp_path):
     with pytest.warns(UserWarning, match="no delay and no energy"):
         found = cost(truncated(4, 3), liberty=tmp_path / "my cells.lib")
     assert found.area_um2 % 1 == 0 and 0.4 < found.ratio < 1 and found.energy_fj is None
-
-
-def liberty(names, time_unit="1ps", time=10):
-    """Every cell takes `time`, and no energy of its own."""
-
-    def table(kind, value):
-        return f'{kind}(scalar) {{ values("{value}"); }} '
-
-    delays = "".join(table(kind, time) for kind in ("cell_rise", "cell_fall", "rise_transition", "fall_transition"))
-    energies = table("rise_power", 0) + table("fall_power", 0)
-    cells = [
-        f"cell({name}) {{ area: {area}; "
-        + "".join(f"pin({p}) {{ direction: input; capacitance: 1; }} " for p in pins)
-        + f'pin(Y) {{ direction: output; function: "{function}"; '
-        + "".join(
-            f'timing() {{ related_pin: "{p}"; {delays}}} internal_power() {{ related_pin: "{p}"; {energies}}} '
-            for p in pins
-        )
-        + "} }"
-        for name, (area, pins, function) in CELLS.items()
-        if name in names
-    ]
-    units = f'time_unit: "{time_unit}"; voltage_unit: "1V"; capacitive_load_unit(1, ff); nom_voltage: 1;'
-    return "\n".join([f"library(demo) {{ {units}", *cells, "}"])
 
 
 def test_a_library_in_other_units_and_several_files(tmp_path):

@@ -9,7 +9,7 @@ from amnn.hardware.cost.models import estimator_for
 from amnn.hardware.unit.operands import typical_operands
 from amnn.hardware.unit.widths import accumulator_bits
 from amnn.multipliers import cost, exact, inverting
-from tests.hardware.test_costing import CELLS, liberty
+from tests.hardware.libraries import CELLS, liberty
 
 pytest.importorskip("pyosys")
 

@@ -292,22 +292,28 @@ def test_freezing_keeps_the_codes_of_weights_beside_a_threshold_and_the_mean_of_
     assert abs(levels.mean() / levels.max() - 0.13 / 4 / 3) <= 1e-3
 
 
-def test_learned_thresholds_give_the_gradients_of_a_ramp_between_the_knots(device):
+@pytest.mark.parametrize("ranges", ["moving", "learned"])
+def test_learned_thresholds_give_the_gradients_of_a_ramp_between_the_knots(device, ranges):
     levels = torch.tensor([0.0, 1, 3, 7])
     multiplier = exact(numbers=(Levels(levels.tolist(), thresholds=True), "int4"))
-    layer = amnn.AMLinear(1, 1, bias=False, multiplier=multiplier, quant=QuantConfig(ranges="moving")).to(device)
+    layer = amnn.AMLinear(1, 1, bias=False, multiplier=multiplier, quant=QuantConfig(ranges=ranges)).to(device)
     layer.weight.data.fill_(1)
     amnn.calibrate(layer.eval(), torch.tensor([[14.0]], device=device), method="minmax")  # so the scale is 2
     moves = torch.tensor([0.2, 0.3, -0.4, 0.1], requires_grad=True)
     layer.activation_range.knots.data.copy_(moves)
     x = torch.linspace(-1, 18, 200)[:, None].requires_grad_()
     grad = torch.randn(200, 1)
-    found = torch.autograd.grad(layer(x.to(device)), [x, layer.activation_range.knots], grad.to(device))
+    learned = [layer.activation_range.knots] + [layer.activation_range.stretch] * (ranges == "learned")
+    out = layer(x.to(device))
+    found = torch.autograd.grad(out, [x, *learned], grad.to(device))
 
     widths = levels.diff() * moves[1:].exp()
     starts = moves[0] + widths.cumsum(0) - widths
-    ramp = 2 * (((x / 2 - starts) / widths).clamp(0, 1) * levels.diff()).sum(1, keepdim=True)
-    wanted = torch.autograd.grad(ramp, [x, moves], grad)
+    stretch = torch.zeros(1, requires_grad=True)
+    scale = 2 * (1 + stretch)
+    ramp = (((x / scale - starts) / widths).clamp(0, 1) * levels.diff()).sum(1, keepdim=True)
+    rounding = (out.cpu() / scale - ramp).detach()
+    wanted = torch.autograd.grad(scale * (ramp + rounding), [x, moves, stretch], grad)
     assert max(map(relative_error, found, wanted)) < 1e-5
 
 

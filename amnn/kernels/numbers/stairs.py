@@ -159,19 +159,30 @@ def _ramp_slopes(stairs: Stairs, positions: Tensor) -> Tensor:
     return slopes[gaps].permute(0, 3, 1, 2)
 
 
-def stairs_gradients(
-    packed: Tensor, values: Tensor, scales: Tensor, grad: Tensor, has_own_knots: bool
-) -> tuple[Tensor, Tensor]:
-    """Returns the gradients of the `values` and of their format's tensor, from that of the quantized values.
+class Ramp:
+    """The line from each knot of an operand's format to the next, whose gradients stand in for those of the stairs.
 
-    Both are those of a ramp from each knot to the next, before any clipping. Its slope is 1 unless the knots can differ
-    from the levels. Only the knots get a gradient here, and the levels get theirs through the table.
+    Its slope is 1 unless the knots can differ from the levels.
     """
-    stairs = Stairs(*packed)
-    positions = values.float() / scales
-    if has_own_knots:
-        grad = grad * _ramp_slopes(stairs, positions).to(grad.dtype)
-    pulls = grad.float() * scales
-    shared = _shared_on_gpu if is_plain(positions, pulls) and runs_gpu_kernels(pulls) else _shared_among_knots
-    for_knots = -shared(stairs.knots.contiguous(), positions, pulls)
-    return grad, F.pad(for_knots[None], (0, 0, 2, 2))  # the knots are the middle row
+
+    def __init__(self, packed: Tensor, values: Tensor, scales: Tensor, has_own_knots: bool) -> None:
+        self._stairs = Stairs(*packed)
+        self._scales = scales
+        self._positions = values.float() / scales
+        self._slopes = _ramp_slopes(self._stairs, self._positions) if has_own_knots else None
+
+    def sloped(self, tensor: Tensor) -> Tensor:
+        """Multiplies a tensor of the operand's shape by the slope at each of the operand's values."""
+        return tensor if self._slopes is None else tensor * self._slopes.to(tensor.dtype)
+
+    def gradients(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the gradients of the values and of their format's tensor, from that of the quantized values.
+
+        Only the knots get a gradient here, and the levels get theirs through the table.
+        """
+        grad = self.sloped(grad)
+        pulls = grad.float() * self._scales
+        on_gpu = is_plain(self._positions, pulls) and runs_gpu_kernels(pulls)
+        shared = _shared_on_gpu if on_gpu else _shared_among_knots
+        for_knots = -shared(self._stairs.knots.contiguous(), self._positions, pulls)
+        return grad, F.pad(for_knots[None], (0, 0, 2, 2))  # the knots are the middle row
