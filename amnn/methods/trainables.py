@@ -1,5 +1,6 @@
 """This module holds `amnn.penalty` and `amnn.freeze`, which act on a model's trainable multipliers."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar, cast
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 from amnn.kernels.numbers.stairs import Stairs
 from amnn.kernels.settings import SCALE
 from amnn.multipliers.base import BaseMultiplier
+from amnn.multipliers.learned_levels import LearnedLevels
 from amnn.multipliers.trainable import TrainableMultiplier
 from amnn.nn.approximate import ApproximateLayer, approximate_layers
 from amnn.nn.correction import Correction
@@ -69,13 +71,36 @@ def give_frozen(layer: ApproximateLayer, frozen: BaseMultiplier) -> None:
     layer.set_correction(correction)
 
 
+@torch.no_grad()
+def _weight_usage(layer: ApproximateLayer) -> Tensor | None:
+    """Returns the layer's `weight_usage` for `LearnedLevels.freeze`, if it can quantize its weights yet."""
+    parameters = layer.own_parameters()
+    if parameters is None or not layer.activation_range.is_set():
+        return None
+    indices = layer.quantized(layer.describe(None, *parameters)).w.indices.flatten(1).cpu()
+    columns = layer.multiplier.table_format.columns
+    shares = torch.stack([row.bincount(minlength=columns) for row in indices]).double() / indices.shape[1]
+    return shares.T @ shares / len(shares)
+
+
+def _fixed_result(multiplier: TrainableMultiplier, layers: Iterable[ApproximateLayer]) -> Any:
+    """Freezes one multiplier. Learned levels are rounded to suit the weights of the layers that use them."""
+    if not isinstance(multiplier, LearnedLevels):
+        return multiplier.freeze()
+    by_layer = [_weight_usage(layer) for layer in layers if layer.multiplier is multiplier]
+    known = [usage for usage in by_layer if usage is not None]
+    return multiplier.freeze(torch.stack(known).mean(0).numpy() if known else None)
+
+
 def freeze(model: Model) -> Model:
     """Replaces each trainable multiplier by its fixed result, in place, and returns the model.
 
     Layers that shared one go on sharing, and keep their ranges and corrections. On an error the model is unchanged.
     """
     layers = approximate_layers(model).values()
-    frozen: dict[Any, Any] = {multiplier: multiplier.freeze() for multiplier in trainable_multipliers(model)}
+    frozen: dict[Any, Any] = {
+        multiplier: _fixed_result(multiplier, layers) for multiplier in trainable_multipliers(model)
+    }
     for trainable, fixed in frozen.items():
         if not isinstance(fixed, BaseMultiplier) or fixed.table_format.shape != trainable.table_format.shape:
             raise TypeError(f"{type(trainable).__name__}.freeze must return a Multiplier of the same widths")

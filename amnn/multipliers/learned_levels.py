@@ -21,8 +21,8 @@ from amnn.quantization.state import FixedDtypeModule
 
 USUAL_TOLERANCE = 0.15  # how far rounding may move a level, as a share of its way to a neighbour or 0
 
-# Rounding may move the mean of the weights' levels by this share of the largest, if no retraining follows. That error
-# has one sign in all taps, so it adds up: a share of 0.01 costs a ResNet-20 twenty points.
+# Rounding may move a typical output's mean weight by this share of the largest level, if no retraining follows. That
+# error adds up over the taps: a share of 0.002 costs a ResNet-20 up to a point, and 0.01 costs it twenty.
 _FROZEN_DRIFT = 1e-3
 _LARGEST_INTEGER = 127
 _USUAL_RATE = 2e-3
@@ -37,10 +37,10 @@ def has_learned_levels(numbers: NumbersPair) -> bool:
     return any(map(_is_learned, numbers))
 
 
-def as_small_integers(numbers: Levels, tolerance: float, drift: float = math.inf) -> Levels:
+def as_small_integers(numbers: Levels, tolerance: float, usage: np.ndarray | None = None) -> Levels:
     """Returns the smallest integers that have the levels' ratios within the tolerance, or else the closest ones.
 
-    Their mean may differ from the levels' by the share `drift` of the largest.
+    With the weights' `usage`, which `LearnedLevels.freeze` explains, they also keep each output's mean weight.
     """
     levels = np.array(numbers.levels)
     distances = np.abs(levels[:, None] - np.append(levels, 0))
@@ -51,8 +51,9 @@ def as_small_integers(numbers: Levels, tolerance: float, drift: float = math.inf
         is_alike = len(set(integers)) == len(levels) and (np.sign(integers) == np.sign(levels)).all()
         if is_alike:
             moved = integers * numbers.largest / np.abs(integers).max()
-            mean_shift = abs((moved - levels).mean()) / numbers.largest
-            errors[tuple(integers)] = max((np.abs(moved - levels) / gaps).max() / tolerance, mean_shift / drift)
+            moves = moved - levels
+            drift = 0 if usage is None else math.sqrt(abs(moves @ usage @ moves)) / numbers.largest
+            errors[tuple(integers)] = max((np.abs(moves) / gaps).max() / tolerance, drift / _FROZEN_DRIFT)
     if not errors:
         raise ValueError(f"no integers up to {_LARGEST_INTEGER} can tell the levels {numbers} apart")
     close_enough = (integers for integers, error in errors.items() if error <= 1)
@@ -142,23 +143,28 @@ class LearnedLevels(TrainableMultiplier):
         """Returns True, although its table rounds the products to 16 bits."""
         return True
 
-    def rounded(self, tolerance: float, weight_drift: float = math.inf) -> Multiplier:
+    def rounded(self, tolerance: float, weight_usage: np.ndarray | None = None) -> Multiplier:
         """Returns the exact multiplier of the smallest integers within this tolerance of the learned levels."""
         x_numbers, w_numbers = (
-            as_small_integers(present, tolerance, drift)
+            as_small_integers(present, tolerance, usage)
             if isinstance(present, Levels) and _is_learned(start)
             else present
-            for present, start, drift in zip(
-                self.present_numbers(), self.numbers, (math.inf, weight_drift), strict=True
-            )
+            for present, start, usage in zip(self.present_numbers(), self.numbers, (None, weight_usage), strict=True)
         )
         fixed = exact_for((x_numbers, w_numbers)).to(self.format.device)
         fixed._origin = f"exact(numbers={x_numbers} x {w_numbers})"
         return fixed
 
-    def freeze(self) -> Multiplier:
+    def freeze(self, weight_usage: np.ndarray | None = None) -> Multiplier:
+        """Rounds the levels so that the mean weight of each output stays.
+
+        Each code has some share of an output's weights. `weight_usage[i, j]` is the mean, over the outputs, of the
+        product of the shares of the codes i and j. By default all shares are equal.
+        """
         self.warn_if_unmoved()
-        return self.rounded(USUAL_TOLERANCE, _FROZEN_DRIFT)
+        count = len(self.numbers[1].ascending_codes())
+        usage = np.full((count, count), count**-2) if weight_usage is None else weight_usage[:count, :count]
+        return self.rounded(USUAL_TOLERANCE, usage)
 
     def options(self) -> dict[str, Any]:
         return {"numbers": [operand.description() for operand in self.numbers]}

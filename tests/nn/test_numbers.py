@@ -269,7 +269,7 @@ def test_learned_levels_find_the_data_and_round_to_small_integers(device):
 
 
 @pytest.mark.parametrize("is_adapted", [False, True])
-def test_freezing_keeps_the_codes_of_weights_beside_a_threshold_and_the_mean_of_their_levels(is_adapted):
+def test_freezing_keeps_the_codes_of_weights_beside_a_threshold(is_adapted):
     learned = exact(numbers=(Levels([0, 1, 2, 3]), Levels([-3, -0.76, 0.89, 3], learned=True)))
     layer = amnn.AMLinear(600, 4, bias=False, multiplier=learned)
     thresholds = torch.tensor([-1.88, 0.065, 1.945])
@@ -288,8 +288,20 @@ def test_freezing_keeps_the_codes_of_weights_beside_a_threshold_and_the_mean_of_
     with pytest.warns(UserWarning, match="has not moved"):
         amnn.freeze(layer)
     assert torch.equal(codes(), before)
-    levels = np.array(layer.multiplier.numbers[1].levels)
-    assert abs(levels.mean() / levels.max() - 0.13 / 4 / 3) <= 1e-3
+
+
+@pytest.mark.parametrize("counts", [[(5, 5, 5, 5)], [(1, 9, 9, 1)], [(2, 8, 8, 2), (8, 2, 2, 8)]])
+def test_freezing_keeps_each_outputs_mean_weight_however_often_each_level_occurs(counts):
+    levels = torch.tensor([-2.977, -0.725, 0.88, 3])
+    learned = exact(numbers=(Levels([0, 1, 2, 3]), Levels(levels.tolist(), learned=True)))
+    layer = amnn.AMLinear(20, len(counts), bias=False, multiplier=learned)
+    layer.weight.data = torch.stack([levels.repeat_interleave(torch.tensor(row)) for row in counts])
+    x = torch.ones(1, 20)
+    amnn.calibrate(layer.eval(), x, method="minmax")
+    with pytest.warns(UserWarning, match="has not moved"):
+        amnn.freeze(layer)
+    drifts = layer(x)[0] / 20 - layer.weight.mean(1)
+    assert drifts.square().mean().sqrt() <= 1e-3 * levels.max()
 
 
 @pytest.mark.parametrize("ranges", ["moving", "learned"])
