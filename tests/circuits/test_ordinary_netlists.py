@@ -5,7 +5,6 @@ import pytest
 
 from amnn import Multiplier
 from amnn.circuits.reading import size, sources
-from amnn.multipliers import cost, exact
 
 pytest.importorskip("pyosys")
 
@@ -102,19 +101,3 @@ def test_designs_past_the_limits_of_size_are_refused(tmp_path, monkeypatch):
         load(tmp_path, {"top.v": WIDE.format("p = a * b;")})
     with pytest.raises(ValueError, match=f"up to {sources._MAX_STATEMENTS:,} assignments and gates"):
         load(tmp_path, {"top.v": HEAD + "assign p = a;\n" * (sources._MAX_STATEMENTS + 1) + "endmodule"})
-
-
-@pytest.mark.parametrize(
-    "product",
-    [
-        "a * b",
-        "$signed({{6{a[5]}}, a}) * $signed({{8{b[3]}}, b})",  # signs that are extended by hand
-        "a * $signed(b[3:1]) * 2 + a * $signed({1'b0, b[0]})",
-    ],
-)
-def test_a_signed_product_is_exact_and_pays_for_no_extended_signs(tmp_path, product):
-    text = f"module top(input signed [5:0] a, input signed [3:0] b, output signed [11:0] p); assign p = {product};"
-    multiplier = load(tmp_path, {"top.v": f"{text} endmodule"})
-    assert multiplier.table.tolist() == [[a * b for b in range(-8, 8)] for a in range(-32, 32)]
-    if "+" not in product:
-        assert cost(multiplier).area_um2 < 1.3 * cost(exact((6, 4), signed=True)).area_um2

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from amnn.circuits import yosys
+from amnn.circuits.arithmetic import MAP_ALL_BUT_ARITHMETIC
 from amnn.circuits.reading import ports
 from amnn.circuits.reading.size import check_size_of_design
 from amnn.circuits.reading.sources import Sources
+from amnn.circuits.reading.sums import build_sums
 
 _MISSING = re.compile(r"(?:Module `\\?|unknown module ')(\w+)'")
 _IDENTIFIER = re.compile(r"[A-Za-z_][\w$]*", re.ASCII)
@@ -19,30 +21,9 @@ _READERS = ["read_verilog -noblackbox", "read_verilog -sv -noblackbox", "read_sl
 _MOST_TABLE_INPUTS = 20  # two operands of 8 bits, a clock and a few others
 _BLIF_READER = "read_blif -wideports"
 _FIRST_LOOK = ["insbuf", "write_json out.json"]
-# Yosys would extend both operands' signs, which costs up to twice the gates. This inverts the two rows of partial
-# products that count negatively instead (Baugh and Wooley, 1973), as the families do.
-_SIGNED_PRODUCT = """
-(* techmap_celltype = "$mul" *)
-module signed_product(A, B, Y);
-  parameter A_SIGNED = 0, B_SIGNED = 0, A_WIDTH = 2, B_WIDTH = 2, Y_WIDTH = 4;
-  localparam N = A_WIDTH - 1, M = B_WIDTH - 1;
-  input [N:0] A;
-  input [M:0] B;
-  output [Y_WIDTH-1:0] Y;
-  wire _TECHMAP_FAIL_ = !(A_SIGNED && B_SIGNED && N > 0 && M > 0);
-  wire [1023:0] _TECHMAP_DO_ = "opt_expr -keepdc; opt_clean; alumacc";
-  generate if (N > 0 && M > 0) begin
-    localparam [N+M+1:0] ONE = 1, CONSTANT = (ONE << N) + (ONE << M) + (ONE << N + M + 1);
-    wire [N+M:0] first_row = {A[N] & B[M], ~(B[M-1:0] & {M{A[N]}}), {N{1'b0}}};
-    wire [N+M-1:0] second_row = {~(A[N-1:0] & {N{B[M]}}), {M{1'b0}}};
-    wire signed [N+M+1:0] product = A[N-1:0] * B[M-1:0] + first_row + second_row + CONSTANT;
-    assign Y = product;
-  end endgenerate
-endmodule
-"""
 _LOWERING = [
-    *("wreduce -keepdc t:$mul", "techmap -map signed_product.v"),
-    *("opt_expr -keepdc", "async2sync t:*latch %n", "dffunmap", "memory_collect", "techmap"),
+    *("wreduce -keepdc t:$mul t:$add t:$sub", "opt_expr -keepdc", "opt_clean", "alumacc"),
+    *("async2sync t:*latch %n", "dffunmap", "memory_collect", MAP_ALL_BUT_ARITHMETIC),
     *("opt_expr -keepdc", "opt_clean", "write_json out.json"),
 ]
 
@@ -114,7 +95,6 @@ class Design:
         else:
             start = [f"{self._reader}{reader_options} {' '.join(self._sources.compiled)}"]
         start.append(f"hierarchy -check{hierarchy_options}")
-        files = {**files, "signed_product.v": _SIGNED_PRODUCT}
         try:
             return json.loads(yosys.run(files, [*start, "proc -noopt", *commands], ["out.json"])[0])["modules"]
         except ValueError as error:
@@ -177,6 +157,7 @@ class Design:
             ]
         commands = ["opt_expr -keepdc", "flatten", *tying, *_LOWERING]
         flat = self._run(commands, top if is_plain else None, parameters)[top]
+        build_sums(flat)
         if self._sources.blif:
             flat["ports"] = _in_declared_order(flat["ports"], top, "\n".join(self._sources.files.values()))
         return flat, list(modules.values())
