@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from amnn.functional.attention_kernel import kernel_attention, shares_of_peak, suits_kernel
-from amnn.functional.product import autocast_dtype
+from amnn.functional.autocast import autocast_dtype
 from amnn.kernels.geometry import Sliding
 from amnn.kernels.plans.attention_plan import MASKED_BELOW, FactoredTable
 from amnn.quantization.config import QuantConfig

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from amnn.functional.autocast import autocast_dtype
 from amnn.functional.estimators import Codes, Estimator
 from amnn.functional.float_gradients import convolution_gradients, fold_padding
 from amnn.functional.low_rank import LowRank, scaled_gradient
@@ -152,6 +153,9 @@ def gradients(
 
     `tensors` are those of `save_for_backward`.
     """
+    if autocast_dtype(grad) is not None:  # the forward pass has settled the precision
+        with torch.autocast(grad.device.type, enabled=False):
+            return gradients(call, estimator, tensors, needs, grad)
     plan, output = call
     saved, entries, active, x, x_stretch, x_stairs, weight, w_stretch, w_stairs = tensors
     for_x, for_w, for_bias, for_residual, for_table, *_ = needs

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from amnn.functional.autocast import autocast_dtype
 from amnn.functional.backward import Call, gradients, save_for_backward
 from amnn.functional.bound import KeptWeights, bound_plan, bound_product
 from amnn.functional.estimators import Estimator
@@ -64,12 +65,6 @@ def _real_plan(x: Tensor, weight: Tensor, settings: Settings) -> Plan:
 def kernel_of(x: Tensor, weight: Tensor, settings: Settings) -> str:
     """Returns the name of the kernel that multiplies these."""
     return _real_plan(x, weight, settings).kernel_name(x.device)
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """Returns the type to which autocast would cast a product of this tensor, or None."""
-    kind = "cuda" if x.is_cuda else x.device.type
-    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 def new_call(x: Tensor, weight: Tensor, settings: Settings) -> Call:

@@ -9,6 +9,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/mm.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -181,6 +182,8 @@ struct BoundProduct : torch::autograd::Function<BoundProduct> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& output_grads) {
+    // The forward pass has settled the precision. Autocast could give a gradient a type that the kernels cannot read.
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const BoundPlan& plan = plan_in(context->saved_data["plan"].toTensor());
     const Flags needs = context->saved_data["needs"].to<Flags>();
     const variable_list tensors = context->get_saved_variables();

@@ -102,6 +102,43 @@ def test_autocast_with_a_gradient_scaler(device, dtype):
         assert parameter.grad.dtype == torch.float32 and relative_error(parameter.grad, gradient) < 0.02
 
 
+@pytest.mark.parametrize(
+    "make_layer",
+    [
+        lambda: amnn.AMLinear(8, 24, multiplier=truncated(6, 3)),
+        lambda: amnn.AMLinear(8, 24, multiplier=truncated(6, 3), quant=amnn.QuantConfig(ranges="learned")),
+        lambda: amnn.AMLinear(8, 24, multiplier=amnn.LearnedMultiplier(truncated(4, 1))),
+        lambda: amnn.AMConv2d(8, 8, 3, multiplier=truncated(6, 3), gradient="difference"),
+    ],
+    ids=["fixed", "learned ranges", "learned table", "difference"],
+)
+def test_autocast_around_the_backward_pass_alone_changes_no_gradient(device, make_layer):
+    layer = make_layer().to(device)
+    x = torch.randn(4, 8, 8, 8, device=device, requires_grad=True)
+    amnn.calibrate(layer, [x.detach() / 2], method="minmax")  # so that some values are clipped
+    loss = layer(x).square().sum()
+    trained = [x, *layer.parameters()]
+    wanted = torch.autograd.grad(loss, trained, retain_graph=True)
+    with torch.autocast(device, torch.bfloat16):
+        found = torch.autograd.grad(loss, trained)
+    for own, other in zip(found, wanted, strict=True):
+        assert relative_error(own, other) < 1e-5  # one rounding to bfloat16 gives about 2e-3
+
+
+@QUANTS
+def test_a_compiled_model_under_autocast_has_the_eager_gradients(quant):
+    torch._dynamo.reset()
+    eager = mixed_model("cpu", quant)
+    model = copy.deepcopy(eager)
+    x = torch.randn(4, 3, 8, 8)
+    for candidate in (eager, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        with torch.autocast("cpu", torch.bfloat16):
+            out = candidate(x)
+        out.float().square().sum().backward()
+    for (name, found), expected in zip(model.named_parameters(), eager.parameters(), strict=True):
+        assert name == "0.bias" or relative_error(found.grad, expected.grad) < 1e-2, name  # BatchNorm cancels 0.bias
+
+
 def test_inference_mode_and_gradient_accumulation(device):
     model, x = mixed_model(device), torch.randn(4, 3, 8, 8, device=device)
     with torch.inference_mode():
