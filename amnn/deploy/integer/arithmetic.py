@@ -218,7 +218,8 @@ class Arithmetic:
         mode = PAD_MODES[padding.mode] if padding.mode else "constant"
         return self.add(Pad, step, **sides, mode=mode, value=zero_code) if any(padding.sides) else step
 
-    def _equalized(self, value: Value, layer: ApproximateLayer) -> Value:
+    def equalized(self, value: Value, layer: ApproximateLayer) -> Value:
+        """Returns a layer's input after its equalizer, if it has one."""
         if layer.equalizer is None:
             return value
         if value.step < 0:  # so finely that the layer's own rounding is the only one that counts
@@ -236,13 +237,13 @@ class Arithmetic:
         self.narrowest[self.name] = max(bits_for(least, most), self.narrowest.get(self.name, 0))
 
     def layer(self, value: Value, layer: ApproximateLayer, call: Observed) -> Value:
-        """Adds the steps of an approximate layer, and returns its sums with what they are worth."""
+        """Adds the steps of an approximate layer for its `equalized` input, and returns its sums with their worth."""
         settings = call.settings
         _check_has_integer_form(layer, call)
         entry, arrays = described(layer, call)
         table = self._table(layer.multiplier)
         x_grid = entry["activation"]
-        source = self._input_codes(self._equalized(value, layer), x_grid, arrays, call)
+        source = self._input_codes(value, x_grid, arrays, call)
 
         codes = torch.from_numpy(arrays.pop("weight_codes"))
         codes = codes if table.has_table else codes.int()

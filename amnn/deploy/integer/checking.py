@@ -70,10 +70,11 @@ class Checker:
         self.floats[node] = self._steps.floats(result)
 
     def reaches_layer(self, source: fx.Node, value: Value, layer: ApproximateLayer) -> bool:
-        """Returns whether the input of the layer that has just been built was precise enough for its codes."""
-        errors = self._steps.floats(value) - self.floats[source]
+        """Returns whether the equalized input of the layer that was just built was precise enough for its codes."""
+        wanted = self.floats[source]
         if layer.equalizer is not None:
-            errors = errors * layer.equalizer.gain[:, None, None]
+            wanted = layer.equalizer.inputs(wanted)
+        errors = self._steps.floats(value) - wanted
         is_scaled_well = self._steps.scaling_error <= _SCALING_TOLERANCE
         return is_scaled_well and bool(_size(errors) <= _CODE_TOLERANCE * self._steps.last_code_step)
 

@@ -138,7 +138,10 @@ class _Build:
         source, _, residual, number = node.args
         self.steps.name, call = self.graph.calls[int(str(number))]
         layer = self._layers[self.steps.name]
-        value = self._values[source]
+        # The equalizer may round the input again. That has the input's precision, which is what a failed check widens.
+        self.steps.precision = self._precision_of(source)
+        value = self.steps.equalized(self._values[source], layer)
+        self.steps.precision = self._precision_of(node)
         out = self.steps.layer(value, layer, layer.prepared(call))
         if not self._checker.reaches_layer(source, value, layer):
             self.coarse[source] = self.steps.name

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 import amnn
 from amnn.multipliers import exact
+from amnn.quantization.equalizer import Equalizer
 from tests.cases import relative_error
 from tests.deploy.integer.test_integerize import bench, by_onnx_runtime, needs_icarus
 
@@ -62,6 +63,26 @@ def test_only_what_needs_it_is_widened_and_a_given_width_holds():
     assert widest(amnn.integerize(model, [x])) > 16
     with pytest.warns(UserWarning, match="tensors of 12 bits"):
         amnn.integerize(model, [x], activation_bits=12)
+
+
+@needs_icarus
+@pytest.mark.parametrize("function", [nn.ReLU(), nn.SiLU()], ids=str)
+def test_the_rounding_in_front_of_an_equalizer_is_widened_too(function, tmp_path):
+    first = nn.Conv2d(3, 4, 3)
+    first.weight.data[0] *= 500  # on 16 bits of its range, the other channels get about as many steps as codes
+    model = amnn.convert(nn.Sequential(first, function, nn.Conv2d(4, 4, 1, groups=4)).eval(), exact())
+    x = torch.randn(7, 3, 10, 10)
+    amnn.calibrate(model, [x], method="minmax")
+    gain = 1 / model[:2](x).detach().amax((0, 2, 3))
+    model[2].set_equalizer(Equalizer(gain, torch.tensor([-0.5, -0.41, -0.33, -0.27])))
+    model[2].activation_range.bounds[:2] = torch.tensor([-1.0, 1.0])
+
+    integer = amnn.integerize(model, [x])
+    errors = (integer(x) - model(x)).abs()
+    code_steps = (2 / 255 / gain * model[2].weight.flatten().abs())[:, None, None]
+    assert (errors > code_steps / 2)[:, 1:].float().mean() < 0.05  # the share of the quiet channels' codes that differ
+    amnn.export(integer, tmp_path, x[:1])
+    assert torch.equal(by_onnx_runtime(tmp_path, x), integer(x)) and bench(tmp_path).returncode == 0
 
 
 def test_the_result_has_the_models_structure():
