@@ -140,7 +140,11 @@ class Arithmetic:
         reach = min(int(_HEADROOM * max(int(x.abs().max()) for x in batches)) + 1, 1 << 30)
         scaling = scaling_for(gain, added, reach, self._scale_bits.get(value.step, MOST_SCALE_BITS))
         wanted = torch.addcmul(added, batches[0], gain).clamp(low, high)
-        self.scaling_error = float((scaling.unrounded(batches[0]).clamp(low, high) - wanted).square().mean().sqrt())
+        reached = scaling.unrounded(batches[0]).clamp(low, high)
+        # No input moves a dead channel by half a code, so only its code has to be right, and not the fraction of one.
+        is_dead = gain.abs() * reach < 0.5
+        errors = torch.where(is_dead, reached.round() - wanted.round(), reached - wanted)
+        self.scaling_error = float(errors.square().mean().sqrt())
         arrays = {name: values.int() for name, values in scaling._asdict().items()}
         return plain(self.add(Requantize, value.step, low=low, high=high, **arrays), grid.scale)
 

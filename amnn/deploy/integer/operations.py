@@ -25,10 +25,11 @@ from amnn.deploy.integer.steps import (
     Slice,
     SumPool,
     Transpose,
+    WideMultiply,
 )
 from amnn.deploy.integer.tracing import IMAGES, operation
 
-_FACTOR_BITS = 16  # so that a product of two tensors fits 32
+_PRODUCT_BITS = 32  # that the two factors of an exact product may have together
 _ELEMENTWISE = "gelu silu mish elu selu celu softplus hardswish hardsigmoid leaky_relu sigmoid tanh threshold"
 _FLOAT_PRODUCTS = "conv1d conv2d convolution linear"
 
@@ -97,8 +98,12 @@ class Rules:
         a, b = (a, b) if isinstance(a, Value) else (b, a)
         if not isinstance(b, Value):
             return self.steps.affine(a, self._per_image(b), 0)
-        a = self.steps.settled(a, _FACTOR_BITS)
-        b = self.steps.settled(b, _FACTOR_BITS)
+        factor_bits = max(self.steps.precision.bits, _PRODUCT_BITS // 2)
+        a = self.steps.settled(a, factor_bits)
+        b = self.steps.settled(b, factor_bits)
+        shift = self.steps.width_of(a) + self.steps.width_of(b) - _PRODUCT_BITS
+        if shift > 0:
+            return plain(self.steps.add(WideMultiply, a.step, b.step, shift=shift), a.scale * b.scale * 2**shift)
         return plain(self.steps.add(Multiply, a.step, b.step), a.scale * b.scale)
 
     def div(self, a: Value, b: Any, rounding_mode: str | None = None) -> Value:

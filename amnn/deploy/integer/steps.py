@@ -215,6 +215,18 @@ class Multiply(Step):
         return torch.mul(*inputs)
 
 
+class WideMultiply(Step):
+    """This step multiplies two tensors in 64 bits, and shifts the product until it fits 32. Halves round up."""
+
+    kind = "wide_multiply"
+    shift: int
+
+    def compute(self, *inputs: Tensor) -> Tensor:
+        a, b = inputs
+        half = 1 << (self.shift - 1)
+        return ((a.long() * b + half) >> self.shift).int()
+
+
 class Lookup(Step):
     """This step applies a function's table, whose first entry is for the input `low`."""
 

@@ -68,12 +68,15 @@ class _Graph:
     def dequantize(self, step: steps.Dequantize, x: str) -> str:
         return self.node("Mul", self._cast(x, TensorProto.FLOAT), self.constant(step.scale, np.float32))
 
-    def requantize(self, step: steps.Requantize, x: str) -> str:
-        unit = 1 << step.shift.long()
-        x = self.node("Add", self._cast(x, TensorProto.INT64), step.bias)
-        x = self.node("Add", self.node("Mul", x, step.multiplier), unit >> 1)
+    def _rounded_quotient(self, x: str, unit: torch.Tensor | int) -> str:
+        """Divides int64 values by powers of two. Halves round up."""
+        x = self.node("Add", x, unit >> 1)
         x = self.node("Sub", x, self.node("Mod", x, unit))  # since `Div` rounds towards zero
-        x = self.node("Div", x, unit)
+        return self.node("Div", x, unit)
+
+    def requantize(self, step: steps.Requantize, x: str) -> str:
+        x = self.node("Add", self._cast(x, TensorProto.INT64), step.bias)
+        x = self._rounded_quotient(self.node("Mul", x, step.multiplier), 1 << step.shift.long())
         if step.offset.any():
             x = self.node("Add", x, step.offset)
         for comparison, end in (("Less", step.low), ("Greater", step.high)):
@@ -142,6 +145,10 @@ class _Graph:
 
     def multiply(self, step: steps.Multiply, a: str, b: str) -> str:
         return self.node("Mul", a, b)
+
+    def wide_multiply(self, step: steps.WideMultiply, a: str, b: str) -> str:
+        product = self.node("Mul", self._cast(a, TensorProto.INT64), self._cast(b, TensorProto.INT64))
+        return self._cast(self._rounded_quotient(product, 1 << step.shift))
 
     def lookup(self, step: steps.Lookup, x: str) -> str:
         return self.node("Gather", self._int32(step.entries), self.node("Sub", x, self._int32(step.low)))

@@ -85,6 +85,45 @@ def test_the_rounding_in_front_of_an_equalizer_is_widened_too(function, tmp_path
     assert torch.equal(by_onnx_runtime(tmp_path, x), integer(x)) and bench(tmp_path).returncode == 0
 
 
+def test_a_dead_channel_is_no_cause_to_widen_or_to_refuse():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1)).eval()
+    model[1].weight.data[0] = 1e-12
+    x = torch.randn(7, 3, 10, 10)
+    amnn.calibrate(amnn.convert(model, exact()), [x], method="minmax")
+    code_step = model[3].activation_range.bounds[1] / 255
+    model[1].bias.data[0] = 8.4 * code_step  # it always gets the code 8, and no integer bias can say the rest
+
+    integer = amnn.integerize(model, [x])
+    assert relative_error(integer(x), model(x)) < 2e-3
+    _, into_codes, *_ = (step for step in integer.steps if step.kind in ("layer", "requantize"))
+    assert into_codes.multiplier.max() < 1 << 14  # six more bits than the codes have
+
+
+class Gated(nn.Module):
+    """A loud channel whose gate is nearly shut, beside quiet ones, as in a squeeze-and-excitation block."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 1)
+        self.first.weight.data[0] *= 200
+        self.register_buffer("openings", torch.tensor([1 / 200, 1, 1, 1]).view(4, 1, 1))
+
+    def forward(self, x):
+        y = self.first(x)
+        return self.last(y * (y.mean((2, 3), keepdim=True).sigmoid() * self.openings))
+
+
+@needs_icarus
+def test_a_product_of_two_tensors_is_widened_past_16_bits(tmp_path):
+    model, x = Gated().eval(), torch.randn(7, 3, 10, 10)
+    amnn.calibrate(amnn.convert(model, exact()), [x], method="minmax")
+    integer = amnn.integerize(model, [x])
+    assert "wide_multiply" in [step.kind for step in integer.steps]
+    assert relative_error(integer(x), model(x)) < 3e-3
+    amnn.export(integer, tmp_path, x[:1])
+    assert torch.equal(by_onnx_runtime(tmp_path, x), integer(x)) and bench(tmp_path).returncode == 0
+
+
 def test_the_result_has_the_models_structure():
     model, x = converted(lambda y: {"maps": [y, y.relu()], "mean": y.mean((2, 3))})
     torch.testing.assert_close(amnn.integerize(model, [x])(x), model(x), rtol=0, atol=2e-3)
