@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from amnn.circuits.reading import ports
+from amnn.circuits.reading.cells import Cell, bits_of, gate_cell
 from amnn.circuits.reading.design import Design
 from amnn.circuits.reading.ports import Bit
 from amnn.circuits.reading.sources import Sources
@@ -55,10 +56,6 @@ def _place(cell: dict[str, Any]) -> str:
     return "" if match is None else f"line {match[2]}: " if match[1] == "design" else f"{match[0]}: "
 
 
-def _pins(cell: dict[str, Any], direction: str) -> dict[str, list[Bit]]:
-    return {pin: bits for pin, bits in cell["connections"].items() if cell["port_directions"][pin] == direction}
-
-
 def _refuse_state(cells: Any) -> None:
     for cell in cells:
         clocked = cell["type"].startswith("$mem") and any(
@@ -77,7 +74,7 @@ def _refuse_shorts(module: dict[str, Any]) -> None:
     """
     driven = {bit for port in module["ports"].values() if port["direction"] == "input" for bit in port["bits"]}
     for cell in module["cells"].values():
-        for bit in (bit for bits in _pins(cell, "output").values() for bit in bits if isinstance(bit, int)):
+        for bit in (bit for bit in bits_of(cell, "output") if isinstance(bit, int)):
             if bit in driven:
                 name, net = next((name, net) for name, net in module["netnames"].items() if bit in net["bits"])
                 raise ValueError(f"{_place(net)}the wire {name} has more than one driver")
@@ -92,10 +89,8 @@ def in_order(module: dict[str, Any], kinds: Collection[str]) -> list[dict[str, A
     for name, cell in cells.items():
         if cell["type"] not in kinds:
             raise ValueError(f"{_place(cell)}cannot simulate a cell of the type {cell['type']}")
-        driver |= {bit: name for bits in _pins(cell, "output").values() for bit in bits}
-    needs = {
-        n: [driver[b] for bits in _pins(c, "input").values() for b in bits if b in driver] for n, c in cells.items()
-    }
+        driver |= dict.fromkeys(bits_of(cell, "output"), name)
+    needs = {name: [driver[bit] for bit in bits_of(cell, "input") if bit in driver] for name, cell in cells.items()}
     try:
         return [cells[name] for name in TopologicalSorter(needs).static_order()]
     except CycleError as error:
@@ -167,20 +162,15 @@ def _clocks(module: dict[str, Any]) -> set[Bit]:
     registers = [c for c in module["cells"].values() if c["type"] in REGISTERS and c["connections"]["C"][0] in pins]
     clocks = {cell["connections"]["C"][0] for cell in registers}
     for cell in registers:
-        wires = {"A": cell["connections"]["D"], "Y": cell["connections"]["Q"]}
-        cell.update(type="$_BUF_", connections=wires, port_directions={"A": "input", "Y": "output"})
+        wires = cell["connections"]
+        cell.update(gate_cell("$_BUF_", wires["Q"][0], wires["D"][0]))
     return clocks
 
 
-def _multiplexer(select: list[Bit], level: str, chosen: list[Any], other: list[Any], out: list[Any]) -> dict[str, Any]:
+def _multiplexer(select: Bit, level: str, chosen: Bit, other: Bit, out: Bit) -> Cell:
     """Returns a cell that gives `chosen` while `select` is high, for the level "P", or low, for "N"."""
     if_low, if_high = (other, chosen) if level == "P" else (chosen, other)
-    directions = {**dict.fromkeys("ABS", "input"), "Y": "output"}
-    return {
-        "type": "$_MUX_",
-        "connections": {"A": if_low, "B": if_high, "S": select, "Y": out},
-        "port_directions": directions,
-    }
+    return gate_cell("$_MUX_", out, if_low, if_high, select)
 
 
 def _open_latches(module: dict[str, Any]) -> bool:
@@ -191,13 +181,11 @@ def _open_latches(module: dict[str, Any]) -> bool:
     latches = {name: match for name, cell in module["cells"].items() if (match := _LATCH.fullmatch(cell["type"]))}
     for number, (name, latch) in enumerate(latches.items()):
         cell = module["cells"][name]
-        pins = cell["connections"]
-        held = [-1 - number] if latch["resets"] else pins["Q"]  # Yosys numbers its own nets from 2 up
-        cell.update(_multiplexer(pins["E"], latch["opens"], pins["D"], ["x"], held))
+        pins = {pin: bit for pin, (bit,) in cell["connections"].items()}
+        held = -1 - number if latch["resets"] else pins["Q"]  # Yosys numbers its own nets from 2 up
+        cell.update(_multiplexer(pins["E"], latch["opens"], pins["D"], "x", held))
         if latch["resets"]:
-            module["cells"][f"{name} reset"] = _multiplexer(
-                pins["R"], latch["resets"], [latch["value"]], held, pins["Q"]
-            )
+            module["cells"][f"{name} reset"] = _multiplexer(pins["R"], latch["resets"], latch["value"], held, pins["Q"])
     return bool(latches)
 
 

@@ -6,29 +6,17 @@ from typing import Any
 
 from amnn.circuits.arithmetic import ARITHMETIC, term_count
 from amnn.circuits.logic import Logic
+from amnn.circuits.reading.cells import Cell, bits_of, gate_cell
 from amnn.circuits.reading.ports import Bit
 
 MAX_TERMS = 100_000  # bits that all of a design's sums and products add up. A 16 x 16-bit product has 256
 
 _GATE_TYPES = {"&": "$_AND_", "^": "$_XOR_"}
 
-Cell = dict[str, Any]
-
-
-def _bits(cell: Cell, direction: str) -> list[Bit]:
-    ports = cell["connections"].items()
-    return [bit for port, bits in ports if cell["port_directions"][port] == direction for bit in bits]
-
-
-def _gate(kind: str, output: Bit, *inputs: Bit) -> Cell:
-    connections = {port: [bit] for port, bit in zip("AB", inputs, strict=False)}
-    directions = dict.fromkeys(connections, "input")
-    return {"type": kind, "connections": connections | {"Y": [output]}, "port_directions": directions | {"Y": "output"}}
-
 
 def _gates_of(cell: Cell, read_bits: Collection[Bit], new_bits: Iterator[int]) -> list[Cell]:
     """Returns the gates that drive those of the cell's outputs that are among `read_bits`."""
-    inputs = [bit for bit in dict.fromkeys(_bits(cell, "input")) if bit not in ("0", "1")]
+    inputs = [bit for bit in dict.fromkeys(bits_of(cell, "input")) if bit not in ("0", "1")]
     logic = Logic(len(inputs))
     literals: dict[Bit, int] = {"0": 0, "1": 1, **dict(zip(inputs, logic.inputs, strict=True))}
     wires = cell["connections"]
@@ -47,14 +35,14 @@ def _gates_of(cell: Cell, read_bits: Collection[Bit], new_bits: Iterator[int]) -
     def bit_of(literal: int) -> Bit:
         if literal not in bits:  # only an inverted one can be missing
             bits[literal] = next(new_bits)
-            gates.append(_gate("$_NOT_", bits[literal], bits[literal ^ 1]))
+            gates.append(gate_cell("$_NOT_", bits[literal], bits[literal ^ 1]))
         return bits[literal]
 
     for literal, gate in logic.gates().items():
         bits[literal] = next(new_bits)
-        gates.append(_gate(_GATE_TYPES[gate.operator], bits[literal], bit_of(gate.a), bit_of(gate.b)))
+        gates.append(gate_cell(_GATE_TYPES[gate.operator], bits[literal], bit_of(gate.a), bit_of(gate.b)))
     for bit, literal in outputs.items():
-        gates.append(_gate("$_BUF_", bit, bit_of(literal)))
+        gates.append(gate_cell("$_BUF_", bit, bit_of(literal)))
     return gates
 
 
@@ -68,9 +56,9 @@ def build_sums(module: dict[str, Any]) -> None:
     if terms > MAX_TERMS:
         raise ValueError(f"its sums and products add up {terms:,} bits, but a design may have up to {MAX_TERMS:,}")
 
-    read_bits = {bit for cell in cells.values() for bit in _bits(cell, "input")}
+    read_bits = {bit for cell in cells.values() for bit in bits_of(cell, "input")}
     read_bits |= {bit for port in module["ports"].values() for bit in port["bits"]}
-    known_bits = read_bits | {bit for cell in cells.values() for bit in _bits(cell, "output")}
+    known_bits = read_bits | {bit for cell in cells.values() for bit in bits_of(cell, "output")}
     known_bits |= {bit for net in module["netnames"].values() for bit in net["bits"]}
     new_bits = count(1 + max(bit for bit in known_bits if isinstance(bit, int)))
     for name, cell in sums.items():
