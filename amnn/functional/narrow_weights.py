@@ -50,8 +50,7 @@ def _by_column(grad: Tensor, one_hot: Tensor, dilation: tuple[int, int]) -> Tens
     """Returns the gradient of each padded activation's products with each column, as [N, H, W, C * column]."""
     weight = one_hot.flip(2, 3).flatten(0, 1).permute(0, 3, 1, 2)
     padding = [step * (side - 1) for step, side in zip(dilation, weight.shape[2:], strict=True)]
-    with torch.autocast(grad.device.type, enabled=False):
-        return torch.conv2d(grad, weight, None, 1, padding, dilation).permute(0, 2, 3, 1).contiguous()
+    return torch.conv2d(grad, weight, None, 1, padding, dilation).permute(0, 2, 3, 1).contiguous()
 
 
 def _summed_by_index(plan: Plan, indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
