@@ -32,6 +32,23 @@ def test_a_product_that_is_written_with_a_star_costs_what_the_exact_family_does(
 
 
 @pytest.mark.parametrize(
+    "product",
+    [
+        "a * b",
+        "$signed({{6{a[5]}}, a}) * $signed({{8{b[3]}}, b})",  # signs that are extended by hand
+        "a * $signed(b[3:1]) * 2 + a * $signed({1'b0, b[0]})",
+    ],
+)
+def test_a_signed_product_in_a_wider_output_is_exact_and_pays_for_no_extended_signs(tmp_path, product):
+    text = f"module top(input signed [5:0] a, input signed [3:0] b, output signed [11:0] p); assign p = {product};"
+    (tmp_path / "top.v").write_text(f"{text} endmodule")
+    multiplier = Multiplier.load(tmp_path / "top.v")
+    assert multiplier.table.tolist() == [[a * b for b in range(-8, 8)] for a in range(-32, 32)]
+    if "+" not in product:
+        assert cost(multiplier).area_um2 < 1.3 * cost(exact((6, 4), signed=True)).area_um2
+
+
+@pytest.mark.parametrize(
     ("statements", "function"),
     [
         ("assign p = a * $signed(b[3:1]) * 2 + a * $signed({1'b0, b[0]});", lambda a, b: a * b),
