@@ -15,6 +15,7 @@ from amnn.quantization.numbers.names import NumbersPair
 from amnn.storage.files import fingerprint
 
 _RATE_PER_OUTPUT_RANGE = 1e-4
+_FEWEST_LAYERS_FOR_ONE_SUM = 4
 _EXACT_BITS = {torch.bfloat16: 8, torch.float16: 11}  # of the integers that these types hold
 
 
@@ -27,6 +28,18 @@ class _Built(NamedTuple):
     table: KernelTable
     parameters: list[nn.Parameter]
     stamp: list[int]
+    unused_views: list[Tensor]  # of its entries, one for each layer
+
+    def for_next_layer(self) -> KernelTable:
+        """Returns the table with a view of its own, for as long as those last."""
+        return self.table._replace(entries=self.unused_views.pop()) if self.unused_views else self.table
+
+
+def _views_for_layers(entries: Tensor, layers: int) -> list[Tensor]:
+    """Returns views whose gradients autograd adds up in one sum, where it would otherwise add after each layer."""
+    if layers < _FEWEST_LAYERS_FOR_ONE_SUM or not (entries.requires_grad and torch.is_grad_enabled()):
+        return []
+    return list(entries.expand(layers, *entries.shape).unbind())
 
 
 class _ForwardPass(threading.local):
@@ -175,11 +188,12 @@ class TrainableMultiplier(BaseMultiplier):
             return self._build()
         tables = _forward_pass.tables
         if tables is not None and (built := tables.get(self)) and built.stamp == _stamp(built.parameters):
-            return built.table
+            return built.for_next_layer()
         # Activation checkpointing repeats single layers, so it must not count the tensors that only one of them saves.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
             table = self._build()
-        if tables is not None:
-            parameters = list(self.parameters())
-            tables[self] = _Built(table, parameters, _stamp(parameters))
-        return table
+        if tables is None:
+            return table
+        parameters = list(self.parameters())
+        tables[self] = _Built(table, parameters, _stamp(parameters), _views_for_layers(table.entries, len(self.users)))
+        return tables[self].for_next_layer()

@@ -103,3 +103,19 @@ def test_an_entry_outside_the_output_range_comes_back():
         (linear(torch.tensor([[3.0]])) - 7).square().sum().backward()
         optimizer.step()
     assert lut.table[3, 3] == 7
+
+
+def test_layers_that_share_a_table_add_up_its_gradient_in_one_sum(device):
+    plain = torch.nn.Sequential(*(torch.nn.Linear(6, 6) for _ in range(5)))
+    plain.append(plain[0])  # so there are more calls than layers
+    model = amnn.convert(plain, amnn.LearnedMultiplier(amnn.multipliers.truncated(4, 2))).to(device)
+    x = torch.randn(9, 6, device=device)
+    amnn.calibrate(model.eval(), [x], method="minmax")
+    (table,) = model[0].multiplier.parameters()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profiler:
+        (found,) = torch.autograd.grad(model(x).square().sum(), table)
+    additions = [event for event in profiler.events() if event.name in ("aten::add", "aten::add_")]
+    assert sum(event.input_shapes[0] == [16, 16] for event in additions) <= 1
+    for layer in model:  # outside a call of the model, each layer builds the table for itself
+        x = layer(x)
+    torch.testing.assert_close(found, torch.autograd.grad(x.square().sum(), table)[0])
