@@ -206,13 +206,13 @@ def gradients(
             grad_x, grad_w = _low_rank_gradients(estimator, plan, saved, grad, weighted, wanted)
         elif by_pairs:
             grad_x, grad_w = _pair_gradients(plan, saved, grad, weighted, wanted, by_x, by_w)
+        if grad_x is not None and not crops and any(pad.sides):
+            grad_x = fold_padding(grad_x, pad)
         grad_bias = grad.sum((0, 2, 3)) if for_bias else None
     else:
         grad_x, grad_w, grad_bias = convolution_gradients(plan, grad, x_values, w_values, crops, for_bias)
     grad_x = grad_x if for_x else None
     grad_w = grad_w if for_w else None
-    if grad_x is not None and not crops and any(pad.sides):
-        grad_x = fold_padding(grad_x, pad)
     x_ramp = _ramp_of(plan.layout.x, saved, x_stairs, x, has_own_knots=True)
     w_ramp = _ramp_of(plan.layout.w, saved, w_stairs, weight, has_own_knots=False)
     if x_ramp is not None and x_stretch is not None:

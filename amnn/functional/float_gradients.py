@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amnn.kernels.geometry import PAD_MODES, Geometry, Padding
+from amnn.kernels.geometry import PAD_MODES, Geometry, Padding, dense_strides, is_channels_last
 from amnn.kernels.plans.plan import Plan
 from amnn.native.internals import is_plain
 
@@ -68,11 +68,28 @@ def float_backward(
 def convolution_gradients(
     plan: Plan, grad: Tensor, x: Tensor | None, w: Tensor | None, crops: bool, for_bias: bool
 ) -> tuple[Any, Any, Any]:
-    """Runs an ordinary backward pass. Each operand's values are there if the other one needs a gradient."""
-    needs = (w is not None, x is not None, for_bias)
+    """Runs an ordinary backward pass. Each operand's values are there if the other one needs a gradient.
+
+    Unless it `crops`, the input's values include the padding. Its gradient never does.
+    """
+    for_x = w is not None
+    for_w = x is not None
     padding = plan.settings.padding
+    geometry = plan.settings.geometry
+    sides = [padding.top, padding.left]
     if x is None:
         x = grad.new_empty(1).expand(plan.shapes.x if crops else plan.padded_shape)
     if w is None:
         w = grad.new_empty(1).expand(plan.shapes.w)
-    return float_backward(grad, x, w, plan.settings.geometry, [padding.top, padding.left] if crops else [0, 0], needs)
+    if crops or not any(padding.sides):
+        return float_backward(grad, x, w, geometry, sides, (for_x, for_w, for_bias))
+
+    # What the padding is worth does not matter to the input's gradient, so torch's own can save the folding.
+    needs_folding = for_x and not padding.is_like_torch
+    grad_x, grad_w, grad_bias = float_backward(grad, x, w, geometry, [0, 0], (needs_folding, for_w, for_bias))
+    if needs_folding:
+        grad_x = fold_padding(grad_x, padding)
+    elif for_x:
+        unpadded = grad.new_empty_strided(plan.shapes.x, dense_strides(plan.shapes.x, is_channels_last(grad)))
+        grad_x = float_backward(grad, unpadded, w, geometry, sides, (True, False, False))[0]
+    return grad_x, grad_w, grad_bias

@@ -265,8 +265,7 @@ def float_product(
     if x.shape[2:] == weight.shape[2:] == (1, 1) and geometry.groups == 1 and not any(pad.sides):
         out = torch.nn.functional.linear(x.flatten(1), weight.flatten(1), bias)[:, :, None, None]
     else:
-        implicit = pad.mode == 0 and pad.left == pad.right and pad.top == pad.bottom
-        x, sides = (x, (pad.top, pad.left)) if implicit else (pad.apply(x), (0, 0))
+        x, sides = (x, (pad.top, pad.left)) if pad.is_like_torch else (pad.apply(x), (0, 0))
         # A view of the weight keeps a parent that watches for the parameter itself from taking this call.
         out = torch.conv2d(x, weight[:], bias, geometry.stride, sides, geometry.dilation, geometry.groups)
     return out if residual is None else out + residual

@@ -24,6 +24,11 @@ class Padding(NamedTuple):
         return self.left, self.right, self.top, self.bottom
 
     @property
+    def is_like_torch(self) -> bool:
+        """Whether torch's convolution can supply it itself, since it is zeros and the same on opposite sides."""
+        return self.mode == 0 and self.left == self.right and self.top == self.bottom
+
+    @property
     def adds_zeros(self) -> bool:
         return self.mode == 0 and self.left + self.right + self.top + self.bottom > 0
 

@@ -82,11 +82,7 @@ class Plan:
         self.skips_inexact_zero = settings.skips_inexact_zero
         self.chooses_columns = settings.chooses_columns
         self.entry_unit = 2.0**-settings.datapath.fraction_bits
-        pad = settings.padding
-        # torch can supply zeros as padding itself if they are symmetric and worth exactly 0.
-        self.pads_like_torch = (
-            pad.mode == 0 and pad.left == pad.right and pad.top == pad.bottom and settings.zero_is_exact
-        )
+        self.pads_like_torch = settings.padding.is_like_torch and settings.zero_is_exact
         shape = layout.x.index_shape, layout.w.index_shape, settings.geometry
         self.product = Product(*shape, settings.table, settings.factors, layout.w.grid_channels > 1, settings.kernel)
 
