@@ -37,7 +37,7 @@ struct FactoredTable {
 // What the backward pass makes, in the type of the output. Keys are padded to a multiple of kLaneColumns.
 struct AttentionGradients {
   void *queries, *keys, *values;  // what the operands' indices are worth, [batch][head][position][feature]
-  uint8_t* is_kept;               // whether each value of a query was not clipped
+  void* is_kept;                  // 1 for each value of a query that was not clipped, and otherwise 0
   void* scores;                   // comes with the gradient of the probabilities, and gets that of the scores
   void* probabilities;            // as they were quantized, [batch][head][query][key] like the last
 };

@@ -81,8 +81,7 @@ struct Position {
 
 // Where the backward pass wants what a head's indices are worth.
 struct Worth {
-  void* data;
-  uint8_t* is_kept;
+  void *data, *is_kept;
   int dtype, positions, width;
   int64_t head;
 };
@@ -107,15 +106,15 @@ __device__ __forceinline__ int quantize_chunk(const Position& position, int chun
   for (int word = 0; word < 4; ++word) sum = __dp4a(indices[word], existing_bytes(count, 4 * word), sum);
   const int first = Position::first_feature(chunk);
   if (worth.data && position.number < worth.positions && first < worth.width) {
-    uint8_t is_kept[kLaneColumns];
 #pragma unroll
-    for (int i = 0; i < kLaneColumns; ++i) {
-      values[i] = grid.scale * centred_index(indices[i / 4], i % 4, grid) * scale;
-      is_kept[i] = ~clipped >> i & 1;
-    }
+    for (int i = 0; i < kLaneColumns; ++i) values[i] = grid.scale * centred_index(indices[i / 4], i % 4, grid) * scale;
     const int64_t at = (worth.head * worth.positions + position.number) * worth.width + first;
     store_floats(worth.data, worth.dtype, at, 1, worth.width - first, values);
-    if (worth.is_kept) store(worth.is_kept + at, 1, worth.width - first, is_kept);
+    if (worth.is_kept) {
+#pragma unroll
+      for (int i = 0; i < kLaneColumns; ++i) values[i] = clipped >> i & 1 ? 0.f : 1.f;
+      store_floats(worth.is_kept, worth.dtype, at, 1, worth.width - first, values);
+    }
   }
   return int(sum);
 }

@@ -110,7 +110,7 @@ class AttentionPlan(NamedTuple):
         # The heads that share their keys count as one head with more queries.
         grad = grad.view(batch, key_heads, -1, grad.shape[3])
         queries = grad.new_empty(*grad.shape[:3], query.shape[3])
-        is_kept = torch.empty_like(queries, dtype=torch.bool)
+        is_kept = torch.empty_like(queries)
         key_values, value_values = (grad.new_empty(batch, key_heads, padded_keys, x.shape[3]) for x in (key, value))
         call = self._record(query, key, value, mask, softmaxes)
         call.gradients = tuple(x.data_ptr() for x in (queries, key_values, value_values, is_kept))
@@ -123,5 +123,6 @@ class AttentionPlan(NamedTuple):
         call.gradients.probabilities = probabilities.data_ptr()
         self.backend.run("finish_attention_backward", call)
 
-        query_grad = (score_grads @ key_values).mul_(is_kept).view(query.shape)
+        query_grad = torch.empty_like(query, dtype=grad.dtype)  # in the query's layout, which saves a copy later
+        torch.mul((score_grads @ key_values).view(query.shape), is_kept.view(query.shape), out=query_grad)
         return query_grad, (score_grads.mT @ queries)[:, :, :keys], (probabilities.mT @ grad)[:, :, :keys]
