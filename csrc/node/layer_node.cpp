@@ -15,6 +15,8 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include <bitset>
+
 #include "../ranges.h"
 #include "bound_plan.h"
 
@@ -31,7 +33,7 @@ using Shape = std::array<int64_t, 4>;
 
 // The tensors that get a gradient, in the order in which the node takes them.
 enum Trained { kX, kWeight, kBias, kXStretch, kWStretch, kTrainedCount };
-using Flags = std::array<bool, kTrainedCount>;  // one for each of those
+using Flags = std::bitset<kTrainedCount>;  // one for each of those
 
 constexpr at::ScalarType kFloatTypes[] = {at::kFloat, at::kHalf, at::kBFloat16};  // in the order of `Dtype`
 
@@ -146,7 +148,9 @@ variable_list general_backward(const BoundPlan& plan, const Tensor& grad, const 
                                const Flags& needs) {
   torch::jit::Stack stack{grad};
   for (const Tensor& tensor : tensors) stack.emplace_back(tensor.defined() ? Optional(tensor) : std::nullopt);
-  stack.emplace_back(needs);
+  c10::List<bool> listed_needs;
+  for (int i = 0; i < kTrainedCount; ++i) listed_needs.push_back(needs[i]);
+  stack.emplace_back(listed_needs);
   stack.emplace_back(shape_of(plan.layer.x));
   stack.emplace_back(shape_of(plan.layer.w));
   stack.emplace_back(std::vector<int64_t>(plan.settings, plan.settings + plan.setting_count));
@@ -169,15 +173,19 @@ struct BoundProduct : torch::autograd::Function<BoundProduct> {
     const BoundPlan& plan = plan_in(arguments.plan);
     const Tensor saved = new_bytes(plan.saved_bytes, x.device());
     const Tensor out = run_forward(plan, arguments.call, saved);
-    const auto is_trained = [](const Optional& tensor) { return tensor && tensor->requires_grad(); };
-    const Flags needs{x.requires_grad(), weight.requires_grad(), is_trained(bias), is_trained(x_stretch),
-                      is_trained(w_stretch)};
+    const Tensor* trained[kTrainedCount] = {&x, &weight, bias ? &*bias : nullptr, x_stretch ? &*x_stretch : nullptr,
+                                            w_stretch ? &*w_stretch : nullptr};
+    Flags needs, are_float32;
+    for (int i = 0; i < kTrainedCount; ++i) {
+      needs[i] = trained[i] && trained[i]->requires_grad();
+      are_float32[i] = trained[i] && trained[i]->scalar_type() == at::kFloat;
+    }
     const Tensor none;
     context->save_for_backward({saved, needs[kXStretch] ? x : none, needs[kXStretch] ? *x_stretch : none,
                                 needs[kWStretch] ? weight : none, needs[kWStretch] ? *w_stretch : none});
     context->saved_data["plan"] = arguments.plan;
-    context->saved_data["needs"] = needs;
-    context->saved_data["are_float32"] = Flags{x.scalar_type() == at::kFloat, weight.scalar_type() == at::kFloat};
+    context->saved_data["needs"] = int64_t(needs.to_ulong());
+    context->saved_data["are_float32"] = int64_t(are_float32.to_ulong());
     return out;
   }
 
@@ -185,14 +193,15 @@ struct BoundProduct : torch::autograd::Function<BoundProduct> {
     // The forward pass has settled the precision. Autocast could give a gradient a type that the kernels cannot read.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const BoundPlan& plan = plan_in(context->saved_data["plan"].toTensor());
-    const Flags needs = context->saved_data["needs"].to<Flags>();
+    const Flags needs = context->saved_data["needs"].toInt();
     const variable_list tensors = context->get_saved_variables();
     const Tensor &grad = output_grads[0], &saved = tensors[0];
     variable_list grads;
     if (must_see_operators(grad, saved)) {
       grads = general_backward(plan, grad, tensors, needs);
     } else {
-      grads = float_gradients(plan, saved, grad, needs, context->saved_data["are_float32"].to<Flags>());
+      const at::AutoDispatchBelowADInplaceOrView without_autograd;
+      grads = float_gradients(plan, saved, grad, needs, context->saved_data["are_float32"].toInt());
       grads.resize(kTrainedCount);
       const OperandGradient x = operand_gradient(grads[kX], tensors[1], tensors[2], grads[kXStretch]);
       const OperandGradient w = operand_gradient(grads[kWeight], tensors[3], tensors[4], grads[kWStretch]);
