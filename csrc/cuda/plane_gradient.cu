@@ -3,7 +3,7 @@
 // It is a matrix product over the pixels. A row is one plane of one tap, which a thread makes from the indices by
 // comparing bytes. Its two rows belong to one tap, so that it loads those once. A column is one int8 limb of one
 // output's gradient, scaled to that output's peak within a span of pixels. Each sum then joins the bin of its plane and
-// its weight. All sums are integers, so their order does not matter.
+// its weight. All sums are integers, so their order does not matter. Pixels come in the order of runs.cuh.
 //
 // The tensor cores bound the speed, and for layers with few pixels the binning.
 #include "table_gradient.cuh"
@@ -18,6 +18,7 @@ constexpr int kExpectedStages = 3;  // by which the indices are brought into the
 constexpr int kMaxSpan = 8192;      // one peak then costs two limbs less than 1e-3 of the norm
 constexpr int kPeakPixels = 256, kMinSpan = 2 * kPeakPixels;
 constexpr int kTotalEntries = 1 << 15;  // over all copies, at least one of which is kept
+constexpr int kMostCopiedBins = 1024;   // of which a block has a copy for each of a row's lanes
 constexpr int kOneHot = -128;           // what a plane holds where it is not 0
 
 bool uses_bits(const Table& table) { return table.by_bits && !table.skip_zeros; }
@@ -29,19 +30,21 @@ int plane_count(const Table& table) {
 }
 
 struct Plan {
+  Runs runs;
   int planes, plane_pairs, by_bits, rows, columns;
   int limbs, outputs, output_tiles, row_tiles;  // the last three are of a tile, and of a group
-  int span, copies, unit_bits;
+  int span, copies, lane_copies, unit_bits;
   int64_t stages, spans;
   char* digits;                // [group][tile of outputs][stage], as stages of tensor_cores.cuh
-  uint4* indices;              // [run][tap][channel], with room for the loads that run ahead
+  uint4* indices;              // as `runs` lays them out
   unsigned long long* totals;  // [copy][column][plane]; the next two follow, and are zeroed with them
   double* bound;               // the largest peak times its weight scale
   float* peaks;                // [span][output]
-  int64_t zeroed_bytes;
+  Cleared cleared;
 
   Plan(const Device& device, const Geometry& shape, const Table& table, bool coarse, Workspace& workspace)
-      : planes(plane_count(table)),
+      : runs(shape),
+        planes(plane_count(table)),
         plane_pairs(ceil_div(planes, 2)),
         by_bits(uses_bits(table)),
         rows(table.rows),
@@ -62,18 +65,30 @@ struct Plan {
     stages = 2 * ceil_div<int64_t>(pixels, 2 * kStagePixels);  // the kernel takes them in pairs
     spans = ceil_div<int64_t>(pixels, span);
     copies = lesser(32, greater(1, kTotalEntries / bins()));
+    lane_copies = bins() <= kMostCopiedBins ? kStepUnits : 1;
     // A product adds at most 2^unit_bits to a total.
     unit_bits = lesser(30, 62 - int(ceil(log2(double(pixels) * shape.depth() * shape.outputs + 1))));
     digits = workspace.take<char>(tiles * stages * stage_bytes(limbs * outputs));
-    indices = workspace.take<uint4>((stages + 1 + kExpectedStages) * kStageRuns * shape.taps() * shape.channels);
-    zeroed_bytes = (copies * bins() + 1) * sizeof(int64_t) + spans * shape.outputs * sizeof(float);
-    totals = reinterpret_cast<unsigned long long*>(workspace.take<char>(zeroed_bytes));
+    indices = workspace.take<uint4>(runs.size(shape));
+    cleared.count = 2 * (copies * bins() + 1) + spans * shape.outputs;
+    cleared.words = workspace.take<uint32_t>(cleared.count);
+    totals = reinterpret_cast<unsigned long long*>(cleared.words);
     bound = reinterpret_cast<double*>(totals + copies * bins()), peaks = reinterpret_cast<float*>(bound + 1);
   }
 
   AMNN_INLINE int bins() const { return planes * columns; }
+  AMNN_INLINE int block_bins() const { return columns * 2 * plane_pairs * lane_copies; }
   AMNN_INLINE double limit() const { return 127 << 8 * (limbs - 1); }
 };
+
+// Loads an output's gradient at N pixels of a run, from the one at `first` on. What does not exist reads as 0.
+template <int N>
+__device__ __forceinline__ void load_gradient(const Geometry& shape, const Runs& runs, const GradientOperands& in,
+                                              int64_t run, int first, int output, bool exists, float (&values)[N]) {
+  const int count = exists ? int(lesser<int64_t>(N, shape.out_pixels() - run * kRun - first)) : 0;
+  const int64_t pixel = runs.first_pixel(run) + first * runs.pixel_stride;
+  load_floats(in.grad, in.dtype, pixel * shape.outputs + output, runs.pixel_stride * shape.outputs, count, values);
+}
 
 // A block takes kPeakPixels pixels of 32 outputs. Numbers that are not negative are ordered like their bits, NaN last.
 __global__ void find_peaks(Geometry shape, Plan plan, GradientOperands in) {
@@ -83,12 +98,13 @@ __global__ void find_peaks(Geometry shape, Plan plan, GradientOperands in) {
   const int tiles = ceil_div(shape.outputs, kWarp), lane = threadIdx.x % kWarp, slice = threadIdx.x / kWarp;
   const int output = blockIdx.x % tiles * kWarp + lane;
   const int64_t first = int64_t(blockIdx.x / tiles) * kPeakPixels + slice * kSlicePixels;
-  const int count = output < shape.outputs ? int(lesser<int64_t>(kSlicePixels, shape.out_pixels() - first)) : 0;
-  float values[kSlicePixels];
-  load_floats(in.grad, in.dtype, first * shape.outputs + output, shape.outputs, count, values);
+  float values[kSlicePixels / kRun][kRun];
+#pragma unroll
+  for (int run = 0; run < kSlicePixels / kRun; ++run)
+    load_gradient(shape, plan.runs, in, first / kRun + run, 0, output, output < shape.outputs, values[run]);
   int peak = 0;
 #pragma unroll
-  for (int i = 0; i < kSlicePixels; ++i) peak = greater(peak, __float_as_int(values[i]) & INT32_MAX);
+  for (int i = 0; i < kSlicePixels; ++i) peak = greater(peak, __float_as_int(values[i / kRun][i % kRun]) & INT32_MAX);
   slices[slice][lane] = peak;
   __syncthreads();
   if (slice != 0) return;
@@ -114,11 +130,8 @@ __global__ void split_limbs(Geometry shape, Plan plan, GradientOperands in, Divi
   const bool exists = own < shape.group_outputs() && first < shape.out_pixels();
   float values[kStepUnits][4];
 #pragma unroll
-  for (int unit = 0; unit < kStepUnits; ++unit) {
-    const int64_t pixel = first + unit * kUnitBytes;
-    load_floats(in.grad, in.dtype, pixel * shape.outputs + output, shape.outputs,
-                exists ? int(lesser<int64_t>(4, shape.out_pixels() - pixel)) : 0, values[unit]);
-  }
+  for (int unit = 0; unit < kStepUnits; ++unit)
+    load_gradient(shape, plan.runs, in, step * kStepUnits + unit, 4 * word, output, exists, values[unit]);
   const float peak =
       exists ? plan.peaks[unsigned(first / kMinSpan) / (plan.span / kMinSpan) * int64_t(shape.outputs) + output] : 0.f;
   const double gain = peak > 0.f ? plan.limit() / peak : 0;
@@ -156,18 +169,44 @@ __device__ __forceinline__ Plane plane_at(const Plan& plan, int number) {
   return {(plan.by_bits ? bit : 0x7fu) * 0x01010101u, (plan.by_bits ? bit : number) * 0x01010101u};
 }
 
-// Shared memory has no quick atomics of 64 bits.
-__device__ __forceinline__ void add_to_bin(uint2& bin, int64_t value) {
-  const unsigned low = unsigned(value), before = atomicAdd(&bin.x, low);
-  atomicAdd(&bin.y, unsigned(value >> 32) + (before + low < low));
-}
+// A block's bins, as [column][row of a thread][pair of planes][copy], so that a warp's lanes keep to banks of their
+// own. Shared memory has no quick atomics of 64 bits, so each bin is two words.
+struct Bins {
+  const Plan& plan;
+  unsigned *low, *high;
+
+  __device__ __forceinline__ Bins(const Plan& plan, char* memory)
+      : plan(plan), low(reinterpret_cast<unsigned*>(memory)), high(low + plan.block_bins()) {}
+
+  __device__ __forceinline__ int place(int column, int plane, int copy) const {
+    return ((column * 2 + plane % 2) * plan.plane_pairs + plane / 2) * plan.lane_copies + copy;
+  }
+
+  // All the low words go first, since each high one waits for its carry.
+  template <int N>
+  __device__ __forceinline__ void add(const int (&places)[N], const int64_t (&values)[N]) const {
+    unsigned before[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) before[i] = atomicAdd(low + places[i], unsigned(values[i]));
+#pragma unroll
+    for (int i = 0; i < N; ++i) atomicAdd(high + places[i], unsigned((uint64_t(values[i]) + before[i]) >> 32));
+  }
+
+  __device__ __forceinline__ uint64_t total(int column, int plane) const {
+    uint64_t sum = 0;
+    for (int copy = 0; copy < plan.lane_copies; ++copy)
+      sum += uint64_t(high[place(column, plane, copy)]) << 32 | low[place(column, plane, copy)];
+    return sum;
+  }
+};
 
 template <int kLimbs, int kOutputs>
 __global__ void __launch_bounds__(kCoreBlock, 1)
-    bin_planes(Geometry shape, Plan plan, GradientOperands in, int slot_bits) {
+    bin_planes(Geometry shape, const __grid_constant__ Plan plan, GradientOperands in, int slot_bits) {
   if constexpr (kHasTensorCores) {
     constexpr int kColumns = kLimbs * kOutputs;
     __shared__ float shares[kOutputs];
+    __shared__ unsigned run_places[kMaxSpan / kRun + (1 + kExpectedStages) * kStageRuns];  // from the span's first
     const unsigned stream = blockIdx.x / plan.row_tiles, tiles = shape.groups * plan.output_tiles;
     const int span = stream / tiles, tile = stream % tiles, group = tile / plan.output_tiles;
     const int outputs = shape.group_outputs() - tile % plan.output_tiles * kOutputs;
@@ -178,22 +217,24 @@ __global__ void __launch_bounds__(kCoreBlock, 1)
     const auto source = [digits](unsigned stage) {
       return Copy{digits + stage * stage_bytes(kColumns), stage_bytes(kColumns)};
     };
+    const int64_t first_place = plan.runs.place(shape, first_stage * kStageRuns);
+    for (int run = threadIdx.x; run < (stages + 1 + kExpectedStages) * kStageRuns; run += kCoreBlock)
+      run_places[run] = unsigned(plan.runs.place(shape, first_stage * kStageRuns + run) - first_place);
     Ring<kColumns, decltype(source), true> ring(dynamic_shared<char>(), slot_bits, stages, source);
 
-    const int depth = int(shape.depth()), channels = shape.group_channels(), run_length = shape.taps() * shape.channels;
+    const int depth = int(shape.depth()), channels = shape.group_channels();
     const int pair = (blockIdx.x % plan.row_tiles * kCoreBlock + threadIdx.x) / kStepUnits;
     const int own_k = pair / plan.plane_pairs, k = lesser(own_k, depth - 1), first_plane = pair % plan.plane_pairs * 2;
     const Plane planes[2] = {plane_at(plan, first_plane), plane_at(plan, first_plane + 1)};
-    const uint4* runs = plan.indices + first_stage * kStageRuns * run_length;
-    const unsigned step_length = kStepUnits * run_length;
-    unsigned place =
-        threadIdx.x % kStepUnits * run_length + group * channels + k / channels * shape.channels + k % channels;
+    const uint4* own_indices =
+        plan.indices + first_place + plan.runs.tap_place(shape, k / channels) + group * channels + k % channels;
+    const unsigned* place = run_places + threadIdx.x % kStepUnits;
     uint4 next[2];
     const auto load_stage = [&] {
 #pragma unroll
-      for (int step = 0; step < 2; ++step, place += step_length) {
-        next[step] = __ldg(runs + place);
-        prefetch(runs + (place + 2 * kExpectedStages * step_length));
+      for (int step = 0; step < 2; ++step, place += kStepUnits) {
+        next[step] = __ldg(own_indices + *place);
+        prefetch(own_indices + place[kExpectedStages * kStageRuns]);
       }
     };
     load_stage();
@@ -226,29 +267,36 @@ __global__ void __launch_bounds__(kCoreBlock, 1)
     }
     ring.finish(sums);
 
-    // The bins, [column][plane], take the ring's place.
+    // The bins take the ring's place.
     uint8_t weights[kOutputs / 2];
 #pragma unroll
     for (int i = 0; i < kOutputs / 2; ++i)
       weights[i] = in.w[int64_t(first_output + lesser(own_column(i), outputs - 1)) * depth + k];
-    uint2* bins = reinterpret_cast<uint2*>(dynamic_shared<char>() + kBarrierBytes);
+    const Bins bins(plan, dynamic_shared<char>() + kBarrierBytes);
     __syncthreads();
-    for (int i = threadIdx.x; i < plan.bins(); i += kCoreBlock) bins[i] = {};
+    for (int i = threadIdx.x; i < 2 * plan.block_bins(); i += kCoreBlock) bins.low[i] = 0;
     __syncthreads();
+    // Outputs past the last have sums of 0, and the bins of a plane past the last are never read.
+    constexpr int kAtOnce = 8;
+    const int copy = threadIdx.x & (plan.lane_copies - 1);
 #pragma unroll
-    for (int i = 0; i < kOutputs / 2; ++i) {
-      const int plane = first_plane + i / 2 % 2;
-      float sum = 0.f;
+    for (int first = 0; first < kOutputs / 2; first += kAtOnce) {
+      int places[kAtOnce];
+      int64_t values[kAtOnce];
 #pragma unroll
-      for (int limb = kLimbs - 1; limb >= 0; --limb) sum = sum * 256.f + float(sums[limb * kOutputs / 2 + i]);
-      if (own_k < depth && plane < plan.planes && own_column(i) < outputs)
-        add_to_bin(bins[(weights[i] & (plan.columns - 1)) * plan.planes + plane],
-                   __float2ll_rn(sum * shares[own_column(i)]));
+      for (int i = first; i < first + kAtOnce; ++i) {
+        float sum = 0.f;
+#pragma unroll
+        for (int limb = kLimbs - 1; limb >= 0; --limb) sum = sum * 256.f + float(sums[limb * kOutputs / 2 + i]);
+        places[i - first] = bins.place(weights[i] & (plan.columns - 1), first_plane + i / 2 % 2, copy);
+        values[i - first] = __float2ll_rn(sum * shares[own_column(i)]);
+      }
+      if (own_k < depth) bins.add(places, values);
     }
     __syncthreads();
     unsigned long long* totals = plan.totals + blockIdx.x % plan.copies * plan.bins();
     for (int i = threadIdx.x; i < plan.bins(); i += kCoreBlock)
-      if (const unsigned long long bin = reinterpret_cast<unsigned long long*>(bins)[i]) atomicAdd(totals + i, bin);
+      if (const unsigned long long bin = bins.total(i / plan.planes, i % plan.planes)) atomicAdd(totals + i, bin);
   }
 }
 
@@ -292,21 +340,20 @@ int plane_gradient(const Device& device, const Geometry& shape, const GradientOp
                    const Grid* x_grid, bool coarse, char* memory, float* out) {
   Workspace workspace{memory};
   const Plan plan(device, shape, table, coarse, workspace);
-  AMNN_TRY(use_device(device));
-  AMNN_TRY(cudaMemsetAsync(plan.totals, 0, plan.zeroed_bytes, device.stream));
+  AMNN_TRY(plan.runs.lay_out(device, shape, in.x, plan.rows, plan.indices, plan.cleared));
   const int64_t chunks = ceil_div<int64_t>(shape.out_pixels(), kPeakPixels);
   AMNN_TRY(launch_early(device, find_peaks, chunks * ceil_div(shape.outputs, kWarp), kThreads, 0, shape, plan, in));
   const int64_t group_columns = plan.output_tiles * plan.outputs, columns = shape.groups * group_columns;
   AMNN_TRY(launch_items(device, split_limbs, 2 * plan.stages * 4 * columns, shape, plan, in, Divisor(columns),
                         Divisor(group_columns)));
-  AMNN_TRY(unfold_runs(device, shape, in.x, plan.rows, plan.stages * kStageRuns, plan.indices));
   const auto kernel = !coarse              ? plan.outputs == 32 ? bin_planes<3, 32> : bin_planes<3, 16>
                       : plan.outputs == 64 ? bin_planes<2, 64>
                       : plan.outputs == 32 ? bin_planes<2, 32>
                                            : bin_planes<2, 16>;
   const int width = plan.limbs * plan.outputs,
             slot_bits = ring_slot_bits(width, device.shared_bytes - kCoreStaticBytes);
-  const int shared_bytes = greater<int>(ring_bytes(width, slot_bits), kBarrierBytes + plan.bins() * sizeof(int64_t));
+  const int shared_bytes =
+      greater<int>(ring_bytes(width, slot_bits), kBarrierBytes + plan.block_bins() * sizeof(int64_t));
   AMNN_TRY(launch_early(device, kernel, plan.spans * shape.groups * plan.output_tiles * plan.row_tiles, kCoreBlock,
                         shared_bytes, shape, plan, in, slot_bits));
   return launch_items(device, to_float, plan.bins() * kWarp, plan, table, x_grid, out);

@@ -62,32 +62,6 @@ __global__ void fix_gradient(Geometry shape, Plan plan, Operands in) {
     plan.fixed[(first + i) / 4 * shape.outputs + output] = make_int4(fix(i), fix(i + 1), fix(i + 2), fix(i + 3));
 }
 
-// One warp per run of pixels and 32 * kSlices of its taps.
-constexpr int kUnfoldSlices = 8;
-
-__global__ void unfold_indices(Geometry shape, const uint8_t* indices, int rows, int64_t runs, int64_t run_warps,
-                               uint4* out) {
-  await_earlier_kernels();
-  const int64_t warp = item_index() / kWarp, run = warp / run_warps, count = int64_t(shape.taps()) * shape.channels;
-  if (run >= runs) return;
-  const int lane = threadIdx.x % kWarp;
-  const int64_t own = shape.corner(lesser(run * kRun + lane % kRun, shape.out_pixels() - 1)) * shape.channels;
-  int64_t corners[kRun];
-#pragma unroll
-  for (int p = 0; p < kRun; ++p) corners[p] = __shfl_sync(kAllLanes, own, p);
-  const unsigned mask = (rows - 1) * 0x01010101u;
-  const int64_t first = (warp - run * run_warps) * kUnfoldSlices * kWarp;
-  for (int64_t k = first + lane; k < lesser<int64_t>(count, first + kUnfoldSlices * kWarp); k += kWarp) {
-    const int tap = int(k / shape.channels);
-    const uint8_t* x = indices + (shape.tap_offset(tap) - tap) * shape.channels + k;
-    unsigned words[kRun / 4] = {};
-#pragma unroll
-    for (int p = 0; p < kRun; ++p) words[p / 4] |= unsigned(__ldg(x + corners[p])) << (p % 4 * 8);
-    const auto word = [&](int i) { return words[i] & mask; };
-    out[run * count + k] = make_uint4(word(0), word(1), word(2), word(3));
-  }
-}
-
 template <int kTaps>
 __global__ void __launch_bounds__(kBlock, 1) bin_gradient(Geometry shape, Plan plan, Operands in) {
   await_earlier_kernels();
@@ -179,7 +153,7 @@ __global__ void __launch_bounds__(kBlock, 1) bin_gradient(Geometry shape, Plan p
 int bin(const Device& device, const Geometry& shape, const Plan& plan, const Operands& in) {
   AMNN_TRY(start_binning(device, shape, in, plan));
   AMNN_TRY(launch_items(device, fix_gradient, plan.runs * shape.outputs, shape, plan, in));
-  AMNN_TRY(unfold_runs(device, shape, in.x, plan.rows, plan.runs, plan.indices));
+  AMNN_TRY(unfold_runs(device, shape, in.x, plan.rows, plan.indices));
   AMNN_TRY(launch_early(device, plan.taps == kWideTaps ? bin_gradient<kWideTaps> : bin_gradient<kNarrowTaps>,
                         plan.spans * plan.tap_tiles * plan.output_tiles, kBlock, bin_bytes(plan.taps, plan.rows), shape,
                         plan, in));
@@ -187,11 +161,6 @@ int bin(const Device& device, const Geometry& shape, const Plan& plan, const Ope
 }
 
 }  // namespace
-
-int unfold_runs(const Device& device, const Geometry& shape, const uint8_t* x, int rows, int64_t runs, uint4* out) {
-  const int64_t run_warps = ceil_div<int64_t>(int64_t(shape.taps()) * shape.channels, kUnfoldSlices * kWarp);
-  return launch_items(device, unfold_indices, runs * run_warps * kWarp, shape, x, rows, runs, run_warps, out);
-}
 
 // Enough for any of the ways, at either precision.
 AMNN_EXPORT int64_t table_gradient_bytes(const Device& device, const Geometry& shape, const Table& table) {

@@ -1,11 +1,10 @@
 // What the ways to a table's gradient share. table_gradient.cu takes any layer and chooses among them.
 // plane_gradient.cu is faster for an activation of few planes, and skipping_gradient.cu for large layers.
 #pragma once
-#include "launch.cuh"
+#include "runs.cuh"
 
 namespace amnn {
 
-constexpr int kRun = 16;               // pixels whose indices at one tap are loaded together
 constexpr int kBinStride = kWarp + 1;  // words; odd, so that a column reads without conflicts too
 constexpr int kWideTaps = 6;           // whose bins a block holds, as [tap][index][lane]
 
@@ -56,9 +55,6 @@ struct Binning {
 // The first clears the totals and the sums, and finds the norms. The second turns the totals into the gradient.
 int start_binning(const Device& device, const Geometry& shape, const GradientOperands& in, const Binning& binning);
 int finish_binning(const Device& device, const Binning& binning, const Table& table, const Grid* x_grid, float* out);
-
-// `out` is [run][tap][channel]. Runs past the last pixel repeat it.
-int unfold_runs(const Device& device, const Geometry& shape, const uint8_t* x, int rows, int64_t runs, uint4* out);
 
 constexpr int kMostPlanes = __CUDA_ARCH_LIST__ == 900 ? 32 : 16;  // with more, table_gradient.cu is as fast
 

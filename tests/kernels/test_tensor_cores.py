@@ -21,6 +21,13 @@ LAYERS = [
     Shape(1, 928, 8, (3, 3)),  # zero-point terms of more than 32 bits
 ]
 
+# Their batches let the gradient over planes take one position of 16 images at a time.
+SIXTEENS = [
+    Shape(16, 5, 9, (3, 4)),
+    Shape(48, 12, 80, (21, 30), (2, 3), stride=(2, 1), dilation=(1, 2), padding=(1, 0)),  # several spans
+    Shape(32, 12, 30, (6, 7), stride=(1, 2), groups=3),
+]
+
 
 def layer_of(shape, multiplier, device, **options):
     return AMConv2d(
@@ -66,7 +73,7 @@ def test_dense_activations_round_like_a_division(gpu, scheme, size):
 
 @pytest.mark.parametrize("sides", [(4, 4), (16, 16), (8, 256), (32, 64), (256, 256)])
 def test_the_gradient_of_a_table(gpu, sides):
-    for shape in [*EDGES[:5], *LAYERS[:3], Shape(3, 16, 64, (11, 9)), Shape(2, 16, 520, (3, 3))]:
+    for shape in [*EDGES[:5], *LAYERS[:3], *SIXTEENS, Shape(3, 16, 64, (11, 9)), Shape(2, 16, 520, (3, 3))]:
         x, w = (indices.to(gpu) for indices in shape.indices(*sides))
         x *= torch.rand_like(x, dtype=torch.float32) < 0.6  # as after a ReLU
         out = torch.conv2d(x.float(), w.float(), **shape.sliding)
@@ -109,7 +116,7 @@ def test_the_gradient_of_a_large_layer_whichever_code_is_skipped(gpu, sides, zer
 @pytest.mark.parametrize(("scheme", "ranges"), [(None, "moving"), ("table", "moving"), (None, "token")])
 @pytest.mark.parametrize("kind", ["table", "circuit", "signed circuit"])
 def test_a_layer_learns_its_table_over_planes(gpu, kind, scheme, ranges, tf32):
-    for shape in LAYERS[:4]:
+    for shape in [*LAYERS[:4], SIXTEENS[1]]:
         start = LearnedMultiplier(random_multiplier((4, 4), output_bits=8))
         multiplier = start if kind == "table" else LearnedCircuit(8, "signed" in kind, budget=1000)
         conv = layer_of(shape, multiplier, gpu, quant=QuantConfig(scheme=(None, scheme), ranges=ranges))
