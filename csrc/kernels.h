@@ -82,6 +82,21 @@ int fit_grids(const Device& device, const Values& values, int64_t rows, float* p
 int find_row_scales(const Device& device, const Values& values, int64_t rows, float* pairs, const StoreScale& store);
 int move_range(const Device& device, const Values& values, float* pairs, const MoveRange& move);
 
+// The activation's range in one call. It moves with the `values` if its motion has `seen`.
+struct InputRange {
+  Values values;
+  float* pairs;
+  MoveRange move;
+
+  AMNN_INLINE bool moves() const { return move.motion.seen; }
+};
+
+// Moves the range if it is to move, and fits the activation's grid to it.
+inline int fit_input(const Device& device, const InputRange& input) {
+  if (input.moves()) return move_range(device, input.values, input.pairs, input.move);
+  return fit_grids(device, {input.move.motion.bounds, 2, kFloat32}, 1, input.pairs, input.move.fit);
+}
+
 // Finds the block scales or, unless they are `fitted`, sets them to 1.
 int fit_blocks(const Device& device, const Image& values, const Coded& out, bool fitted);
 
@@ -89,7 +104,9 @@ int fit_blocks(const Device& device, const Image& values, const Coded& out, bool
 bool finds_row_scales(const Image& values, const Coded& out);
 int quantize(const Device& device, const Image& values, const Coded& out);
 // Fits the grids, quantizes and, if there are `sums`, sums the columns. Each output has one grid, of its own extremes.
-int quantize_outputs(const Device& device, const Image& weight, const FitGrid& fit, const Coded& out, ColumnSums* sums);
+// With an `input`, it also does the work of `fit_input`, which saves a GPU one launch.
+int quantize_outputs(const Device& device, const Image& weight, const FitGrid& fit, const Coded& out, ColumnSums* sums,
+                     const InputRange* input);
 // These two take both operands at once, and leave out one without an address.
 int dequantize(const Device& device, const Dequantization& x, const Dequantization& w);
 int zero_clipped(const Device& device, const Clipped& x, const Clipped& w);

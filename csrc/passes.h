@@ -76,23 +76,23 @@ int finish_operand(const Device& device, const Operand& operand, const Coded& co
   return 0;
 }
 
+// With an `input`, it fits the activation's grid too.
 int quantize_weight(const Device& device, const Layer& layer, const Forward& call, const Coded& w,
-                    const ForwardMemory& memory) {
-  const auto sum = [&] {
-    return w.columns ? sum_columns(device, layer.product.shape, layer.product.per_kernel, w, memory.column_sums) : 0;
-  };
-  if (!call.weight.data) return sum();
+                    const ForwardMemory& memory, const InputRange* input) {
   const Image weight = image_of(call.weight, layer.w);
   // Attention's values keep their fixed range, since a block of them would reach across positions.
   const bool has_blocks = w.blocks.scales && !call.w_bounds;
   const FitGrid fit{w.grids.data, w.format, call.w_stretch, layer.w.grid_channels, w.columns, w.stairs, has_blocks};
-  if (layer.w.grid_images > 1 && layer.w.grid_channels == 1 && !w.blocks.scales)
-    return quantize_outputs(device, weight, fit, w, memory.column_sums);
-  const Values range = call.w_bounds ? Values{call.w_bounds, 2, kFloat32} : values_of(call.weight, layer.w);
-  AMNN_TRY(fit_grids(device, range, int64_t(layer.w.grid_images) * layer.w.grid_channels, memory.pairs, fit));
-  if (w.blocks.scales) AMNN_TRY(fit_blocks(device, weight, w, has_blocks));
-  AMNN_TRY(quantize(device, weight, w));
-  return sum();
+  if (weight.data && layer.w.grid_images > 1 && layer.w.grid_channels == 1 && !w.blocks.scales)
+    return quantize_outputs(device, weight, fit, w, memory.column_sums, input);
+  if (input) AMNN_TRY(fit_input(device, *input));
+  if (weight.data) {
+    const Values range = call.w_bounds ? Values{call.w_bounds, 2, kFloat32} : values_of(call.weight, layer.w);
+    AMNN_TRY(fit_grids(device, range, int64_t(layer.w.grid_images) * layer.w.grid_channels, memory.pairs, fit));
+    if (w.blocks.scales) AMNN_TRY(fit_blocks(device, weight, w, has_blocks));
+    AMNN_TRY(quantize(device, weight, w));
+  }
+  return w.columns ? sum_columns(device, layer.product.shape, layer.product.per_kernel, w, memory.column_sums) : 0;
 }
 
 }  // namespace
@@ -122,16 +122,18 @@ AMNN_EXPORT int forward(const Device& device, const Layer& layer, const Forward&
   const Table table = table_of(layer.product, call.entries);
 
   const FitGrid fit_x{x.grids.data, x.format, call.x_stretch, 1, nullptr, x.stairs, x.blocks.scales != nullptr};
-  AMNN_TRY(call.motion.seen ? move_range(device, values_of(call.x, layer.x), memory.pairs, {call.motion, fit_x})
-                            : fit_grids(device, {call.motion.bounds, 2, kFloat32}, 1, memory.pairs, fit_x));
+  const InputRange range{values_of(call.x, layer.x), memory.pairs, {call.motion, fit_x}};
+  if (columns) {  // their fit needs the activation's grid
+    AMNN_TRY(fit_input(device, range));
+    AMNN_TRY(fit_columns(device, table, x.grids.data, call.shares, columns));
+  }
+  AMNN_TRY(quantize_weight(device, layer, call, w, memory, columns ? nullptr : &range));
+
   const Image input = image_of(call.x, layer.x);
   if (x.scales.data && !finds_row_scales(input, x))
     AMNN_TRY(find_row_scales(device, values_of(call.x, layer.x), layer.x.rows, memory.pairs, {x.scales.data}));
   if (x.blocks.scales) AMNN_TRY(fit_blocks(device, input, x, true));
   if (layer.x.batch) AMNN_TRY(quantize(device, input, x));
-
-  if (columns) AMNN_TRY(fit_columns(device, table, x.grids.data, call.shares, columns));
-  AMNN_TRY(quantize_weight(device, layer, call, w, memory));
   return call.out.data ? multiply_quantized(device, layer, call, x.grids.data) : 0;
 }
 

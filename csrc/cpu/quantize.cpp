@@ -160,8 +160,9 @@ int quantize(const Device& device, const Image& x, const Coded& codes) {
   return 0;
 }
 
-int quantize_outputs(const Device& device, const Image& weight, const FitGrid& fit, const Coded& out,
-                     ColumnSums* sums) {
+int quantize_outputs(const Device& device, const Image& weight, const FitGrid& fit, const Coded& out, ColumnSums* sums,
+                     const InputRange* input) {
+  if (input) AMNN_TRY(fit_input(device, *input));
   AMNN_TRY(
       fit_grids(device, {weight.data, weight.pixels() * weight.channels, weight.dtype}, weight.batch, nullptr, fit));
   AMNN_TRY(quantize(device, weight, out));

@@ -1,20 +1,11 @@
 // Extremes of dense rows of floats, for the grids and moving ranges of ranges.h.
 // Long rows take two passes, the first into one pair per block. Memory bounds the speed.
-#include "launch.cuh"
+#include "ranges.cuh"
 
 namespace amnn {
 namespace {
 
 constexpr int kShortRow = 32, kWarpRow = 4096;  // up to here one thread takes a row, or one warp
-constexpr int kBlockValues = 8192;              // least work for a block of the first pass
-
-struct StorePair {
-  float* pairs;
-
-  __device__ void operator()(int64_t row, const Extremes& e) const {
-    pairs[2 * row] = e.low + e.poison, pairs[2 * row + 1] = e.high;
-  }
-};
 
 template <typename Sink>
 __global__ void long_rows(Values values, int64_t length, Sink sink) {
@@ -49,8 +40,7 @@ __global__ void short_rows(Values values, int64_t length, Sink sink) {
 
 template <typename Sink>
 int reduce_rows(const Device& device, Values values, int64_t rows, float* pairs, Sink sink) {
-  if (rows == 1 && values.count > 2 * kBlockValues) {
-    const int64_t length = ceil_div<int64_t>(values.count, kMaxParts * kBlockValues) * kBlockValues;
+  if (const int64_t length = part_length(values.count); rows == 1 && length < values.count) {
     const int64_t blocks = ceil_div(values.count, length);
     AMNN_TRY(launch_early(device, long_rows<StorePair>, blocks, kThreads, 0, values, length, StorePair{pairs}));
     values = {pairs, 2 * blocks, kFloat32};
