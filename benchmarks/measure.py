@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 _ROUNDS = 5
+_TURNS = 9
 
 
 def _seconds(calls: Sequence[Callable[[], Any]], count: int) -> float:
@@ -26,6 +27,15 @@ def milliseconds(*calls: Callable[[], Any], budget: float = 0.06) -> float:
     _seconds(calls, max(3, len(calls)))
     count = max(1, round(budget / _ROUNDS / _seconds(calls, len(calls))))
     return 1e3 * statistics.median(_seconds(calls, count) for _ in range(_ROUNDS))
+
+
+def milliseconds_in_turns(*calls: Callable[[], Any], budget: float) -> list[float]:
+    """Returns the wall time of each call. They take turns, so that changes in the host's speed reach all of them."""
+    for call in calls:
+        _seconds([call], 3)
+    count = max(1, round(budget / _TURNS / _seconds(calls, len(calls))))
+    turns = [[_seconds([call], count) for call in calls] for _ in range(_TURNS)]
+    return [1e3 * statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def graph_milliseconds(*calls: Callable[[], Any]) -> float:

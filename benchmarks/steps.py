@@ -21,7 +21,7 @@ from amnn.training import models, setup
 from amnn.training.losses import classification_loss
 
 from . import peer
-from .measure import Report, milliseconds, require
+from .measure import Report, milliseconds, milliseconds_in_turns, require
 from .workloads import full_rank
 
 _SGD = {"_target_": "torch.optim.SGD", "lr": 1e-3, "momentum": 0.9}
@@ -99,6 +99,20 @@ def step_times(
     return row
 
 
+def plain_loop_times(
+    float_model: nn.Module, model: nn.Module, shape: Sequence[int], bf16: bool = False
+) -> dict[str, float]:
+    """Returns the times of two models' plain loops, which the host bounds, and their ratio."""
+    images = torch.randn(*shape, device="cuda").contiguous(memory_format=torch.channels_last)
+    labels = torch.randint(10, (len(images),), device="cuda")
+    calls = []
+    for original in (float_model, model):
+        copied = copy.deepcopy(original).to("cuda", memory_format=torch.channels_last)  # type: ignore[call-overload]
+        calls.append(partial(_own_loop(copied, bf16, graphed=False), images, labels))
+    float_time, own_time = milliseconds_in_turns(*calls, budget=1.0)
+    return {"float": float_time, "amnn": own_time, "over float": own_time / float_time}
+
+
 def approximate(model: nn.Module, multiplier: BaseMultiplier, **options: Any) -> nn.Module:
     return amnn.convert(copy.deepcopy(model), copy.deepcopy(multiplier), kinds=["conv"], **options)
 
@@ -163,6 +177,8 @@ def own_loops(report: Report, options: Namespace) -> None:
         ("LearnedCircuit(8)", approximate(small, amnn.LearnedCircuit(8, budget=1500))),
     ):
         report.add(name, step_times(converted, (128, 3, 32, 32), _LOOPS))
+        if name.startswith("truncated"):
+            report.add(f"{name}, in turns", plain_loop_times(small, converted, (128, 3, 32, 32)))
 
 
 def large_loops(report: Report, options: Namespace) -> None:
@@ -176,6 +192,7 @@ def large_loops(report: Report, options: Namespace) -> None:
         report.add(f"{name}, bf16: float", step_times(model, (64, 3, 224, 224), _LOOPS, bf16=True))
         converted = amnn.convert(copy.deepcopy(model), truncated(8, 8))
         report.add(f"{name}, bf16: truncated", step_times(converted, (64, 3, 224, 224), _LOOPS, bf16=True))
+        report.add(f"{name}, bf16: in turns", plain_loop_times(model, converted, (64, 3, 224, 224), bf16=True))
 
 
 def transformer_steps(report: Report, options: Namespace) -> None:
