@@ -26,21 +26,24 @@ __device__ int plane_value(const FactoredPlan& plan, const Lookups& in, bool wei
   return (plane == position ? entry >> 8 : entry & 255) - 128;
 }
 
-// `out` is [pack][index], and each thread takes one index.
+// `out` is [pack][kTableSide]. A thread takes one pack of one of the operand's indices at a time.
 __device__ void pack_planes(const FactoredPlan& plan, const Lookups& in, bool weights, uint32_t* out) {
-  static_assert(kThreads == kTableSide);
-  int before = 0;
-#pragma unroll 1
-  for (int level = 0; level < kLevels; before += plan.widths[level++])
-    for (int first = 0; first < plan.widths[level]; first += kPackPlanes, out += kTableSide) {
-      uint32_t word = 0;
-#pragma unroll
-      for (int i = 0; i < kPackPlanes; ++i) {
-        const int position = lesser(first + i, plan.widths[level] - 1);
-        word |= uint32_t(plane_value(plan, in, weights, before + position, position, threadIdx.x) & 255) << (8 * i);
-      }
-      out[threadIdx.x] = word;
+  const int index_bits = __ffs(weights ? in.table.columns : in.table.rows) - 1;
+  for (int item = threadIdx.x; item < plan.packs << index_bits; item += kThreads) {
+    const int pack = item >> index_bits, index = item - (pack << index_bits);
+    int level = 0, before = 0, in_level = pack;
+    for (; in_level >= packs_of(plan.widths[level]); ++level) {
+      in_level -= packs_of(plan.widths[level]);
+      before += plan.widths[level];
     }
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < kPackPlanes; ++i) {
+      const int position = lesser(in_level * kPackPlanes + i, plan.widths[level] - 1);
+      word |= uint32_t(plane_value(plan, in, weights, before + position, position, index) & 255) << (8 * i);
+    }
+    out[pack * kTableSide + index] = word;
+  }
 }
 
 // An item is one word of each of a step's units, for one column: [tile][step][column / 8][word][column % 8].
@@ -51,7 +54,7 @@ struct Items {
 };
 
 __device__ __forceinline__ void expand_item(const Geometry& shape, const FactoredPlan& plan, const Items& items,
-                                            int64_t item, const uint8_t* w, const uint32_t* planes, char* features) {
+                                            int64_t item, const Lookups& in, const uint32_t* planes, char* features) {
   const int word = item / 8 % 4;
   int64_t tile = item / kWarp;
   const int column = int(items.octets.split(tile)) * 8 + item % 8, step = int(items.steps.split(tile));
@@ -61,9 +64,12 @@ __device__ __forceinline__ void expand_item(const Geometry& shape, const Factore
   int indices[kStepUnits][4];
   const int first_weight = step * kStepDepth + 4 * word, count = output < outputs ? depth - first_weight : 0;
 #pragma unroll
-  for (int unit = 0; unit < kStepUnits; ++unit)
-    load(w + (group * outputs + output) * depth + first_weight + unit * kUnitBytes, 1, count - unit * kUnitBytes,
+  for (int unit = 0; unit < kStepUnits; ++unit) {
+    load(in.w + (group * outputs + output) * depth + first_weight + unit * kUnitBytes, 1, count - unit * kUnitBytes,
          indices[unit]);
+#pragma unroll
+    for (int& index : indices[unit]) index &= in.table.columns - 1;
+  }
   char* level_start = features + (tile * plan.parts + part) * plan.part_stages() * stage_bytes(plan.columns) +
                       word / 2 * stage_bytes(plan.columns) + place_in_tile(column, word);
 #pragma unroll 1
@@ -94,7 +100,7 @@ __global__ void expand_weights(Geometry shape, const __grid_constant__ FactoredP
   pack_planes(plan, in, true, planes);
   __syncthreads();
   for (int64_t item = block * kThreads + threadIdx.x; item < items.count; item += items.blocks * kThreads)
-    expand_item(shape, plan, items, item, in.w, planes, memory.w_features);
+    expand_item(shape, plan, items, item, in, planes, memory.w_features);
 }
 
 struct Windows {

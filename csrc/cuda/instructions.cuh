@@ -106,10 +106,9 @@ __device__ __forceinline__ void pin(T (&values)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
-// Starts the products. Until `await_products`, the rows and the sums must be left alone.
+// Adds the products with the first kTiles tiles at the shared address `tiles`.
 template <int kColumns, int kTiles>
-__device__ __forceinline__ void start_products(Fragment (&rows)[kStageTiles], unsigned tiles,
-                                               int (&sums)[kColumns / 2]) {
+__device__ __forceinline__ void add_products(Fragment (&rows)[kStageTiles], unsigned tiles, int (&sums)[kColumns / 2]) {
   // A descriptor counts in 16 bytes: the address, the distance to the second half, and that to the next 8 columns.
   constexpr uint64_t kStrides = uint64_t(128 / 16) << 16 | uint64_t(256 / 16) << 32;
   const uint64_t first = kStrides + (tiles / 16 & 0x3fff);
@@ -120,13 +119,8 @@ __device__ __forceinline__ void start_products(Fragment (&rows)[kStageTiles], un
 #pragma unroll
   for (int i = 0; i < kTiles; ++i) multiply_tile(rows[i], first + i * tile_bytes(kColumns) / 16, sums);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-// Waits for the products of all but the last kLeft starts.
-template <int kLeft, int kSums>
-__device__ __forceinline__ void await_products(int (&sums)[kSums]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeft) : "memory");
-  if constexpr (kLeft == 0) pin(sums);
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin(sums);
 }
 
 #else
@@ -141,12 +135,8 @@ __device__ __forceinline__ void start_copy(Copy copy, unsigned to, unsigned barr
   __syncwarp();
 }
 
-template <int kLeft, int kSums>
-__device__ __forceinline__ void await_products(int (&)[kSums]) {}
-
 template <int kColumns, int kTiles>
-__device__ __forceinline__ void start_products(Fragment (&rows)[kStageTiles], unsigned tiles,
-                                               int (&sums)[kColumns / 2]) {
+__device__ __forceinline__ void add_products(Fragment (&rows)[kStageTiles], unsigned tiles, int (&sums)[kColumns / 2]) {
 #pragma unroll
   for (int i = 0; i < kTiles; ++i)
 #pragma unroll

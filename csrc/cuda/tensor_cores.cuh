@@ -43,10 +43,8 @@ using Fragment = uint32_t[4];
 
 namespace amnn {
 
-// The first warps take turns in starting the copies, half a ring ahead of their use. With kOverlaps, a warp makes the
-// rows of a stage while the stage before it is still being multiplied, which needs the registers for both. The compiler
-// allows that only in a loop that holds no other.
-template <int kColumns, typename Source, bool kOverlaps = false>
+// The first warps take turns in starting the copies, half a ring ahead of their use.
+template <int kColumns, typename Source>
 class Ring {
  public:
   // `source(n)` is the `Copy` of the stage n. The block synchronizes, and waits for earlier kernels.
@@ -65,16 +63,13 @@ class Ring {
     if (warp_ < ahead()) fill(warp_);
   }
 
-  // Adds the products with the first kTiles tiles of the next stage. With kOverlaps, the sums are ready after `finish`.
+  // Adds the products with the first kTiles tiles of the next stage.
   template <int kTiles>
   __device__ __forceinline__ void multiply(Fragment (&rows)[kStageTiles], int (&sums)[kColumns / 2]) {
     await_barrier(barrier(kFilled, slot(next_)), round(next_));
-    start_products<kColumns, kTiles>(rows, memory_ + slot(next_) * stage_bytes(kColumns), sums);
-    await_products<kOverlaps>(sums);
+    add_products<kColumns, kTiles>(rows, memory_ + slot(next_) * stage_bytes(kColumns), sums);
     advance();
   }
-
-  __device__ __forceinline__ void finish(int (&sums)[kColumns / 2]) { await_products<0>(sums); }
 
   // Lets some stages pass. The four warps of a warpgroup all skip the same ones.
   __device__ __forceinline__ void skip(int stages) {
@@ -92,7 +87,7 @@ class Ring {
 
   // Gives the last finished stage's slot back.
   __device__ __forceinline__ void advance() {
-    if (threadIdx.x % kWarp == 0 && next_ >= kOverlaps) arrive(barrier(kEmptied, slot(next_ - kOverlaps)));
+    if (threadIdx.x % kWarp == 0) arrive(barrier(kEmptied, slot(next_)));
     if (next_ % kCopyingWarps == warp_) fill(next_ + ahead());
     ++next_;
   }
