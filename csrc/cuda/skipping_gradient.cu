@@ -168,13 +168,9 @@ __global__ void line_up_indices(Geometry shape, Plan plan, const uint8_t* x) {
   for (int i = 0; i < 4; ++i) plan.borders[run * plan.strands + strand + i] = {left[i], right[i]};
 }
 
-// A thread takes one run of one output. The first block also finds the index to skip.
-__global__ void line_up_gradients(Geometry shape, Plan plan, GradientOperands in) {
-  await_earlier_kernels();
-  if (blockIdx.x == 0) find_skipped(shape, plan, in.x);
-  int64_t run = item_index();
-  const int output = int(plan.by_outputs.split(run));
-  if (run >= plan.runs()) return;
+// Stores one run of one output's gradient, and returns its sum.
+__device__ __forceinline__ int line_up_run(const Geometry& shape, const Plan& plan, const GradientOperands& in,
+                                           int64_t run, int output) {
   Slot slot(shape, plan, run);
   float values[kRun];
   with_float_type(in.dtype, [&](auto* type) {
@@ -203,7 +199,27 @@ __global__ void line_up_gradients(Geometry shape, Plan plan, GradientOperands in
   plan.gradients[2 * run * shape.outputs + output] = make_uint4(words[0], words[1], words[2], words[3]);
   plan.gradients[(2 * run + 1) * shape.outputs + output] = make_uint4(words[4], words[5], words[6], words[7]);
   plan.steps[run * shape.outputs + output] = uint16_t(step);
-  atomicAdd(plan.sums + slot.span * shape.outputs + output, sum * step);
+  return sum * step;
+}
+
+// A thread takes one run of one output. The first block also finds the index to skip.
+__global__ void line_up_gradients(Geometry shape, Plan plan, GradientOperands in) {
+  __shared__ int run_sums[kThreads];
+  await_earlier_kernels();
+  if (blockIdx.x == 0) find_skipped(shape, plan, in.x);
+  int64_t run = item_index();
+  const int output = int(plan.by_outputs.split(run));
+  run_sums[threadIdx.x] = run < plan.runs() ? line_up_run(shape, plan, in, run, output) : 0;
+  __syncthreads();
+
+  // With few outputs, all runs would queue for the same few sums. So an output's first thread in a span adds for all.
+  int64_t span = run;
+  const int64_t run_in_span = plan.by_span_runs.split(span);
+  if (run >= plan.runs() || (threadIdx.x >= shape.outputs && run_in_span > 0)) return;
+  const int64_t end = lesser<int64_t>(kThreads, threadIdx.x + (plan.span_runs - run_in_span) * shape.outputs);
+  int sum = 0;
+  for (int thread = threadIdx.x; thread < end; thread += shape.outputs) sum += run_sums[thread];
+  atomicAdd(plan.sums + span * shape.outputs + output, sum);
 }
 
 __device__ __forceinline__ void add_to_shared(unsigned address, int value) {
