@@ -21,6 +21,22 @@ def error_after(plain, x, multiplier, unseen, method="auto", **options):
     return relative_error(model(unseen), plain(unseen)), model
 
 
+@pytest.mark.parametrize(("signed", "negative_reach"), [(False, 1 / 4), (True, 1)])
+def test_each_channel_of_a_depthwise_layer_fills_the_range(signed, negative_reach, device):
+    sizes = torch.logspace(0, -2.5, 32, device=device)[:, None, None]
+    plain = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1, groups=32, bias=False)).to(device)
+    plain[0].weight.data.fill_(1)  # which every grid holds exactly
+    x, unseen = (torch.rand(2, 32, 32, 9, 9, device=device) * sizes).unbind()
+    for images in (x, unseen):  # as after a hard swish, the quietest channel lies below zero
+        images[:, -1] *= -1
+    _, model = error_after(plain, x, exact(8, signed), unseen)
+
+    # Rounding to a step leaves an error of step / sqrt(12) in each input, and a norm would make all channels alike.
+    step = (1 + negative_reach) / 255
+    errors = ((model(unseen) - plain(unseen)) / sizes).std((0, 2, 3)) / 3  # of nine taps
+    assert errors[:-1].max() < 1.4 * step / 12**0.5
+
+
 @pytest.mark.parametrize("signed", [False, True])
 def test_channels_of_very_different_size_are_equalized(signed, device, tmp_path):
     sizes = torch.logspace(0, -2.5, 8, device=device)

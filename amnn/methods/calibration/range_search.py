@@ -1,5 +1,7 @@
 """This module chooses a layer's clipping and equalizer by the error that they leave in its output."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -24,6 +26,8 @@ _COARSE_STEP = 2**-0.5  # from one clipping of the inputs to the next
 _COARSE_STEPS = 11
 _LEAST_SPREAD = 1e-3  # as a share of the largest channel's, so that a silent channel is not blown up
 _QUIET_OUTPUT = 0.05  # added to each output's variance, as a share of their mean
+_QUIET_DEPTHWISE_OUTPUT = 1e-4  # such an output is quiet because its input is, and a norm makes it as loud as any
+_NEGATIVE_REACHES = 1, 1 / 2, 1 / 4, 1 / 8  # of a range that all channels fill, as a share of its positive reach
 # An output's mean error counts this many times, since pooling and later sums do not average it out. Learned ranges
 # are only the start of a training that removes it, so there it counts once.
 _MEAN_WEIGHT = 11
@@ -84,6 +88,8 @@ class _Bench:
         )
         step = 1 if groups > 1 or settings.granularity == "tensor" else -(-len(call.weight) // _MEASURED_OUTPUTS)
         self.weight = self.whole_weight[::step].contiguous()
+        has_own_scales = settings.granularity != "tensor" and not self.per_row
+        self.is_depthwise = groups > 1 and call.weight.shape[1] == 1 and has_own_scales
         self.table = layer.multiplier.for_kernels(self.x.device)
         is_learned = layer.quant.ranges == "learned"
         self.mean_weight = 1 if is_learned else _MEAN_WEIGHT
@@ -99,7 +105,8 @@ class _Bench:
         variances = self.counts @ (self.wanted - self.counts @ self.wanted).square()
         if self.per_row:
             variances = variances.mean().expand_as(variances)
-        self.output_weights = 1 / (variances + _QUIET_OUTPUT * variances.mean() + 1e-30) / len(variances)
+        quiet_share = _QUIET_DEPTHWISE_OUTPUT if self.is_depthwise else _QUIET_OUTPUT
+        self.output_weights = 1 / (variances + quiet_share * variances.mean() + 1e-30) / len(variances)
 
     def mean_by_channel(self, x: Tensor) -> Tensor:
         return self.counts @ x.mean((2, 3))
@@ -217,7 +224,11 @@ class _Trial:
         return Setting(self.equalizer, bounds, shrink, self.extremes, self.shares(self.kept), stretch)
 
 
-def _equalizer(bench: _Bench, centres: bool, of_half: bool) -> Equalizer:
+def _relative(values: Tensor) -> Tensor:
+    return (values / values.max()).nan_to_num(1).clamp(min=_LEAST_SPREAD)
+
+
+def _balancing_equalizer(bench: _Bench, centres: bool, of_half: bool) -> Equalizer:
     """Balances each channel's spread against its largest weight, as SmoothQuant does (Xiao et al., 2023)."""
     centre = bench.mean_by_channel(bench.x) if centres else bench.x.new_zeros(bench.x.shape[1])
     if bench.per_row:
@@ -229,13 +240,30 @@ def _equalizer(bench: _Bench, centres: bool, of_half: bool) -> Equalizer:
     if bench.settings.granularity != "tensor":  # each output has a scale of its own
         sizes = sizes / sizes.amax(1, keepdim=True).clamp(min=1e-30)
     sizes = sizes.unflatten(0, (bench.settings.geometry.groups, -1)).amax(1).flatten()
-
-    def relative(values: Tensor) -> Tensor:
-        return (values / values.max()).nan_to_num(1).clamp(min=_LEAST_SPREAD)
-
-    gain = (relative(sizes) / relative(spreads)).sqrt()
+    gain = (_relative(sizes) / _relative(spreads)).sqrt()
     gain = gain / gain.min()
     return Equalizer(gain, -centre * gain if centres else None)
+
+
+def _filling_equalizer(bench: _Bench, negative_reach: float, of_half: bool) -> Equalizer:
+    """Stretches each channel until it meets an end of the range from -negative_reach to 1.
+
+    That costs a depthwise layer's weights nothing, since each output's own scale takes up its channel's gain.
+    """
+    lows, highs = bench.sample.extremes(of_half)
+    spreads = torch.maximum(highs.amax(0), -lows.amin(0) / negative_reach)
+    return Equalizer(1 / _relative(spreads))
+
+
+def _candidates(bench: _Bench, may_centre: bool, has_negatives: bool) -> list[Callable[[bool], Equalizer]]:
+    """Returns the ways to equalize, the plainest first. Each is told whether to fit itself to half of the images."""
+    candidates: list[Callable[[bool], Equalizer]] = [partial(_balancing_equalizer, bench, False)]
+    if bench.is_depthwise:
+        reaches = _NEGATIVE_REACHES if has_negatives else _NEGATIVE_REACHES[:1]
+        candidates += [partial(_filling_equalizer, bench, reach) for reach in reaches]
+    if may_centre:
+        candidates.append(partial(_balancing_equalizer, bench, True))
+    return candidates
 
 
 def _best_equalizer(bench: _Bench, may_centre: bool) -> Equalizer | None:
@@ -247,11 +275,11 @@ def _best_equalizer(bench: _Bench, may_centre: bool) -> Equalizer | None:
     plain.clip_inputs(finely=False)
     bar = _EQUALIZING_GAIN * plain.error
     best = None
-    for centres in (False, True) if may_centre else (False,):
-        trial = _Trial(bench, _equalizer(bench, centres, of_half=True), of_half=True)
+    for candidate in _candidates(bench, may_centre, has_negatives=plain.extremes[0] < 0):
+        trial = _Trial(bench, candidate(True), of_half=True)
         trial.clip_inputs(finely=False)
         if trial.error < bar:
-            best = _equalizer(bench, centres, of_half=False)
+            best = candidate(False)
             bar = _CLIPPING_GAIN * trial.error
     return best
 
