@@ -4,14 +4,13 @@ import copy
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
 import amnn
 from amnn.multipliers import truncated
 
-from .measure import Report, milliseconds_in_turns, require
+from .measure import Report, peak_megabytes, require, times_in_turns
 
 _SHAPE = {
     "vocab_size": 49152,
@@ -21,13 +20,6 @@ _SHAPE = {
     "num_attention_heads": 9,
     "num_key_value_heads": 3,
 }
-
-
-def _peak_megabytes(call: Callable[[], Any]) -> float:
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    call()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 @torch.enable_grad()
@@ -46,12 +38,11 @@ def run(report: Report, options: Namespace) -> None:
     converted = amnn.convert(copy.deepcopy(model), multiplier)
     amnn.calibrate(converted, tokens[:1, :256], method="minmax")
     require(converted(tokens).logits.isfinite().all(), "the language model's scores")
-    float_time, own_time = milliseconds_in_turns(partial(model, tokens), partial(converted, tokens), budget=1.0)
-    report.add("8 x 1,024 tokens", {"float": float_time, "amnn": own_time, "over float": own_time / float_time})
+    report.add("8 x 1,024 tokens", times_in_turns(partial(model, tokens), partial(converted, tokens)))
 
     attention = partial(amnn.functional.scaled_dot_product_attention, is_causal=True, multiplier=multiplier)
     for length in (1024, 2048, 4096, 8192):
         x = torch.randn(8, 9, length, 64, device="cuda", dtype=torch.bfloat16)
-        peaks = {"forward MB": _peak_megabytes(partial(attention, x, x, x))}
-        peaks["both passes MB"] = _peak_megabytes(partial(_both_passes, attention, x))
+        peaks = {"forward MB": peak_megabytes(partial(attention, x, x, x))}
+        peaks["both passes MB"] = peak_megabytes(partial(_both_passes, attention, x))
         report.add(f"attention, 8 x {length} tokens", peaks)

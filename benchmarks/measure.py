@@ -9,6 +9,7 @@ import torch
 
 _ROUNDS = 5
 _TURNS = 9
+_SECONDS_IN_TURNS = 1.0  # for each call
 
 
 def _seconds(calls: Sequence[Callable[[], Any]], count: int) -> float:
@@ -29,13 +30,18 @@ def milliseconds(*calls: Callable[[], Any], budget: float = 0.06) -> float:
     return 1e3 * statistics.median(_seconds(calls, count) for _ in range(_ROUNDS))
 
 
-def milliseconds_in_turns(*calls: Callable[[], Any], budget: float) -> list[float]:
-    """Returns the wall time of each call. They take turns, so that changes in the host's speed reach all of them."""
+def times_in_turns(float_call: Callable[[], Any], own_call: Callable[[], Any]) -> dict[str, float]:
+    """Returns a row with both wall times and their ratio.
+
+    The calls take turns, so that changes in the host's speed reach both.
+    """
+    calls = float_call, own_call
     for call in calls:
         _seconds([call], 3)
-    count = max(1, round(budget / _TURNS / _seconds(calls, len(calls))))
+    count = max(1, round(_SECONDS_IN_TURNS / _TURNS / _seconds(calls, len(calls))))
     turns = [[_seconds([call], count) for call in calls] for _ in range(_TURNS)]
-    return [1e3 * statistics.median(times) for times in zip(*turns, strict=True)]
+    float_time, own_time = (1e3 * statistics.median(times) for times in zip(*turns, strict=True))
+    return {"float": float_time, "amnn": own_time, "over float": own_time / float_time}
 
 
 def graph_milliseconds(*calls: Callable[[], Any]) -> float:
@@ -51,6 +57,14 @@ def graph_milliseconds(*calls: Callable[[], Any]) -> float:
             call()
         graph.capture_end()
     return milliseconds(graph.replay, budget=0.03) / len(calls)
+
+
+def peak_megabytes(call: Callable[[], Any]) -> float:
+    """Returns the most GPU memory that the call adds."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def require(condition: Any, what: str) -> None:

@@ -16,7 +16,7 @@ from amnn.adders import lower_part_or, wrapping
 from amnn.kernels.backends import cpu_backends, forced_backend
 from amnn.multipliers import exact, l_mul, truncated
 
-from .measure import Report, graph_milliseconds, milliseconds, require
+from .measure import Report, graph_milliseconds, milliseconds, peak_megabytes, require
 from .workloads import Layer, full_rank
 
 _REFERENCE_LAYER = Layer(128, 128, 16)
@@ -90,11 +90,8 @@ def on_one_core(report: Report, options: Namespace) -> None:
 
 
 def _time_and_memory(call: Callable[[], Any]) -> tuple[float, float]:
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    call()
-    peak = torch.cuda.max_memory_allocated() - before
-    return graph_milliseconds(call), peak / 2**20
+    peak = peak_megabytes(call)
+    return graph_milliseconds(call), peak
 
 
 @torch.no_grad()

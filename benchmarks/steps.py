@@ -21,7 +21,7 @@ from amnn.training import models, setup
 from amnn.training.losses import classification_loss
 
 from . import peer
-from .measure import Report, milliseconds, milliseconds_in_turns, require
+from .measure import Report, milliseconds, require, times_in_turns
 from .workloads import full_rank
 
 _SGD = {"_target_": "torch.optim.SGD", "lr": 1e-3, "momentum": 0.9}
@@ -109,8 +109,7 @@ def plain_loop_times(
     for original in (float_model, model):
         copied = copy.deepcopy(original).to("cuda", memory_format=torch.channels_last)  # type: ignore[call-overload]
         calls.append(partial(_own_loop(copied, bf16, graphed=False), images, labels))
-    float_time, own_time = milliseconds_in_turns(*calls, budget=1.0)
-    return {"float": float_time, "amnn": own_time, "over float": own_time / float_time}
+    return times_in_turns(*calls)
 
 
 def approximate(model: nn.Module, multiplier: BaseMultiplier, **options: Any) -> nn.Module:
